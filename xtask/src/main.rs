@@ -1,11 +1,41 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+// Until every helper has a caller.
+#![allow(dead_code)]
+
+mod emu;
+mod interop;
+mod pair;
+mod peers;
+mod process;
+mod sandbox;
+mod stats;
+mod workspace;
+
+use std::process::ExitCode;
+
 use clap::Parser;
 
 #[derive(Parser)]
 #[command(about = "Development tasks")]
-enum Task {}
+enum Task {
+    /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
+    Interop(interop::Args),
+    /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
+    #[command(hide = true)]
+    Pair(pair::Args),
+}
 
-fn main() -> anyhow::Result<()> {
-    match Task::try_parse()? {}
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Interop(args) => interop::run(&args),
+        Task::Pair(args) => pair::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -1,0 +1,82 @@
+//! `cargo xtask interop`: checks in which outside programs judge the emulator and the library.
+//!
+//! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
+
+mod runner;
+mod ucx;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::emu::Emu;
+use crate::peers::Peers;
+use crate::workspace::Build;
+
+pub use runner::{Args, run};
+
+const DEBIAN_PACKAGES: &[&str] = &[
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "libibverbs-dev",
+    "perftest",
+    "python3-pyverbs",
+    "tshark",
+];
+
+fn all_checks() -> Vec<Check> {
+    let modules: &[fn() -> Vec<Check>] = &[
+        // In the order in which they run.
+        ucx::checks,
+    ];
+    modules.iter().flat_map(|checks| checks()).collect()
+}
+
+/// What a check works with.
+#[derive(Serialize, Deserialize)]
+pub struct Context {
+    pub build: Build,
+    pub peers: Peers,
+}
+
+impl Context {
+    /// The launcher with default options.
+    pub fn emu(&self) -> Emu {
+        Emu::new(&self.build)
+    }
+}
+
+type Step = Box<dyn Fn(&Context) -> Result<()>>;
+
+/// One named check. It runs in a process, a network and a `TMPDIR` of its own, so any port is free.
+pub struct Check {
+    name: String,
+    timeout: Duration,
+    prepare: Option<Step>,
+    body: Step,
+}
+
+impl Check {
+    /// `name` is a path such as `ucx/perftest/rc_mlx5`, whose parts serve as filters.
+    pub fn new(name: impl Into<String>, body: impl Fn(&Context) -> Result<()> + 'static) -> Self {
+        Self {
+            name: name.into(),
+            timeout: Duration::from_secs(300),
+            prepare: None,
+            body: Box::new(body),
+        }
+    }
+
+    /// Replaces the default limit of 300 s. A limit only ends a hang, so leave room for load.
+    pub fn timeout(mut self, seconds: u64) -> Self {
+        self.timeout = Duration::from_secs(seconds);
+        self
+    }
+
+    /// Adds a step that runs first, with the network and no time limit, such as a cargo build.
+    pub fn prepare(mut self, step: impl Fn(&Context) -> Result<()> + 'static) -> Self {
+        self.prepare = Some(Box::new(step));
+        self
+    }
+}

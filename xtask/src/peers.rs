@@ -1,0 +1,157 @@
+//! The outside programs that judge this project: where they come from, and how to call them.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::process::Cmd;
+use crate::workspace::{self, Build};
+
+const CONDA_PACKAGES: [&str; 2] = ["ucx=1.22.0", "openmpi=5.0.11"];
+/// One file from each thing that the prefix must hold.
+const PREFIX_FILES: [&str; 4] = [
+    "bin/ucx_perftest",
+    "include/uct/api/uct.h",
+    "bin/mpirun",
+    "lib/libibverbs.so.1",
+];
+/// What the sandbox and the C peers need, whatever the task.
+const BASE_DEBIAN_PACKAGES: [&str; 4] = ["gcc", "libc6-dev", "iproute2", "util-linux"];
+
+/// A release of libibverbs and libmlx5.
+#[derive(Clone, Copy, Debug)]
+pub enum RdmaCore {
+    /// The system's: 44 on Debian 12.
+    V44,
+    /// The one in the UCX prefix: 65 from conda-forge. UCX itself always loads this one.
+    V65,
+}
+
+/// The installed peers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peers {
+    prefix: PathBuf,
+    compiled_dir: PathBuf,
+}
+
+impl Peers {
+    /// Installs whichever of `debian_packages` are missing, and UCX with Open MPI unless
+    /// `UCX_PREFIX` names them. This needs the network, so it comes before the sandbox.
+    pub fn install(build: &Build, debian_packages: &[&str]) -> Result<Self> {
+        install_debian(&[&BASE_DEBIAN_PACKAGES, debian_packages].concat())?;
+        let dir = build.target_dir().join("peers");
+        let compiled_dir = dir.join("bin");
+        fs::create_dir_all(&compiled_dir)?;
+        let prefix = match std::env::var_os("UCX_PREFIX").filter(|prefix| !prefix.is_empty()) {
+            Some(prefix) => std::path::absolute(prefix)?,
+            None => install_conda(&dir)?,
+        };
+        for file in PREFIX_FILES {
+            ensure!(
+                prefix.join(file).exists(),
+                "{} has no {file}; set UCX_PREFIX to a conda environment with {}, or unset it to \
+                 have one installed",
+                prefix.display(),
+                CONDA_PACKAGES.join(" and ")
+            );
+        }
+        Ok(Self {
+            prefix,
+            compiled_dir,
+        })
+    }
+
+    /// A program of UCX, Open MPI or rdma-core 65.
+    pub fn program(&self, name: &str) -> Cmd {
+        Cmd::new(self.prefix.join("bin").join(name))
+    }
+
+    /// Runs `program` on the given libraries. A bare name that the release ships, such as
+    /// `ibv_devinfo`, is that release's own build.
+    pub fn on_rdma_core(&self, release: RdmaCore, program: impl AsRef<OsStr>) -> Cmd {
+        match release {
+            RdmaCore::V44 => Cmd::new(program),
+            RdmaCore::V65 => {
+                let own = self.prefix.join("bin").join(program.as_ref());
+                let cmd = if own.exists() {
+                    Cmd::new(own)
+                } else {
+                    Cmd::new(program)
+                };
+                cmd.env("LD_LIBRARY_PATH", self.prefix.join("lib"))
+            }
+        }
+    }
+
+    /// Compiles `tests/peers/NAME.c` with `gcc -O2` against the prefix, and returns the program.
+    /// `link` comes last on the command line, as in `["-luct", "-lucs"]`.
+    pub fn compile(&self, name: &str, link: &[&str]) -> Result<PathBuf> {
+        let source = workspace::root().join(format!("tests/peers/{name}.c"));
+        let program = self.compiled_dir.join(name);
+        let lib = self.prefix.join("lib");
+        Cmd::new("gcc")
+            .words("-O2 -g -Wall -Wextra -Werror -isystem")
+            .arg(self.prefix.join("include"))
+            .arg(source)
+            .arg("-o")
+            .arg(&program)
+            .arg("-L")
+            .arg(&lib)
+            .words("-Xlinker -rpath -Xlinker")
+            .arg(&lib)
+            .args(link)
+            .run()?;
+        Ok(program)
+    }
+}
+
+fn install_conda(dir: &Path) -> Result<PathBuf> {
+    let prefix = dir.join(CONDA_PACKAGES.join("_").replace('=', "-"));
+    // Written last, so that an interrupted installation is redone.
+    let finished = prefix.join(".installed");
+    if !finished.exists() {
+        eprintln!("installing {} from conda-forge", CONDA_PACKAGES.join(" "));
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        Cmd::new("micromamba")
+            .words("create --yes --quiet --override-channels --channel conda-forge --prefix")
+            .arg(&prefix)
+            .args(CONDA_PACKAGES)
+            .run()
+            .context("cannot install UCX and Open MPI; install micromamba, or set UCX_PREFIX")?;
+        fs::write(finished, "")?;
+    }
+    Ok(prefix)
+}
+
+fn install_debian(packages: &[&str]) -> Result<()> {
+    let known = Cmd::new("dpkg-query")
+        .args(["--show", "--showformat=${Package} ${db:Status-Status}\n"])
+        .args(packages)
+        .output()
+        .with_context(|| format!("the peers are Debian packages: {}", packages.join(" ")))?;
+    let is_missing = |package: &&str| {
+        let installed = format!("{package} installed");
+        !known.stdout.lines().any(|line| line == installed)
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(is_missing).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(
+        Cmd::new("id").arg("-u").run()?.stdout.trim() == "0",
+        "Debian packages are missing; run `sudo apt-get install {names}`"
+    );
+    eprintln!("installing {names} from Debian");
+    let apt = Cmd::new("apt-get").env("DEBIAN_FRONTEND", "noninteractive");
+    apt.clone().arg("update").run()?;
+    apt.words("install --yes --no-install-recommends")
+        .args(missing)
+        .run()?;
+    Ok(())
+}

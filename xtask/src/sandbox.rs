@@ -1,0 +1,20 @@
+//! Namespaces that confine a command to loopback, and end all of its processes with it.
+
+use std::time::Duration;
+
+use crate::process::Cmd;
+
+/// Wraps `cmd` so that its only network is a private loopback and it is killed at `limit`.
+///
+/// The shell is the first process of a new PID namespace. When it ends the kernel kills the rest,
+/// so nothing lingers and nothing outside is touched. None of this needs root.
+pub fn confine(cmd: &Cmd, limit: Duration) -> Cmd {
+    // The final `exit` stops the shell from replacing itself: it must stay to reap orphans.
+    const INIT: &str = r#"PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"; exit $?"#;
+    Cmd::new("timeout")
+        .words("--foreground --signal=KILL")
+        .arg(limit.as_secs_f64().to_string())
+        .words("unshare --map-root-user --net --ipc --pid --mount-proc --kill-child")
+        .args(["sh", "-c", INIT, "sh"])
+        .wrapping(cmd)
+}

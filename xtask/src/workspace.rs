@@ -1,0 +1,88 @@
+//! The workspace's own directories and build products.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// The directory of the workspace's `Cargo.toml`.
+pub fn root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
+/// The workspace's products in one cargo profile.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Build {
+    target_dir: PathBuf,
+    debug: bool,
+}
+
+impl Build {
+    /// Finds where cargo puts its products, and builds nothing.
+    pub fn locate(debug: bool) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Metadata {
+            target_directory: PathBuf,
+        }
+        let json = cargo(&["metadata", "--no-deps", "--format-version=1"])?;
+        let metadata: Metadata = serde_json::from_str(&json)?;
+        Ok(Self {
+            target_dir: metadata.target_directory,
+            debug,
+        })
+    }
+
+    /// Builds every library and program of the workspace.
+    pub fn compile(&self) -> Result<()> {
+        cargo(&["build", "--workspace", "--exclude=xtask", self.profile()]).map(drop)
+    }
+
+    /// Cargo's target directory.
+    pub fn target_dir(&self) -> &Path {
+        &self.target_dir
+    }
+
+    /// A program or shared library of the workspace, by file name.
+    pub fn product(&self, name: &str) -> PathBuf {
+        let profile_dir = if self.debug { "debug" } else { "release" };
+        self.target_dir.join(profile_dir).join(name)
+    }
+
+    /// Builds the tests or benchmarks that cargo's `selection` names, as in
+    /// `["-p", "uct-tests", "--test", "conformance"]`, and returns their executables.
+    pub fn test_executables(&self, selection: &[&str]) -> Result<Vec<PathBuf>> {
+        let format = "--message-format=json-render-diagnostics";
+        let messages = cargo(&[&["test", "--no-run", format, self.profile()], selection].concat())?;
+        let mut executables = Vec::new();
+        for line in messages.lines() {
+            let message: serde_json::Value = serde_json::from_str(line)?;
+            if message["profile"]["test"] == true {
+                executables.extend(message["executable"].as_str().map(PathBuf::from));
+            }
+        }
+        ensure!(!executables.is_empty(), "{selection:?} selects no test");
+        Ok(executables)
+    }
+
+    fn profile(&self) -> &'static str {
+        if self.debug {
+            "--profile=dev"
+        } else {
+            "--profile=release"
+        }
+    }
+}
+
+/// Runs cargo with its diagnostics on our standard error, and returns its standard output.
+fn cargo(args: &[&str]) -> Result<String> {
+    let output = Command::new(env!("CARGO"))
+        .args(args)
+        .current_dir(root())
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot run cargo")?;
+    ensure!(output.status.success(), "`cargo {}` failed", args.join(" "));
+    Ok(String::from_utf8(output.stdout)?)
+}
