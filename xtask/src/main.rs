@@ -3,6 +3,7 @@
 // Until every helper has a caller.
 #![allow(dead_code)]
 
+mod bindings;
 mod emu;
 mod interop;
 mod pair;
@@ -19,6 +20,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(about = "Development tasks")]
 enum Task {
+    /// Regenerate mlx5dv-sys from the installed rdma-core headers
+    Bindings,
     /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
     Interop(interop::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
@@ -28,6 +31,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Bindings => bindings::run(),
         Task::Interop(args) => interop::run(&args),
         Task::Pair(args) => pair::run(&args),
     };

@@ -1,0 +1,150 @@
+//! The verbs that `verbs.h` defines inline, and that no library therefore exports.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use crate::Library;
+use crate::generated::*;
+
+/// Reads the operation `distance` bytes before `context`, if this libibverbs has it.
+///
+/// # Safety
+/// `context` is open, and `F` is the function pointer type that lies at `distance`.
+unsafe fn operation<F>(context: *mut ibv_context, distance: usize) -> Option<F> {
+    // SAFETY: an extended context ends a `verbs_context`, whose `sz` counts the bytes of the table
+    // of operations and the context together. Nothing is read beyond what `sz` vouches for.
+    unsafe {
+        if (*context).abi_compat.addr() != usize::MAX {
+            return None;
+        }
+        let size = context.byte_sub(VERBS_DISTANCE_sz).cast::<usize>().read();
+        if size < size_of::<ibv_context>() + distance {
+            return None;
+        }
+        context.byte_sub(distance).cast::<Option<F>>().read()
+    }
+}
+
+fn unsupported<T>() -> *mut T {
+    // SAFETY: the location of this thread's `errno` is always valid.
+    unsafe { *libc::__errno_location() = libc::EOPNOTSUPP };
+    ptr::null_mut()
+}
+
+impl Library {
+    /// `ibv_query_port` as C programs get it. The exported function leaves the last field out.
+    ///
+    /// # Safety
+    /// `context` is open.
+    pub unsafe fn query_port(
+        &self,
+        context: *mut ibv_context,
+        port: u8,
+        attr: &mut ibv_port_attr,
+    ) -> c_int {
+        // SAFETY: the type and the distance are generated from the same member.
+        unsafe {
+            let call: verbs_op_query_port = operation(context, VERBS_DISTANCE_query_port);
+            match call {
+                Some(call) => call(context, port, attr, size_of::<ibv_port_attr>() as _),
+                None => {
+                    *attr = std::mem::zeroed();
+                    (self.ibv_query_port)(context, port, ptr::from_mut(attr).cast())
+                }
+            }
+        }
+    }
+}
+
+/// Allocates a thread domain, or returns null and sets `errno`.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn ibv_alloc_td(context: *mut ibv_context, attr: &mut ibv_td_init_attr) -> *mut ibv_td {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_alloc_td = operation(context, VERBS_DISTANCE_alloc_td);
+        call.map_or_else(unsupported, |call| call(context, attr))
+    }
+}
+
+/// Frees a thread domain, and returns 0 or an error number.
+///
+/// # Safety
+/// `td` came from [`ibv_alloc_td`] and is not used again.
+pub unsafe extern "C" fn ibv_dealloc_td(td: *mut ibv_td) -> c_int {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_dealloc_td = operation((*td).context, VERBS_DISTANCE_dealloc_td);
+        call.map_or(libc::EOPNOTSUPP, |call| call(td))
+    }
+}
+
+/// Joins a protection domain and a thread domain, or returns null and sets `errno`.
+///
+/// # Safety
+/// `context` is open, and the domains in `attr` belong to it.
+pub unsafe fn ibv_alloc_parent_domain(
+    context: *mut ibv_context,
+    attr: &mut ibv_parent_domain_init_attr,
+) -> *mut ibv_pd {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_alloc_parent_domain =
+            operation(context, VERBS_DISTANCE_alloc_parent_domain);
+        call.map_or_else(unsupported, |call| call(context, attr))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLOTS: usize = VERBS_DISTANCE_alloc_td / 8;
+
+    /// A `verbs_context` whose first member is `alloc_td`.
+    #[repr(C)]
+    struct Extended {
+        alloc_td: verbs_op_alloc_td,
+        others: [usize; SLOTS - 2],
+        sz: usize,
+        context: ibv_context,
+    }
+
+    unsafe extern "C" fn alloc(context: *mut ibv_context, _: *mut ibv_td_init_attr) -> *mut ibv_td {
+        context.cast()
+    }
+
+    fn reaches_the_provider(alloc_td: verbs_op_alloc_td, sz: usize, abi_compat: usize) -> bool {
+        // SAFETY: all zeroes are a valid `Extended`, and `context` points into one.
+        unsafe {
+            let mut extended = Extended {
+                alloc_td,
+                sz,
+                ..std::mem::zeroed()
+            };
+            extended.context.abi_compat = ptr::without_provenance_mut(abi_compat);
+            let context = (&raw mut extended).byte_add(VERBS_DISTANCE_alloc_td).cast();
+            !ibv_alloc_td(context, &mut ibv_td_init_attr { comp_mask: 0 }).is_null()
+        }
+    }
+
+    #[test]
+    fn an_operation_is_called_only_where_the_library_has_it() {
+        let whole = size_of::<Extended>();
+        assert!(reaches_the_provider(Some(alloc), whole, usize::MAX));
+        assert!(
+            !reaches_the_provider(Some(alloc), whole - 8, usize::MAX),
+            "an older table"
+        );
+        assert!(!reaches_the_provider(Some(alloc), whole, 0), "no table");
+        assert!(
+            !reaches_the_provider(None, whole, usize::MAX),
+            "an empty slot"
+        );
+        assert_eq!(
+            std::io::Error::last_os_error().raw_os_error(),
+            Some(libc::EOPNOTSUPP)
+        );
+    }
+}
