@@ -69,6 +69,7 @@ macro_rules! layouts {
 }
 
 pub mod av;
+pub mod cmd;
 pub mod cqe;
 pub mod doorbell;
 pub mod wqe;

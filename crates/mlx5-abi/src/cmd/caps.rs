@@ -1,0 +1,100 @@
+//! `QUERY_HCA_CAP`: what the adapter can do.
+
+values! {
+    /// Capability pages. `op_mod` is the page shifted left by one, with bit 0 set to ask for the
+    /// current rather than the greatest values.
+    page: u16 {
+        GENERAL = 0x0;
+        ATOMIC = 0x3;
+        ROCE = 0x4;
+    }
+}
+
+table! {
+    /// `query_hca_cap_out`.
+    query_out[0x1010] {
+        +
+        /// One page, such as [`general`](super::general).
+        CAPABILITY: 0x80, 0x8000;
+    }
+}
+
+table! {
+    /// `cmd_hca_cap`.
+    general[0x100] {
+        VHCA_ID: 0x30, 16;
+        LOG_MAX_SRQ_SZ: 0x80, 8;
+        LOG_MAX_QP_SZ: 0x88, 8;
+        LOG_MAX_QP: 0x9b, 5;
+        LOG_MAX_SRQ: 0xab, 5;
+        LOG_MAX_CQ_SZ: 0xc8, 8;
+        LOG_MAX_CQ: 0xdb, 5;
+        LOG_MAX_MKEY: 0xea, 6;
+        MAX_INDIRECTION: 0x100, 8;
+        /// KSM keys.
+        FIXED_BUFFER_SIZE: 0x108, 1;
+        LOG_MAX_KLM_LIST_SIZE: 0x11a, 6;
+        LOG_MAX_RA_REQ_DC: 0x12a, 6;
+        LOG_MAX_RA_RES_DC: 0x13a, 6;
+        LOG_MAX_RA_REQ_QP: 0x14a, 6;
+        LOG_MAX_RA_RES_QP: 0x15a, 6;
+        /// 0 for InfiniBand, 1 for Ethernet.
+        PORT_TYPE: 0x1b6, 2;
+        NUM_PORTS: 0x1b8, 8;
+        LOG_MAX_MSG: 0x1c3, 5;
+        CQE_VERSION: 0x1fc, 4;
+        COMPACT_ADDRESS_VECTOR: 0x200, 1;
+        /// Scatter to CQE.
+        SCTR_DATA_CQE: 0x215, 1;
+        DCT: 0x21a, 1;
+        ROCE: 0x21d, 1;
+        ATOMIC: 0x21e, 1;
+        /// A CQ may ignore overrun.
+        CQ_OI: 0x220, 1;
+        UD: 0x23d, 1;
+        RC: 0x23f, 1;
+        LOG_PG_SZ: 0x258, 8;
+        /// BlueFlame.
+        BF: 0x260, 1;
+        LOG_BF_REG_SIZE: 0x26b, 5;
+        MAX_WQE_SZ_SQ: 0x290, 16;
+        MAX_WQE_SZ_RQ: 0x2b0, 16;
+        MAX_WQE_SZ_SQ_DC: 0x2d0, 16;
+        LOG_MAX_PD: 0x32b, 5;
+        LOG_MAX_RMP: 0x383, 5;
+        LOG_MAX_WQ_SZ: 0x3db, 5;
+    }
+}
+
+table! {
+    /// `atomic_caps`.
+    atomic[0x100] {
+        /// 1 if the reply to an 8-byte atomic is in host order, 0 if it is big-endian.
+        REQ_8B_ENDIANNESS_MODE: 0x40, 2;
+        SUPPORTED_REQ_8B_ENDIANNESS_MODE_1: 0x46, 1;
+        /// A set of [`atomic_operation`](super::atomic_operation) bits.
+        OPERATIONS: 0x90, 16;
+        /// The operand sizes in bytes, or-ed together.
+        SIZE_QP: 0xb0, 16;
+        /// The same for DC.
+        SIZE_DC: 0xd0, 16;
+    }
+}
+
+values! {
+    /// Bits of [`atomic::OPERATIONS`].
+    atomic_operation: u16 {
+        COMPARE_SWAP = 1 << 0;
+        FETCH_ADD = 1 << 1;
+        MASKED_COMPARE_SWAP = 1 << 2;
+        MASKED_FETCH_ADD = 1 << 3;
+    }
+}
+
+table! {
+    /// `roce_cap`.
+    roce[0x100] {
+        /// Software may choose the UDP source port.
+        SW_R_ROCE_SRC_UDP_PORT: 0x4, 1;
+    }
+}
