@@ -2,6 +2,7 @@
 //!
 //! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
 
+mod mpi;
 mod runner;
 mod ucx;
 
@@ -29,6 +30,7 @@ fn all_checks() -> Vec<Check> {
     let modules: &[fn() -> Vec<Check>] = &[
         // In the order in which they run.
         ucx::checks,
+        mpi::checks,
     ];
     modules.iter().flat_map(|checks| checks()).collect()
 }

@@ -1,0 +1,89 @@
+//! Unmodified Open MPI on the emulator, running `tests/peers/mpi_check.c`.
+//!
+//! The program passes just as well if UCP falls back to another transport or emulates an
+//! operation, so each check also looks at the lanes that UCP chose and at what the NIC executed.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use super::ucx::{TRANSPORTS, expect_clean_log, only};
+use super::{Check, Context};
+use crate::process::Output;
+
+const RANKS: u64 = 4;
+const DEVICE: &str = "mlx5_0:1";
+
+/// The fewest WQEs of each one-sided opcode that a rank posts, by a count of the program's calls.
+const ONE_SIDED: [(&str, u64); 6] = [
+    ("RDMA_WRITE", 11),
+    ("RDMA_READ", 11),
+    ("ATOMIC_FA", 11),
+    ("ATOMIC_CS", 2),
+    ("ATOMIC_MASKED_FA", 3),
+    ("ATOMIC_MASKED_CS", 8),
+];
+/// The burst of unexpected messages alone.
+const SENDS: u64 = 1200;
+
+pub fn checks() -> Vec<Check> {
+    let mut checks = Vec::new();
+    for transport in TRANSPORTS {
+        for link in ["ib", "roce"] {
+            checks.push(Check::new(format!("mpi/{transport}/{link}"), move |cx| {
+                mpi_check(cx, transport, link)
+            }));
+        }
+    }
+    checks
+}
+
+fn mpi_check(cx: &Context, transport: &str, link: &str) -> Result<()> {
+    let mpirun = cx
+        .peers
+        .program("mpirun")
+        .words("--allow-run-as-root --oversubscribe --bind-to none")
+        .words(&format!("-n {RANKS} -x UCX_TLS={}", only(transport)))
+        .words(&format!(
+            "-x UCX_NET_DEVICES={DEVICE} -x UCX_LOG_LEVEL=info"
+        ))
+        .words("--mca pml ucx --mca osc ucx --mca btl self")
+        // Waiting ranks would otherwise spin through the time that the NIC threads need.
+        .words("--mca mpi_yield_when_idle 1")
+        .arg(cx.peers.compile("mpi_check", &["-lmpi"])?);
+    let (output, stats) = cx.emu().arg("--link").arg(link).run(&mpirun)?;
+    output.expect(&format!("mpi_check: ok on {RANKS} ranks"))?;
+    expect_clean_log(&output)?;
+
+    let offloaded = transport != "ud_mlx5";
+    let roles = match offloaded {
+        true => ["tag", "rma", "amo"],
+        false => ["tag", "rma_am", "amo_am"],
+    };
+    let expected = BTreeSet::from(roles.map(|role| format!("{role}({transport}/{DEVICE})")));
+    let chosen = lanes(&output);
+    ensure!(chosen == expected, "UCP chose {chosen:?}, not {expected:?}");
+
+    stats.expect_at_least("wqes.SEND", SENDS * RANKS)?;
+    for (opcode, per_rank) in ONE_SIDED {
+        let counter = format!("wqes.{opcode}");
+        if offloaded {
+            stats.expect_at_least(&counter, per_rank * RANKS)?;
+        } else {
+            ensure!(stats.get(&counter) == 0, "UD posted {opcode}: {stats:#?}");
+        }
+    }
+    Ok(())
+}
+
+/// The lanes in UCP's log lines, which end as in `cfg#0 rma(rc_mlx5/mlx5_0:1)  amo(...)`.
+fn lanes(output: &Output) -> BTreeSet<String> {
+    let configurations = output
+        .stdout
+        .lines()
+        .filter_map(|line| line.split_once(" cfg#"));
+    configurations
+        .flat_map(|(_, lanes)| lanes.split_whitespace().skip(1))
+        .map(str::to_owned)
+        .collect()
+}
