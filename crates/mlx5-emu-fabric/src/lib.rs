@@ -1,0 +1,18 @@
+//! What the `mlx5-emu` launcher shares with the processes that it starts.
+//!
+//! The launcher creates a [`Session`]: a directory with the [`Settings`], a sysfs tree and one
+//! shared file. Each process runs a NIC model of its own for each device that it opens, and does
+//! its own DMA. Only packets cross between processes, over a [`Link`].
+
+mod identity;
+mod link;
+mod ring;
+mod roster;
+mod session;
+mod settings;
+mod sysfs;
+
+pub use identity::{Gid, GidKind, Identity};
+pub use link::{Bell, Congestion, Link};
+pub use session::{SESSION_VARIABLE, Session};
+pub use settings::{LinkLayer, MAX_DEVICES, Memlock, Settings};

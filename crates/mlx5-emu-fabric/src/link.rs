@@ -1,0 +1,352 @@
+//! One process's cable into the fabric, for one device.
+
+use std::collections::VecDeque;
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crate::ring::{MAX_RECORD, Reader, Writer};
+use crate::roster::{Roster, SLOTS};
+
+/// QP numbers and key indices have 24 bits. The top eight are the slot, which routes packets.
+const SLOT_SHIFT: u32 = 16;
+/// QPs 0 and 1 and the lowest keys have fixed meanings.
+const RESERVED_NUMBERS: u32 = 0x100;
+/// Bytes held for one peer whose ring is full. Past this the fabric drops, as a switch would.
+const MAX_BACKLOG: usize = 64 << 20;
+/// A peer that leaves its packets unread for this long is not being scheduled, or is dead.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// The way to one peer.
+struct Route {
+    ring: Writer,
+    backlog: VecDeque<Box<[u8]>>,
+    backlog_bytes: usize,
+    unpublished: bool,
+    /// The peer's position in the ring, and when it was first seen there with packets to read.
+    stuck: Option<(u64, Instant)>,
+}
+
+impl Route {
+    fn send(&mut self, packet: &[u8]) {
+        if self.backlog.is_empty() && self.ring.push(packet) {
+            self.unpublished = true;
+        } else if self.backlog_bytes < MAX_BACKLOG {
+            self.backlog_bytes += packet.len();
+            self.backlog.push_back(packet.into());
+        }
+    }
+
+    /// Publishes what fits, and says whether the peer has anything new.
+    fn flush(&mut self) -> bool {
+        while let Some(packet) = self.backlog.pop_front_if(|packet| self.ring.push(packet)) {
+            self.backlog_bytes -= packet.len();
+            self.unpublished = true;
+        }
+        if self.unpublished {
+            self.ring.publish();
+        }
+        std::mem::take(&mut self.unpublished)
+    }
+
+    fn is_overdue(&mut self, now: Instant) -> bool {
+        let position = self.ring.reader_position();
+        let (seen, since) = *self.stuck.get_or_insert((position, now));
+        if seen != position {
+            self.stuck = Some((position, now));
+        }
+        seen == position && now - since > PATIENCE
+    }
+}
+
+/// The state of the peers to which a [`Link`] has sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Congestion {
+    /// A peer that is keeping up has a full ring, so packets wait here. More would only queue.
+    pub backlogged: bool,
+    /// A live peer is not reading its packets: its process is stopped, or waits for a CPU.
+    pub peer_stalled: bool,
+}
+
+/// Wakes the owner of a [`Link`], or lets it sleep until a packet arrives.
+#[derive(Clone)]
+pub struct Bell {
+    roster: Arc<Roster>,
+    slot: usize,
+}
+
+impl Bell {
+    /// Ends the current [`wait`](Self::wait), or else the next one.
+    pub fn ring(&self) {
+        self.roster.seat(self.slot).ring();
+    }
+
+    /// Sleeps until a peer sends, the bell is rung or `limit` has passed.
+    pub fn wait(&self, limit: Duration) {
+        self.roster.seat(self.slot).wait(limit);
+    }
+}
+
+/// Carries packets, without loss and in order, to and from the other processes of a session.
+pub struct Link {
+    roster: Arc<Roster>,
+    lease: File,
+    ticket: u64,
+    slot: usize,
+    routes: BTreeMap<usize, Route>,
+    /// The routes with packets that the peer has not yet read.
+    busy: Vec<usize>,
+    inboxes: BTreeMap<usize, Reader>,
+    unreleased: Vec<usize>,
+}
+
+impl Link {
+    pub(crate) fn attach(path: &Path, device: usize) -> io::Result<Link> {
+        let roster = Arc::new(Roster::open(path)?);
+        let lease = File::options().write(true).open(path)?;
+        let ticket = roster.claim(&lease)?;
+        let slot = ticket as usize % SLOTS;
+        let mut link = Link {
+            roster,
+            lease,
+            ticket,
+            slot,
+            routes: BTreeMap::new(),
+            busy: Vec::new(),
+            inboxes: BTreeMap::new(),
+            unreleased: Vec::new(),
+        };
+        // Whatever is waiting was meant for the slot's previous owner.
+        link.receive(|_| {})?;
+        link.flush();
+        link.roster
+            .seat(slot)
+            .device
+            .store(device as u32 + 1, Ordering::Release);
+        Ok(link)
+    }
+
+    /// A number that no other link of the session has had.
+    pub fn id(&self) -> u64 {
+        self.ticket
+    }
+
+    /// The QP numbers and key indices that are this link's own.
+    pub fn numbers(&self) -> Range<u32> {
+        let slot = self.slot as u32;
+        (slot << SLOT_SHIFT).max(RESERVED_NUMBERS)..(slot + 1) << SLOT_SHIFT
+    }
+
+    /// The descriptor whose being open shows that this process is alive. A forked child must close
+    /// its copy.
+    pub fn lease(&self) -> BorrowedFd<'_> {
+        self.lease.as_fd()
+    }
+
+    /// The bell that peers ring when they send to this link.
+    pub fn bell(&self) -> Bell {
+        Bell {
+            roster: Arc::clone(&self.roster),
+            slot: self.slot,
+        }
+    }
+
+    /// Queues a packet for QP `qpn` of `device`, until [`flush`](Self::flush). A packet for a QP
+    /// number that nobody owns on that device vanishes.
+    pub fn send(&mut self, device: usize, qpn: u32, packet: &[u8]) -> io::Result<()> {
+        if packet.len() > MAX_RECORD {
+            return Err(io::Error::other(format!(
+                "a packet of {} bytes",
+                packet.len()
+            )));
+        }
+        let peer = (qpn >> SLOT_SHIFT) as usize % SLOTS;
+        if self.roster.seat(peer).device.load(Ordering::Acquire) as usize != device + 1 {
+            return Ok(());
+        }
+        let route = match self.routes.entry(peer) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let offset = Roster::ring_offset(peer, self.slot);
+                self.roster.reserve_ring(offset)?;
+                entry.insert(Route {
+                    ring: Writer::open(&self.roster.file, offset)?,
+                    backlog: VecDeque::new(),
+                    backlog_bytes: 0,
+                    unpublished: false,
+                    stuck: None,
+                })
+            }
+        };
+        route.send(packet);
+        if !self.busy.contains(&peer) {
+            self.busy.push(peer);
+        }
+        Ok(())
+    }
+
+    /// Hands over every packet that has arrived. To their senders they stay unread until the next
+    /// [`flush`](Self::flush), so a packet never looks read while its answer is still here.
+    pub fn receive(&mut self, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        for (index, word) in self.roster.seat(self.slot).senders.iter().enumerate() {
+            if word.load(Ordering::Relaxed) == 0 {
+                continue;
+            }
+            let mut senders = word.swap(0, Ordering::AcqRel);
+            while senders != 0 {
+                let peer = index * 64 + senders.trailing_zeros() as usize;
+                senders &= senders - 1;
+                let inbox = match self.inboxes.entry(peer) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) => {
+                        let offset = Roster::ring_offset(self.slot, peer);
+                        entry.insert(Reader::open(&self.roster.file, offset)?)
+                    }
+                };
+                inbox.drain(&mut each);
+                self.unreleased.push(peer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers what was sent, wakes its receivers, and frees the room of what was received.
+    pub fn flush(&mut self) {
+        for &peer in &self.busy {
+            if self.routes.get_mut(&peer).is_some_and(Route::flush) {
+                let seat = self.roster.seat(peer);
+                seat.senders[self.slot / 64].fetch_or(1 << (self.slot % 64), Ordering::AcqRel);
+                seat.ring();
+            }
+        }
+        for peer in self.unreleased.drain(..) {
+            self.inboxes.entry(peer).and_modify(Reader::release);
+        }
+    }
+
+    /// Looks at the peers that have packets to read, and gives up on those that are dead.
+    pub fn congestion(&mut self, now: Instant) -> Congestion {
+        let mut found = Congestion::default();
+        self.busy.retain(|&peer| {
+            let Some(route) = self.routes.get_mut(&peer) else {
+                return false;
+            };
+            if route.backlog.is_empty() && route.ring.is_drained() {
+                route.stuck = None;
+                false
+            } else if !route.is_overdue(now) {
+                found.backlogged |= !route.backlog.is_empty();
+                true
+            } else if self.roster.is_alive(peer) {
+                found.peer_stalled = true;
+                true
+            } else {
+                route.backlog = VecDeque::new();
+                route.backlog_bytes = 0;
+                false
+            }
+        });
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fabric() -> (tempfile::TempDir, impl Fn(usize) -> io::Result<Link>) {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("fabric");
+        Roster::create(&path).unwrap();
+        (directory, move |device| Link::attach(&path, device))
+    }
+
+    fn received(link: &mut Link) -> Vec<Vec<u8>> {
+        let mut packets = Vec::new();
+        link.receive(|packet| packets.push(packet.to_vec()))
+            .unwrap();
+        link.flush();
+        packets
+    }
+
+    #[test]
+    fn a_packet_needs_both_the_right_device_and_the_right_qp_number() {
+        let (_directory, attach) = fabric();
+        let [mut a, mut b, mut c] = [0, 1, 1].map(|device| attach(device).unwrap());
+        a.send(1, b.numbers().start, b"for b").unwrap();
+        a.send(1, c.numbers().end - 1, b"for c").unwrap();
+        a.send(0, b.numbers().start, b"wrong device").unwrap();
+        a.send(0, a.numbers().start, b"for myself").unwrap();
+        a.flush();
+        assert_eq!(received(&mut a), [b"for myself"]);
+        assert_eq!(received(&mut b), [b"for b"]);
+        assert_eq!(received(&mut c), [b"for c"]);
+    }
+
+    #[test]
+    fn a_burst_larger_than_the_ring_arrives_complete_and_in_order() {
+        let (_directory, attach) = fabric();
+        let [mut a, mut b] = [0, 0].map(|device| attach(device).unwrap());
+        let burst: Vec<_> = (0..=255).map(|byte| vec![byte; 4096]).collect();
+        for packet in &burst {
+            a.send(0, b.numbers().start, packet).unwrap();
+        }
+        assert!(a.congestion(Instant::now()).backlogged);
+        let rounds = (0..8).flat_map(|_| {
+            a.flush();
+            received(&mut b)
+        });
+        assert!(rounds.eq(burst));
+        assert_eq!(a.congestion(Instant::now()), Congestion::default());
+    }
+
+    #[test]
+    fn a_silent_peer_is_stalled_while_it_lives_and_forgotten_once_dead() {
+        let (_directory, attach) = fabric();
+        let [mut a, b] = [0, 0].map(|device| attach(device).unwrap());
+        a.send(0, b.numbers().start, b"hello").unwrap();
+        a.flush();
+        let start = Instant::now();
+        assert!(!a.congestion(start).peer_stalled);
+        assert!(a.congestion(start + 2 * PATIENCE).peer_stalled);
+        drop(b);
+        assert!(!a.congestion(start + 3 * PATIENCE).peer_stalled);
+    }
+
+    #[test]
+    fn a_dead_slot_is_reused_last_and_without_its_old_packets() {
+        let (_directory, attach) = fabric();
+        let [mut a, dead] = [0, 0].map(|device| attach(device).unwrap());
+        let numbers = dead.numbers();
+        a.send(0, numbers.start, b"stale").unwrap();
+        a.flush();
+        drop(dead);
+        for _ in 2..SLOTS {
+            assert_ne!(attach(0).unwrap().numbers(), numbers);
+        }
+        let mut heir = attach(0).unwrap();
+        assert_eq!(heir.numbers(), numbers);
+        a.send(0, numbers.start, b"fresh").unwrap();
+        a.flush();
+        assert_eq!(received(&mut heir), [b"fresh"]);
+    }
+
+    #[test]
+    fn a_full_fabric_says_so() {
+        let (_directory, attach) = fabric();
+        let _links: Vec<_> = (0..SLOTS).map(|_| attach(0).unwrap()).collect();
+        assert!(
+            attach(0)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("256 processes")
+        );
+    }
+}

@@ -1,0 +1,79 @@
+//! Running the command so that the launcher is transparent to signals.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+
+use libc::{c_int, sigset_t};
+
+const FORWARDED: [c_int; 7] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+];
+
+/// Signals that are blocked, so that they arrive only through [`Blocked::next`].
+struct Blocked {
+    set: sigset_t,
+    previous: sigset_t,
+}
+
+impl Blocked {
+    fn new() -> Blocked {
+        // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
+        unsafe {
+            let mut blocked: Blocked = MaybeUninit::zeroed().assume_init();
+            for signal in FORWARDED.into_iter().chain([libc::SIGCHLD]) {
+                libc::sigaddset(&raw mut blocked.set, signal);
+            }
+            // An inherited "ignore" would discard the command's exit status.
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            libc::sigprocmask(
+                libc::SIG_BLOCK,
+                &raw const blocked.set,
+                &raw mut blocked.previous,
+            );
+            blocked
+        }
+    }
+
+    fn next(&self) -> Option<libc::siginfo_t> {
+        let mut info = MaybeUninit::uninit();
+        // SAFETY: the call fills `info` when it succeeds.
+        unsafe { (libc::sigwaitinfo(&self.set, info.as_mut_ptr()) > 0).then(|| info.assume_init()) }
+    }
+}
+
+/// Returns the exit status as a shell shows it: 128 + N for a death by signal N.
+pub fn run(mut command: Command) -> io::Result<u8> {
+    let signals = Blocked::new();
+    let mask = signals.previous;
+    // SAFETY: the closure makes two async-signal-safe calls, on a set that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            libc::sigprocmask(libc::SIG_SETMASK, &raw const mask, std::ptr::null_mut());
+            // The one signal that cannot be forwarded.
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            Ok(())
+        });
+    }
+    let mut child = command.spawn()?;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8);
+        }
+        let Some(info) = signals.next() else { continue };
+        // The terminal sends these to the whole process group, so the command already has them.
+        let typed = info.si_code == libc::SI_KERNEL
+            && matches!(info.si_signo, libc::SIGINT | libc::SIGQUIT);
+        if info.si_signo != libc::SIGCHLD && !typed {
+            // SAFETY: the call takes no pointers. The child is not reaped, so the id is still its.
+            unsafe { libc::kill(child.id().cast_signed(), info.si_signo) };
+        }
+    }
+}

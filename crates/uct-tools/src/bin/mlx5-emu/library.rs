@@ -1,0 +1,69 @@
+//! Finding the preload library.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+const NAME: &str = "libmlx5_emu_preload.so";
+const VARIABLE: &str = "MLX5_EMU_PRELOAD";
+
+/// The library that the variable names, or else the one beside this program or in `../lib`.
+pub fn find() -> Result<PathBuf> {
+    if let Some(named) = env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
+        let named = std::path::absolute(named)?;
+        let library = if named.is_dir() {
+            named.join(NAME)
+        } else {
+            named
+        };
+        let shown = library.display();
+        ensure!(
+            library.is_file(),
+            "{VARIABLE} is set, but there is no file {shown}"
+        );
+        return Ok(library);
+    }
+    let program = env::current_exe().context("cannot tell where this program is")?;
+    let directory = program.parent().unwrap_or(&program);
+    let places = [directory.join(NAME), directory.join("../lib").join(NAME)];
+    places
+        .into_iter()
+        .find(|place| place.is_file())
+        .with_context(|| {
+            let directory = directory.display();
+            format!(
+                "{NAME} is not in {directory}. `cargo install` and `cargo run` do not provide it.\n\
+             In a checkout of uct {version}, run:\n\
+             \n    cargo build --release -p mlx5-emu-preload\
+             \n    cp target/release/{NAME} '{directory}/'\n\n\
+             Or, in place of the copy, set {VARIABLE} to the library's path.",
+                version = env!("CARGO_PKG_VERSION"),
+            )
+        })
+}
+
+/// The value for `LD_PRELOAD`. The user's libraries stay first, as sanitizers require.
+pub fn preload_list(library: &Path, scratch: &Path) -> Result<OsString> {
+    // The list has no way to quote its separators, so such a path needs another name.
+    let fits = |path: &Path| !path.to_string_lossy().contains([' ', ':']);
+    let mut entry = library.to_owned();
+    if !fits(&entry) {
+        entry = scratch.join(NAME);
+        ensure!(
+            fits(&entry),
+            "LD_PRELOAD cannot name {}, which has a space or a colon; move the library, or set \
+             TMPDIR to a directory with neither",
+            library.display()
+        );
+        symlink(library, &entry)?;
+    }
+    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !list.is_empty() {
+        list.push(":");
+    }
+    list.push(entry);
+    Ok(list)
+}
