@@ -1,0 +1,87 @@
+//! Why an endpoint stopped working.
+
+use std::fmt;
+
+/// Why an endpoint can carry nothing more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The peer stopped answering.
+    #[error(
+        "the peer did not answer within the retry budget: it has exited or closed its endpoint, or \
+         the path to it is down; check the peer, its port and the GID, or raise the timeout"
+    )]
+    PeerUnreachable,
+    /// The peer had no receive buffer for too long.
+    #[error(
+        "the peer had no receive buffer within the RNR retry budget; check that it calls \
+         progress(), or raise the RNR retry count"
+    )]
+    ReceiverNotReady,
+    /// The peer refused a remote key.
+    #[error(
+        "the peer refused access to its memory; check that the remote key is still registered, \
+         covers the address range and allows the operation"
+    )]
+    RemoteAccess,
+    /// The peer could not carry out a request.
+    #[error(
+        "the peer rejected a request, such as a message longer than its receive buffers; use the \
+         same segment size at both ends"
+    )]
+    RemoteRejected,
+    /// The adapter refused local memory.
+    #[error(
+        "the adapter refused access to local memory; check that each span is still registered and \
+         allows the operation"
+    )]
+    LocalAccess,
+    /// The adapter reported another error.
+    #[error(
+        "the adapter stopped the queue with an error; see the kernel log, and connect a new endpoint"
+    )]
+    Adapter,
+    /// The device is gone.
+    #[error("the device has failed or was removed; see the kernel log, and open it again")]
+    DeviceLost,
+    /// [`Ep::invalidate`](crate::Ep::invalidate) was called.
+    #[error("the endpoint was invalidated; close it and connect a new one")]
+    Invalidated,
+    /// [`Ep::cancel`](crate::Ep::cancel) was called.
+    #[error("the endpoint's operations were canceled; close it and connect a new one")]
+    Canceled,
+    /// [`Sender::close`](crate::Sender::close) was called.
+    #[error("the endpoint was closed first; flush it before closing to send everything")]
+    Closed,
+}
+
+/// The one report of an endpoint's failure, for [`Handler::on_error`](crate::Handler::on_error).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// What went wrong.
+    pub cause: Cause,
+    /// The local port and the peer, with the addresses in use.
+    pub path: String,
+    /// What the adapter or the protocol said: the operation and its syndrome, where there is one.
+    pub detail: String,
+}
+
+impl Failure {
+    /// A report from its parts.
+    pub fn new(cause: Cause, path: String, detail: String) -> Failure {
+        Failure {
+            cause,
+            path,
+            detail,
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}): {}", self.path, self.detail, self.cause)
+    }
+}
+
+impl std::error::Error for Failure {}

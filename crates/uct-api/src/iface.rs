@@ -1,0 +1,124 @@
+//! An interface: the owner of endpoints and queues.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::{Address, Capabilities, Domain, Ep, EpId, Error, Handler, SetupError, Snapshot, View};
+
+/// The sending half of an interface: everything that a [`Handler`] may do from a callback.
+pub trait Sender {
+    /// Borrows an endpoint to post operations on.
+    fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error>;
+
+    /// Creates an endpoint, to be paired with one of the peer's by [`connect_ep`](Sender::connect_ep).
+    fn create_ep(&mut self) -> Result<EpId, SetupError> {
+        self.create_ep_on(0)
+    }
+
+    /// [`create_ep`](Sender::create_ep) on one of the interface's [`paths`](Capabilities::paths).
+    fn create_ep_on(&mut self, _path: u8) -> Result<EpId, SetupError> {
+        Err(Error::Unsupported("connecting to an endpoint; use connect()").into())
+    }
+
+    /// UCX's packed address of an endpoint, for the peer's [`connect_ep`](Sender::connect_ep).
+    fn ep_address(&self, _id: EpId) -> Result<Vec<u8>, SetupError> {
+        Err(Error::Unsupported("endpoint addresses; use connect()").into())
+    }
+
+    /// Pairs an endpoint with the peer's. The peer must do the same before either side sends.
+    fn connect_ep(
+        &mut self,
+        _id: EpId,
+        _peer: &Address,
+        _peer_ep: &[u8],
+    ) -> Result<(), SetupError> {
+        Err(Error::Unsupported("connecting to an endpoint; use connect()").into())
+    }
+
+    /// Creates an endpoint that sends to the interface at `peer`, which need do nothing.
+    fn connect(&mut self, peer: &Address) -> Result<EpId, SetupError> {
+        self.connect_on(0, peer)
+    }
+
+    /// [`connect`](Sender::connect) on one of the interface's [`paths`](Capabilities::paths).
+    fn connect_on(&mut self, _path: u8, _peer: &Address) -> Result<EpId, SetupError> {
+        Err(
+            Error::Unsupported("connecting to an interface; use create_ep() and connect_ep()")
+                .into(),
+        )
+    }
+
+    /// Ends an endpoint's id at once. Operations already accepted still run and complete; waiters
+    /// end with [`Cause::Closed`](crate::Cause::Closed). An unknown id is ignored.
+    fn close(&mut self, id: EpId);
+
+    /// Runs `post`, and rings one doorbell per send queue afterwards instead of one per operation.
+    /// That saves host time and adds latency, since the adapter has to fetch the requests.
+    fn batch<R>(&mut self, post: impl FnOnce(&mut Self) -> R) -> R;
+
+    /// [`Ep::fence`] on every endpoint.
+    fn fence_all(&mut self);
+
+    /// Completes, with no endpoint, once every operation accepted so far has been acknowledged or
+    /// has failed. It does not wait for waiters.
+    fn flush_all(&mut self, token: u64) -> Result<(), Error>;
+
+    /// What this interface offers.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Where to get memory that this interface can use.
+    fn domain(&self) -> &Domain;
+
+    /// How peers find this interface.
+    fn address(&self) -> &Address;
+
+    /// Whether this interface could connect to `peer`, and if not, why. Nothing is sent.
+    fn check_reachable(&self, peer: &Address) -> Result<(), SetupError>;
+}
+
+/// One transport on one port, owned by one thread at a time.
+///
+/// Dropping an interface stops its queues and then frees the buffers of unfinished operations,
+/// whose completions are not delivered.
+pub trait Iface: Sender + Send {
+    /// Gives `handler` a bounded number of messages, completions, turns and failures. It returns 0
+    /// only if it found nothing to do.
+    ///
+    /// If the handler panics, that one event is consumed and the interface stays usable.
+    fn progress(&mut self, handler: &mut impl Handler) -> usize;
+
+    /// A descriptor that becomes readable, after [`arm`](Iface::arm), when
+    /// [`progress`](Iface::progress) should be called. Do not read from it.
+    fn event_fd(&self) -> BorrowedFd<'_>;
+
+    /// Prepares to sleep on [`event_fd`](Iface::event_fd). Call it before each sleep.
+    fn arm(&mut self, wake: Wake) -> Result<Armed, SetupError>;
+
+    /// Counters and queue state.
+    fn snapshot(&self) -> Snapshot;
+}
+
+/// What should end a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wake {
+    /// Any message, completion, freed send resource or failure.
+    Any,
+    /// Only messages sent with the solicited bit, and failures. RC and DC set it on every active
+    /// message.
+    Solicited,
+}
+
+/// The answer of [`Iface::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "sleeping after `Busy` can sleep forever"]
+pub enum Armed {
+    /// There is work already: call [`Iface::progress`], then arm again.
+    Busy,
+    /// Sleep until the descriptor is readable or `timeout` has passed, then call
+    /// [`Iface::progress`].
+    Sleep {
+        /// The time until the next protocol timer, if one is running.
+        timeout: Option<Duration>,
+    },
+}

@@ -1,0 +1,33 @@
+//! The traits and types that every `uct` transport shares. This crate knows no hardware.
+//!
+//! An [`Iface`] owns endpoints, which are named by [`EpId`] and borrowed as an [`Ep`] to post
+//! operations. [`Iface::progress`] delivers whatever has happened to a [`Handler`].
+
+mod address;
+mod capabilities;
+mod ep;
+mod error;
+mod failure;
+mod handler;
+mod id;
+mod iface;
+mod memory;
+mod message;
+mod setup_error;
+mod snapshot;
+pub mod transport;
+
+pub use address::Address;
+pub use capabilities::{Capabilities, Features, Performance};
+pub use ep::{Atomic, Ep, Refused, View};
+pub use error::{Error, Limit};
+pub use failure::{Cause, Failure};
+pub use handler::{Completion, Handler, Output, Turn};
+pub use id::{AmId, EpId};
+pub use iface::{Armed, Iface, Sender, Wake};
+pub use memory::{
+    Access, Buf, Domain, Registration, Remote, RemoteKey, SharedBuf, Source, Span, Window,
+};
+pub use message::{Message, RecvBuf};
+pub use setup_error::SetupError;
+pub use snapshot::{Counters, EpSnapshot, EpState, Gauge, Snapshot};

@@ -1,0 +1,15 @@
+//! Registered memory, in two tiers: types that own it, and raw registrations.
+
+pub(crate) mod arena;
+pub(crate) mod buf;
+pub(crate) mod domain;
+mod region;
+mod registration;
+mod remote;
+mod window;
+
+pub use buf::{Buf, SharedBuf, Source};
+pub use domain::{Access, Domain};
+pub use registration::{Registration, Span};
+pub use remote::{Remote, RemoteKey};
+pub use window::Window;

@@ -1,0 +1,11 @@
+//! Parts for writing a transport. Applications need none of them, and they may change in any release.
+
+mod arbiter;
+mod table;
+
+pub use crate::memory::arena::Arena;
+pub use crate::memory::buf::{Held, Lend};
+pub use crate::memory::domain::{DomainId, Pinned, Registrar, new_domain};
+pub use crate::message::{Origin, RecvPool};
+pub use arbiter::{Arbiter, Blocked, Waiters};
+pub use table::EpTable;
