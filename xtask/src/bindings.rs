@@ -34,7 +34,7 @@ const FUNCTIONS: &str = "ibv_(get|free)_device_list ibv_(open|close)_device \
 
 /// Rewrites the bindings, and the list of fields that the layout test checks.
 pub fn run() -> Result<()> {
-    let krate = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/mlx5dv-sys");
+    let krate = crate::workspace::root().join("crates/mlx5dv-sys");
     let header = krate.join("wrapper.h");
     let nested: Vec<_> = TYPES
         .split_whitespace()

@@ -64,6 +64,11 @@ impl Peers {
         })
     }
 
+    /// The headers of UCX and rdma-core 65.
+    pub fn include_dir(&self) -> PathBuf {
+        self.prefix.join("include")
+    }
+
     /// A program of UCX, Open MPI or rdma-core 65.
     pub fn program(&self, name: &str) -> Cmd {
         Cmd::new(self.prefix.join("bin").join(name))

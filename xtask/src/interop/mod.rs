@@ -2,6 +2,7 @@
 //!
 //! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
 
+mod bindings;
 mod mpi;
 mod runner;
 mod ucx;
@@ -29,6 +30,7 @@ const DEBIAN_PACKAGES: &[&str] = &[
 fn all_checks() -> Vec<Check> {
     let modules: &[fn() -> Vec<Check>] = &[
         // In the order in which they run.
+        bindings::checks,
         ucx::checks,
         mpi::checks,
     ];

@@ -1,6 +1,8 @@
 //! Our sizes, offsets and constants, as static assertions that the C compiler checks against
 //! rdma-core's headers. `CC` and `CPATH` choose another compiler or another release.
 
+mod abi;
+
 use std::mem::offset_of;
 use std::process::Command;
 
