@@ -30,6 +30,18 @@ pub enum Cause {
          same segment size at both ends"
     )]
     RemoteRejected,
+    /// The peer used a bad key for our memory.
+    #[error(
+        "the peer used a remote key that is not registered here, or does not allow its operation; \
+         keep memory registered until peers are done with it"
+    )]
+    PeerAccess,
+    /// The peer sent a request that our adapter cannot carry out.
+    #[error(
+        "the peer sent an invalid request, such as a misaligned atomic or an oversized message; see \
+         the peer's own error"
+    )]
+    PeerRequest,
     /// The adapter refused local memory.
     #[error(
         "the adapter refused access to local memory; check that each span is still registered and \

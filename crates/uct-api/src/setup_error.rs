@@ -47,9 +47,84 @@ pub enum SetupError {
         /// What the system said.
         source: io::Error,
     },
+    /// libibverbs and libmlx5 are missing or too old. The text says what to install.
+    #[error("{0}")]
+    NoRdmaCore(String),
+    /// No device has this name.
+    #[error("there is no RDMA device {name:?}; {}", choices(.available))]
+    NoDevice {
+        /// The name asked for.
+        name: String,
+        /// The names that exist.
+        available: Vec<String>,
+    },
+    /// The device exists but cannot carry traffic, as when its port is down.
+    #[error("cannot use {device}: {reason}")]
+    Unusable {
+        /// The device.
+        device: String,
+        /// The cause and its remedy.
+        reason: String,
+    },
+    /// The process may not lock this much memory.
+    #[error(
+        "cannot pin {requested} bytes for a {what} on top of {pinned}: the locked-memory limit is \
+         {limit} bytes; raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, \
+         or LimitMEMLOCK= in the unit of the service that starts this process"
+    )]
+    MemlockLimit {
+        /// What the memory was for.
+        what: &'static str,
+        /// Bytes asked for.
+        requested: u64,
+        /// Bytes that the process had pinned already.
+        pinned: u64,
+        /// `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+    /// The device has run out of one kind of object.
+    #[error(
+        "{device} has no room for another {what}{}: {source}; release some and try again, or, if \
+         few are in use, free host memory",
+        .limit.map_or(String::new(), |limit| format!(" (it holds {limit} for all processes together)"))
+    )]
+    Exhausted {
+        /// The device.
+        device: String,
+        /// The kind of object.
+        what: &'static str,
+        /// How many the device holds, if it says.
+        limit: Option<usize>,
+        /// What the driver said.
+        source: io::Error,
+    },
+    /// The driver refused a call for another reason.
+    #[error("{call} failed on {device}: {source}; {remedy}")]
+    Driver {
+        /// The device.
+        device: String,
+        /// The call.
+        call: &'static str,
+        /// What the driver said.
+        source: io::Error,
+        /// What to try.
+        remedy: &'static str,
+    },
+    /// The device was opened before a `fork`, and this is the child.
+    #[error("{0} was opened by the parent of this forked process; open it again in the child")]
+    Forked(String),
     /// An error that operations have too.
     #[error(transparent)]
     Operation(#[from] crate::Error),
+}
+
+fn choices(available: &[String]) -> String {
+    if available.is_empty() {
+        return "this host shows none: load the kernel modules mlx5_ib and ib_uverbs, give a \
+                container /dev/infiniband, or use the emulator with `mlx5-emu run -- COMMAND`"
+            .into();
+    }
+    format!("use one of {}", available.join(", "))
 }
 
 impl SetupError {

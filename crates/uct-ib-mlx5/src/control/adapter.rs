@@ -1,0 +1,161 @@
+//! An open adapter: its driver, its event routing, and what its refusals mean.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use uct_api::transport::{Pinned, Registrar};
+use uct_api::{Access, SetupError};
+
+use super::events::Router;
+use super::fork::ProcessOwned;
+use crate::driver::{self, AdapterInfo, Driver, ForkState, Memlock, Refusal};
+
+pub struct Adapter {
+    driver: ProcessOwned<Box<dyn Driver>>,
+    pub router: Router,
+}
+
+/// What a refused call was meant to create or change.
+#[derive(Clone, Copy)]
+pub enum Subject {
+    Context,
+    Key,
+    Cq,
+    Srq,
+    Qp,
+}
+
+impl Adapter {
+    pub fn new(driver: impl Driver + 'static) -> Arc<Self> {
+        Arc::new(Self {
+            driver: ProcessOwned::new(Box::new(driver)),
+            router: Router::default(),
+        })
+    }
+
+    pub fn info(&self) -> &AdapterInfo {
+        self.driver.info()
+    }
+
+    pub fn now(&self) -> std::time::Duration {
+        self.driver.now()
+    }
+
+    pub fn driver(&self) -> Result<&dyn Driver, SetupError> {
+        match self.driver.is_inherited() {
+            true => Err(SetupError::Forked(self.info().name.clone())),
+            false => Ok(&**self.driver),
+        }
+    }
+
+    /// Calls the driver, and explains a refusal.
+    pub fn call<T>(
+        &self,
+        subject: Subject,
+        call: impl FnOnce(&dyn Driver) -> driver::Result<T>,
+    ) -> Result<T, SetupError> {
+        call(self.driver()?).map_err(|refusal| self.explain(subject, refusal))
+    }
+
+    pub fn explain(&self, subject: Subject, refusal: Refusal) -> SetupError {
+        let AdapterInfo { name, limits, .. } = self.info();
+        match subject {
+            Subject::Context => explain(name, "user", None, refusal),
+            Subject::Key => explain(name, "memory key", Some(limits.max_keys), refusal),
+            Subject::Cq => explain(name, "completion queue", Some(limits.max_cq), refusal),
+            Subject::Srq => explain(name, "shared receive queue", Some(limits.max_srq), refusal),
+            Subject::Qp => explain(name, "queue pair", Some(limits.max_qp), refusal),
+        }
+    }
+}
+
+/// The error for a refusal to make a `what`, of which `device` holds `limit`.
+pub fn explain(
+    device: &str,
+    what: &'static str,
+    limit: Option<usize>,
+    refusal: Refusal,
+) -> SetupError {
+    let Refusal {
+        call,
+        error: source,
+        memlock,
+    } = refusal;
+    if let Some(Memlock {
+        requested,
+        pinned,
+        limit,
+    }) = memlock
+    {
+        return SetupError::MemlockLimit {
+            what,
+            requested,
+            pinned,
+            limit,
+        };
+    }
+    let device = device.to_owned();
+    let remedy = match (source.kind(), source.raw_os_error()) {
+        // The kernel turns the firmware's "no resources" into EAGAIN.
+        (ErrorKind::OutOfMemory | ErrorKind::WouldBlock | ErrorKind::StorageFull, _) => {
+            return SetupError::Exhausted {
+                device,
+                what,
+                limit,
+                source,
+            };
+        }
+        (ErrorKind::PermissionDenied, _) => "give this user access to /dev/infiniband/uverbs*",
+        (ErrorKind::NotFound, _) => {
+            "load the kernel module ib_uverbs, or give the container /dev/infiniband"
+        }
+        (ErrorKind::Unsupported, _) => {
+            "the adapter, its firmware or the kernel lacks this feature; upgrade, or use another transport"
+        }
+        (ErrorKind::InvalidData, _) => {
+            "unset libmlx5's MLX5_* variables, which change the layout of queues"
+        }
+        (_, Some(libc::EMFILE | libc::ENFILE)) => "raise the limit on open files with `ulimit -n`",
+        (_, Some(libc::EFAULT)) => {
+            "check that the whole range is mapped, and writable if the access writes; GPU memory \
+             needs its peer-memory kernel module"
+        }
+        (_, Some(libc::EIO | libc::ENODEV)) => {
+            "the device has failed or was removed; see the kernel log, and open it again"
+        }
+        _ => "see the kernel log for the driver's reason",
+    };
+    SetupError::Driver {
+        device,
+        call,
+        source,
+        remedy,
+    }
+}
+
+/// The memory domain of an adapter.
+pub struct Keys(pub Arc<Adapter>);
+
+impl Registrar for Keys {
+    unsafe fn register(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Pinned, SetupError> {
+        // SAFETY: the caller promises the same.
+        let key = self.0.call(Subject::Key, |driver| unsafe {
+            driver.register(addr, len, access)
+        })?;
+        Ok(Pinned {
+            local_key: key.local,
+            remote_key: key.remote,
+            // The key goes before the protection domain.
+            guard: Box::new(ProcessOwned::new((key.object, Arc::clone(&self.0)))),
+        })
+    }
+
+    fn fork_moves_pages(&self) -> bool {
+        self.0.info().fork != ForkState::Safe
+    }
+}

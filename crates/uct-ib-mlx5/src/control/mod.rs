@@ -1,0 +1,25 @@
+//! The control path: devices, ports, queues and their events, over whichever driver.
+
+mod adapter;
+mod device;
+mod discovery;
+mod events;
+mod fork;
+mod port;
+mod qp;
+mod queues;
+mod wake;
+
+pub use device::{Device, DeviceInfo};
+pub use discovery::{devices, protect_from_fork};
+pub use events::Events;
+pub use port::{Path, Port};
+pub use qp::{Dct, DctSpec, Qp, QpKind, QpSpec, RetryConfig};
+pub use queues::{Cq, Queues, Srq};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No code that can panic runs under these locks, so what they guard is always whole.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,124 @@
+//! Ownership of rdma-core's objects, and the ways in which its calls report failure.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use mlx5dv_sys::ibv_context;
+
+use super::memlock::Pin;
+use crate::driver::{Refusal, Result};
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+
+/// An object of rdma-core, destroyed on drop.
+pub struct Handle<T> {
+    object: NonNull<T>,
+    destroy: Destroy<T>,
+    _pin: Pin,
+    /// Closing the context would free what `destroy` needs. Any other wrong order only fails.
+    _context: Option<Arc<Handle<ibv_context>>>,
+}
+
+// SAFETY: rdma-core's control calls may come from any thread. A thread domain lifts the locks only
+// of posting and polling, for which we never call it.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Runs `create`, which pins about `pinned` bytes, and owns its result.
+    ///
+    /// # Safety
+    /// `create` returns null or a new object of `context`, which `destroy` destroys.
+    pub unsafe fn create(
+        call: &'static str,
+        context: Option<&Arc<Handle<ibv_context>>>,
+        pinned: usize,
+        create: impl FnOnce() -> *mut T,
+        destroy: Destroy<T>,
+    ) -> Result<Self> {
+        // A few paths of libmlx5 fail without setting `errno`, and a stale one would mislead.
+        // SAFETY: the location of this thread's `errno` is always valid.
+        unsafe { *libc::__errno_location() = libc::EINVAL };
+        let Some(object) = NonNull::new(create()) else {
+            let mut refusal = Refusal::last(call);
+            refusal.memlock = super::memlock::diagnose(&refusal.error, pinned);
+            return Err(refusal);
+        };
+        Ok(Self {
+            object,
+            destroy,
+            _pin: Pin::new(pinned),
+            _context: context.cloned(),
+        })
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        // SAFETY: `create`'s caller paired the object with this function, and it runs once.
+        let status = unsafe { (self.destroy)(self.as_ptr()) };
+        if let Err(Refusal { error, .. }) = check("destroy", status) {
+            tracing::warn!(object = std::any::type_name::<T>(), %error, "cannot destroy");
+        }
+    }
+}
+
+/// Reads a status: 0, or an error number, or -1 with the number in `errno`.
+pub fn check(call: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(Refusal::last(call)),
+        errno => Err(Refusal::new(
+            call,
+            io::Error::from_raw_os_error(errno.saturating_abs()),
+        )),
+    }
+}
+
+/// Whether a read from a non-blocking event file got an event.
+pub fn got_event(call: &'static str, status: c_int) -> Result<bool> {
+    match check(call, status) {
+        Err(refusal) if refusal.error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+pub fn set_nonblocking(fd: RawFd) -> Result<()> {
+    // SAFETY: these commands touch no memory.
+    let status = unsafe {
+        match libc::fcntl(fd, libc::F_GETFL) {
+            -1 => -1,
+            flags => libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK),
+        }
+    };
+    check("fcntl", status)
+}
+
+/// Structures of rdma-core whose fields are all numbers and nullable pointers.
+pub trait Zeroed: Sized {
+    fn zeroed() -> Self;
+}
+
+macro_rules! zeroed {
+    ($($name:ident)*) => {$(
+        impl Zeroed for mlx5dv_sys::$name {
+            fn zeroed() -> Self {
+                // SAFETY: zero is a value of every field.
+                unsafe { std::mem::zeroed() }
+            }
+        }
+    )*};
+}
+zeroed!(
+    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_device_attr ibv_gid_entry
+    ibv_parent_domain_init_attr ibv_port_attr ibv_qp_attr ibv_qp_init_attr_ex ibv_srq_init_attr
+    mlx5dv_ah mlx5dv_cq mlx5dv_cq_init_attr mlx5dv_obj mlx5dv_qp mlx5dv_qp_init_attr mlx5dv_srq
+);

@@ -1,0 +1,263 @@
+//! The driver over rdma-core. It uses verbs and mlx5dv, so the kernel fills in every context.
+
+mod attr;
+mod handle;
+mod list;
+mod memlock;
+mod query;
+mod queues;
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use mlx5_abi::AddressVector;
+use mlx5dv_sys::*;
+use uct_api::{Access, Cause};
+
+pub use list::{AdapterList, Listed};
+
+use self::handle::{Handle, Zeroed, check, got_event, set_nonblocking};
+use self::query::Context;
+use super::*;
+
+pub struct Verbs {
+    pd: Handle<ibv_pd>,
+    context: Context,
+    info: AdapterInfo,
+    opened: Instant,
+}
+
+/// A BlueFlame register of its own, for the QPs created on `parent`.
+struct ThreadDomain {
+    // Dropped first, since it refers to the other.
+    parent: Handle<ibv_pd>,
+    _td: Handle<ibv_td>,
+}
+
+pub fn fork_init(lib: &Library) -> Result<()> {
+    // SAFETY: the call has no preconditions; it fails if memory is registered already.
+    check("ibv_fork_init", unsafe { (lib.ibv_fork_init)() })
+}
+
+impl Verbs {
+    /// `adapter` must be an mlx5 one, or later calls fail.
+    pub fn open(adapter: Listed<'_>) -> Result<Self> {
+        let context = Context::open(adapter)?;
+        let lib = context.lib;
+        let info = context.adapter(adapter.name())?;
+        // SAFETY: the context is open, and the two calls are a pair.
+        let pd = unsafe {
+            let create = || (lib.ibv_alloc_pd)(context.as_ptr());
+            Handle::create(
+                "ibv_alloc_pd",
+                Some(&context.handle),
+                0,
+                create,
+                lib.ibv_dealloc_pd,
+            )
+        }?;
+        let verbs = Self {
+            pd,
+            context,
+            info,
+            opened: Instant::now(),
+        };
+        set_nonblocking(verbs.event_fd())?;
+        Ok(verbs)
+    }
+
+    /// # Safety
+    /// As for [`Handle::create`].
+    unsafe fn own<T>(
+        &self,
+        call: &'static str,
+        pinned: usize,
+        create: impl FnOnce() -> *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Result<Handle<T>> {
+        // SAFETY: the caller promises the same.
+        unsafe { Handle::create(call, Some(&self.context.handle), pinned, create, destroy) }
+    }
+}
+
+impl Driver for Verbs {
+    fn info(&self) -> &AdapterInfo {
+        &self.info
+    }
+
+    fn query_port(&self, number: u8) -> Result<PortInfo> {
+        self.context.port(number)
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
+        let lib = self.context.lib;
+        let flags = attr::access_flags(access).cast_signed();
+        // SAFETY: the caller answers for the memory, and the two calls are a pair.
+        unsafe {
+            let create = || (lib.ibv_reg_mr)(self.pd.as_ptr(), addr.cast(), len, flags);
+            let mr = self.own("ibv_reg_mr", len, create, lib.ibv_dereg_mr)?;
+            let ibv_mr { lkey, rkey, .. } = *mr.as_ptr();
+            Ok(Key {
+                object: Box::new(mr),
+                local: lkey,
+                remote: rkey,
+            })
+        }
+    }
+
+    fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {
+        let lib = self.context.lib;
+        let mut attr = attr::ah_attr(path);
+        // SAFETY: the protection domain is alive, and the two calls are a pair.
+        let ah = unsafe {
+            let create = || (lib.ibv_create_ah)(self.pd.as_ptr(), &mut attr);
+            self.own("ibv_create_ah", 0, create, lib.ibv_destroy_ah)
+        }?;
+        let mut out = mlx5dv_ah::zeroed();
+        self.init_obj(MLX5DV_OBJ_AH, |obj| {
+            (obj.ah.in_, obj.ah.out) = (ah.as_ptr(), &mut out)
+        })?;
+        // SAFETY: the vector lies in `ah`, which is alive, and the layout test compares the types.
+        Ok(unsafe { queues::mapped::<AddressVector>(out.av.cast())?.read() })
+    }
+
+    fn create_thread_domain(&self) -> Result<Object> {
+        let context = self.context.as_ptr();
+        // SAFETY: the context is open, both domains are of it, and each pair of calls matches.
+        unsafe {
+            let create = || ibv_alloc_td(context, &mut ibv_td_init_attr { comp_mask: 0 });
+            let td = self.own("ibv_alloc_td", 0, create, ibv_dealloc_td)?;
+            let mut attr = ibv_parent_domain_init_attr {
+                pd: self.pd.as_ptr(),
+                td: td.as_ptr(),
+                ..Zeroed::zeroed()
+            };
+            let create = || ibv_alloc_parent_domain(context, &mut attr);
+            let parent = self.own(
+                "ibv_alloc_parent_domain",
+                0,
+                create,
+                self.context.lib.ibv_dealloc_pd,
+            )?;
+            Ok(Box::new(ThreadDomain { parent, _td: td }))
+        }
+    }
+
+    fn create_channel(&self) -> Result<(Object, RawFd)> {
+        let lib = self.context.lib;
+        // SAFETY: the context is open, and the two calls are a pair.
+        unsafe {
+            let create = || (lib.ibv_create_comp_channel)(self.context.as_ptr());
+            let channel = self.own(
+                "ibv_create_comp_channel",
+                0,
+                create,
+                lib.ibv_destroy_comp_channel,
+            )?;
+            let fd = (*channel.as_ptr()).fd;
+            set_nonblocking(fd)?;
+            Ok((Box::new(channel), fd))
+        }
+    }
+
+    fn create_cq(
+        &self,
+        channel: &Object,
+        entries: u32,
+        cqe_size: u32,
+    ) -> Result<(Object, CqMemory)> {
+        self.cq(channel, entries, cqe_size)
+    }
+
+    fn create_srq(&self, entries: u32) -> Result<(Object, u32, SrqMemory)> {
+        self.srq(entries)
+    }
+
+    fn create_qp(&self, request: &QpRequest<'_>) -> Result<NewQp> {
+        self.qp(request)
+    }
+
+    fn modify_qp(&self, qp: &Object, state: QpState, change: &QpChange) -> Result<()> {
+        self.modify(downcast(qp)?, state, change)
+    }
+
+    fn create_dct(&self, request: &DctRequest<'_>) -> Result<(Object, u32)> {
+        self.dct(request)
+    }
+
+    fn next_completion(&self, channel: &Object) -> Result<Option<u32>> {
+        let lib = self.context.lib;
+        let channel = downcast::<Handle<ibv_comp_channel>>(channel)?;
+        let (mut cq, mut number) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive. So is the CQ: destroying it waits for the acknowledgement.
+        unsafe {
+            if !got_event(
+                "ibv_get_cq_event",
+                (lib.ibv_get_cq_event)(channel.as_ptr(), &mut cq, &mut number),
+            )? {
+                return Ok(None);
+            }
+            (lib.ibv_ack_cq_events)(cq, 1);
+        }
+        Ok(Some(number.addr() as u32))
+    }
+
+    fn event_fd(&self) -> RawFd {
+        // SAFETY: the context is open.
+        unsafe { (*self.context.as_ptr()).async_fd }
+    }
+
+    fn next_event(&self) -> Result<Option<AsyncEvent>> {
+        let lib = self.context.lib;
+        let mut raw = ibv_async_event::zeroed();
+        // SAFETY: the context is open, and the event is decoded before it is acknowledged.
+        unsafe {
+            if !got_event(
+                "ibv_get_async_event",
+                (lib.ibv_get_async_event)(self.context.as_ptr(), &mut raw),
+            )? {
+                return Ok(None);
+            }
+            let event = decode(&raw);
+            (lib.ibv_ack_async_event)(&mut raw);
+            Ok(Some(event))
+        }
+    }
+}
+
+/// # Safety
+/// `raw` came from `ibv_get_async_event` and is not acknowledged yet, which keeps its object alive.
+unsafe fn decode(raw: &ibv_async_event) -> AsyncEvent {
+    let element = raw.element;
+    // SAFETY: the event's type says which member of the union is set.
+    unsafe {
+        let qp_failed = |cause| AsyncEvent::Failed(QueueId::Qp((*element.qp).qp_num), cause);
+        match raw.event_type {
+            IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFatal,
+            IBV_EVENT_CQ_ERR => AsyncEvent::Failed(
+                QueueId::Cq((*element.cq).cq_context.addr() as u32),
+                Cause::Adapter,
+            ),
+            IBV_EVENT_SRQ_ERR => AsyncEvent::Failed(
+                QueueId::Srq((*element.srq).srq_context.addr() as u32),
+                Cause::Adapter,
+            ),
+            IBV_EVENT_QP_FATAL => qp_failed(Cause::Adapter),
+            IBV_EVENT_QP_REQ_ERR => qp_failed(Cause::PeerRequest),
+            IBV_EVENT_QP_ACCESS_ERR => qp_failed(Cause::PeerAccess),
+            IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastWqe((*element.qp).qp_num),
+            IBV_EVENT_PORT_ACTIVE
+            | IBV_EVENT_PORT_ERR
+            | IBV_EVENT_LID_CHANGE
+            | IBV_EVENT_PKEY_CHANGE
+            | IBV_EVENT_GID_CHANGE => AsyncEvent::PortChanged(element.port_num as u8),
+            _ => AsyncEvent::Other,
+        }
+    }
+}

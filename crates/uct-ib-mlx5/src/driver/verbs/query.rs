@@ -1,0 +1,228 @@
+//! Asking rdma-core about an adapter and its ports.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mlx5dv_sys::*;
+
+use super::handle::{Handle, Zeroed, check};
+use super::list::{Listed, text};
+use crate::driver::{AdapterInfo, ForkState, Limits, Refusal, Result};
+use crate::net::{Gid, GidEntry, LinkLayer, Mtu, PortInfo, PortState, RoceVersion};
+
+/// The `board_id` that `mlx5-emu run` gives its adapters.
+const EMULATOR_BOARD: &str = "mlx5-emu";
+/// Connect-IB, and ConnectX-4 and 4 Lx with their virtual functions.
+const DC_VERSION_1_PARTS: std::ops::RangeInclusive<u32> = 4113..=4118;
+
+/// An open adapter.
+pub struct Context {
+    pub lib: &'static Library,
+    pub handle: Arc<Handle<ibv_context>>,
+    sysfs: PathBuf,
+}
+
+impl Context {
+    pub fn open(adapter: Listed<'_>) -> Result<Self> {
+        let lib = adapter.lib;
+        // SAFETY: the adapter's list is alive, and the two calls are a pair.
+        let handle = unsafe {
+            let open = || (lib.ibv_open_device)(adapter.raw);
+            Handle::create("ibv_open_device", None, 0, open, lib.ibv_close_device)
+        }?;
+        Ok(Self {
+            lib,
+            handle: Arc::new(handle),
+            sysfs: adapter.sysfs_directory().into(),
+        })
+    }
+
+    pub fn as_ptr(&self) -> *mut ibv_context {
+        self.handle.as_ptr()
+    }
+
+    pub fn adapter(&self, name: String) -> Result<AdapterInfo> {
+        let mut attr = ibv_device_attr::zeroed();
+        // SAFETY: the context is open, and `attr` is writable.
+        check("ibv_query_device", unsafe {
+            (self.lib.ibv_query_device)(self.as_ptr(), &mut attr)
+        })?;
+        let count = |value: i32| usize::try_from(value).unwrap_or(0);
+        let rd_atomic = attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom);
+        Ok(AdapterInfo {
+            name,
+            firmware: text(&attr.fw_ver),
+            guid: u64::from_be(attr.node_guid),
+            part_id: attr.vendor_part_id,
+            ports: attr.phys_port_cnt,
+            emulated: self
+                .sysfs("board_id")
+                .is_some_and(|id| id == EMULATOR_BOARD),
+            fork: fork_state(self.lib),
+            limits: Limits {
+                max_qp_wr: count(attr.max_qp_wr),
+                max_srq_wr: count(attr.max_srq_wr),
+                max_cqe: count(attr.max_cqe),
+                max_qp: count(attr.max_qp),
+                max_cq: count(attr.max_cq),
+                max_srq: count(attr.max_srq),
+                max_keys: count(attr.max_mr),
+                max_rd_atomic: rd_atomic.clamp(0, 128) as u8,
+                max_message: self.port_attr(1)?.max_msg_sz as usize,
+                // The kernel reports atomics only where their replies are in host byte order.
+                atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
+                compact_av: false,
+                dc_version: if DC_VERSION_1_PARTS.contains(&attr.vendor_part_id) {
+                    1
+                } else {
+                    2
+                },
+            },
+        })
+    }
+
+    pub fn port(&self, number: u8) -> Result<PortInfo> {
+        let attr = self.port_attr(number)?;
+        let link = match attr.link_layer.into() {
+            IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
+            _ => LinkLayer::InfiniBand,
+        };
+        let state = match attr.state {
+            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
+            IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Initializing,
+            _ => PortState::Down,
+        };
+        let mtu = match u8::try_from(attr.active_mtu).ok().and_then(Mtu::from_code) {
+            Some(mtu) => mtu,
+            None if state != PortState::Active => Mtu::B256,
+            None => {
+                let problem = format!("the active MTU has the unknown code {}", attr.active_mtu);
+                return Err(Refusal::new("ibv_query_port", io::Error::other(problem)));
+            }
+        };
+        // An address vector has eight bits for the GID index.
+        let gid_rows = (0..=u8::MAX).take(attr.gid_tbl_len.try_into().unwrap_or(0));
+        let class = self.sysfs(&format!("tc/{number}/traffic_class"));
+        Ok(PortInfo {
+            number,
+            state,
+            link,
+            lid: attr.lid,
+            lmc: attr.lmc,
+            mtu,
+            grh_required: u32::from(attr.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            width_code: attr.active_width,
+            speed_code: attr.active_speed,
+            gids: gid_rows
+                .filter_map(|index| self.gid(number, link, index))
+                .collect(),
+            pkeys: (0..attr.pkey_tbl_len)
+                .map(|index| self.pkey(number, index))
+                .collect(),
+            traffic_class: class.as_deref().and_then(global_traffic_class),
+        })
+    }
+
+    fn port_attr(&self, number: u8) -> Result<ibv_port_attr> {
+        let mut attr = ibv_port_attr::zeroed();
+        // SAFETY: the context is open.
+        check("ibv_query_port", unsafe {
+            self.lib.query_port(self.as_ptr(), number, &mut attr)
+        })?;
+        Ok(attr)
+    }
+
+    /// `None` for a row that is empty, or that belongs to another network namespace.
+    fn gid(&self, port: u8, link: LinkLayer, index: u8) -> Option<GidEntry> {
+        let mut entry = ibv_gid_entry::zeroed();
+        let query_ex = self
+            .lib
+            ._ibv_query_gid_ex
+            .filter(|_| link == LinkLayer::Roce);
+        // SAFETY: the context is open, `entry` is writable, and every GID is 16 plain bytes.
+        let (status, gid) = unsafe {
+            let status = match query_ex {
+                Some(query) => query(
+                    self.as_ptr(),
+                    port.into(),
+                    index.into(),
+                    &mut entry,
+                    0,
+                    size_of_val(&entry),
+                ),
+                None => (self.lib.ibv_query_gid)(self.as_ptr(), port, index.into(), &mut entry.gid),
+            };
+            (status, Gid(entry.gid.raw))
+        };
+        if status != 0 || gid.interface_id() == 0 {
+            return None;
+        }
+        let roce = (link == LinkLayer::Roce).then(|| {
+            let is_v2 = match query_ex {
+                Some(_) => entry.gid_type == IBV_GID_TYPE_ROCE_V2,
+                None => self
+                    .sysfs(&format!("ports/{port}/gid_attrs/types/{index}"))
+                    .is_some_and(|kind| kind == "RoCE v2"),
+            };
+            if is_v2 {
+                RoceVersion::V2
+            } else {
+                RoceVersion::V1
+            }
+        });
+        Some(GidEntry { index, gid, roce })
+    }
+
+    /// A row that cannot be read counts as empty.
+    fn pkey(&self, port: u8, index: u16) -> u16 {
+        let mut pkey = 0;
+        // SAFETY: the context is open, and `pkey` is writable.
+        let status =
+            unsafe { (self.lib.ibv_query_pkey)(self.as_ptr(), port, index.into(), &mut pkey) };
+        if status == 0 { u16::from_be(pkey) } else { 0 }
+    }
+
+    fn sysfs(&self, file: &str) -> Option<String> {
+        Some(
+            std::fs::read_to_string(self.sysfs.join(file))
+                .ok()?
+                .trim()
+                .to_owned(),
+        )
+    }
+}
+
+fn fork_state(lib: &Library) -> ForkState {
+    // SAFETY: the call has no preconditions.
+    match lib.ibv_is_fork_initialized.map(|ask| unsafe { ask() }) {
+        Some(IBV_FORK_UNNEEDED) => ForkState::Safe,
+        Some(IBV_FORK_ENABLED) => ForkState::Protected,
+        _ => ForkState::Unprotected,
+    }
+}
+
+/// Reads the file in which NVIDIA's driver shows a port's traffic class rules.
+fn global_traffic_class(rules: &str) -> Option<u8> {
+    rules
+        .strip_prefix("Global tclass=")?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_global_rule_sets_the_traffic_class() {
+        assert_eq!(
+            global_traffic_class("Global tclass=160\nsrc_ip=192.0.2.1,tclass=8"),
+            Some(160)
+        );
+        assert_eq!(global_traffic_class("src_ip=192.0.2.1,tclass=8"), None);
+        assert_eq!(global_traffic_class("Global tclass=-1"), None);
+    }
+}

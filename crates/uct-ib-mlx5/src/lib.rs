@@ -1,0 +1,20 @@
+//! What the mlx5 transports share: devices, addresses, and the queues that they drive by hand.
+//!
+//! A [`Device`] is one port of an open adapter. A [`Port`] adds a choice of GID, partition and path
+//! settings. Each interface has its own [`Queues`], from which it creates CQs, an SRQ and QPs, and
+//! gets their memory. Every object keeps what it depends on alive, so they may be dropped in any
+//! order; in a forked child, dropping them destroys nothing.
+
+mod control;
+mod driver;
+mod net;
+
+pub use control::{
+    Cq, Dct, DctSpec, Device, DeviceInfo, Events, Path, Port, Qp, QpKind, QpSpec, Queues,
+    RetryConfig, Srq, devices, protect_from_fork,
+};
+pub use driver::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
+pub use net::{
+    AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
+    PortState, RnrDelay, RoceVersion, UCX_KEY,
+};

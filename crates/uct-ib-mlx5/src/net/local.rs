@@ -1,0 +1,408 @@
+//! Our end of every path: which peers it reaches, and by what route.
+
+use super::gid::{LINK_LOCAL, flid, is_site_local};
+use super::{
+    DeviceAddress, FULL_MEMBER, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortError, PortInfo,
+    RoceVersion, select,
+};
+
+/// DSCP 26 with ECN, the class that lossless RoCE networks are usually set up for.
+const ROCE_V2_TRAFFIC_CLASS: u8 = 106;
+/// LIDs from here on are multicast groups; on RoCE v2, source ports start here.
+const TOP_QUARTER: u16 = 0xc000;
+const NDR: u8 = 128;
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
+
+/// Addressing settings. The defaults are UCX's, and `None` chooses as UCX does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortConfig {
+    /// The row of the source GID.
+    pub gid_index: Option<u8>,
+    /// The InfiniBand partition. The membership bit is ignored.
+    pub pkey: Option<u16>,
+    /// The service level, up to 15; on RoCE the Ethernet priority, up to 7.
+    pub service_level: u8,
+    /// The GRH's traffic class, or the IP header's DSCP and ECN bits.
+    pub traffic_class: Option<u8>,
+    /// The GRH's hop limit, or the IP header's time to live.
+    pub hop_limit: u8,
+    /// A path MTU below the port's.
+    pub path_mtu: Option<Mtu>,
+    /// Whether to send a GRH on InfiniBand even where none is needed.
+    pub global: bool,
+    /// How many paths to each peer endpoints can choose among.
+    pub paths: Option<u8>,
+    /// The low LID bits of each InfiniBand path. Values that the port's LMC rules out are skipped.
+    pub path_bits: Vec<u8>,
+    /// The step between the flow labels, and so the UDP source ports, of successive RoCE paths.
+    pub roce_path_factor: u16,
+    /// Counts a RoCE v2 peer as reachable only if its IP address starts with as many of our bits.
+    pub roce_prefix_len: Option<u8>,
+}
+
+impl Default for PortConfig {
+    fn default() -> Self {
+        Self {
+            gid_index: None,
+            pkey: None,
+            service_level: 0,
+            traffic_class: None,
+            hop_limit: 255,
+            path_mtu: None,
+            paths: None,
+            global: false,
+            path_bits: vec![0],
+            roce_path_factor: 1,
+            roce_prefix_len: None,
+        }
+    }
+}
+
+/// The routed part of a [`PathAttr`]: the GRH, or on RoCE v2 the IP header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    /// The destination.
+    pub dgid: Gid,
+    /// The row of the source GID.
+    pub sgid_index: u8,
+    /// 20 bits. On RoCE v2 the driver derives the UDP source port from it.
+    pub flow_label: u32,
+    /// The hop limit.
+    pub hop_limit: u8,
+    /// The traffic class.
+    pub traffic_class: u8,
+}
+
+/// How packets get to one peer: an `ibv_ah_attr`, and the MTU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PathAttr {
+    /// The local port's number.
+    pub port: u8,
+    /// The destination LID. On RoCE, the UDP source port for a driver that takes it from here.
+    pub dlid: u16,
+    /// The low bits of the source LID.
+    pub src_path_bits: u8,
+    /// The service level.
+    pub service_level: u8,
+    /// The MTU that both ends take.
+    pub mtu: Mtu,
+    /// Present on RoCE, and on InfiniBand when packets carry a GRH.
+    pub route: Option<Route>,
+}
+
+/// Why no packet can get from our port to a peer's.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreachable {
+    #[error("this port is on {local} and the peer's on {peer}; use ports of one kind")]
+    LinkLayer { local: LinkLayer, peer: LinkLayer },
+    #[error("this port has P_Key {local:#06x} and the peer {peer:#06x}; set one partition on both")]
+    Partition { local: u16, peer: u16 },
+    #[error(
+        "both ports are limited members of partition {pkey:#06x}; have the subnet manager make \
+         one a full member, or set another partition"
+    )]
+    LimitedMembers { pkey: u16 },
+    #[error(
+        "this port is on InfiniBand subnet {local:#018x} and the peer on {peer:#018x}, and they do \
+         not both have a floating LID; use ports on one subnet"
+    )]
+    Subnet { local: u64, peer: u64 },
+    #[error("the peer's address has {lid:#06x}, which is no port's LID; check its subnet manager")]
+    NoLid { lid: u16 },
+    #[error(
+        "the path needs a GRH, but the peer's address has no GID; turn global addressing on there"
+    )]
+    NoGid,
+    #[error(
+        "this port uses {local} and the peer {peer}; set GID indices of one RoCE and IP version"
+    )]
+    RoceKind {
+        local: GidEntry,
+        peer: DeviceAddress,
+    },
+    #[error(
+        "the peer's {peer} does not share its first {prefix_len} bits with {local}; use a port on \
+         its IP subnet, or shorten the prefix length"
+    )]
+    IpSubnet {
+        local: GidEntry,
+        peer: DeviceAddress,
+        prefix_len: u8,
+    },
+}
+
+/// A port with its GID, partition and path settings chosen.
+#[derive(Clone, Debug)]
+pub struct LocalPort {
+    info: PortInfo,
+    address: DeviceAddress,
+    gid: GidEntry,
+    pkey_index: u16,
+    traffic_class: u8,
+    config: PortConfig,
+}
+
+impl LocalPort {
+    /// Applies `config` to a port. On RoCE, `resolves` says whether the host can use a path from
+    /// a GID to itself.
+    pub fn new(
+        info: PortInfo,
+        config: &PortConfig,
+        resolves: impl Fn(&PathAttr) -> bool,
+    ) -> Result<Self, PortError> {
+        info.check_active()?;
+        let config = Self::fit(&info, config)?;
+        let pkey = select::pkey(&info, config.pkey)?;
+        let with_gid = |gid| Self::with(info.clone(), config.clone(), gid, pkey);
+        let works = |gid: &GidEntry| resolves(&with_gid(*gid).loopback_path());
+        select::gid(&info, config.gid_index, works).map(with_gid)
+    }
+
+    /// Checks the settings against the port's limits, and keeps the path bits that it has.
+    fn fit(info: &PortInfo, config: &PortConfig) -> Result<PortConfig, PortError> {
+        let at_most = |setting, value: usize, max: usize| match value <= max {
+            true => Ok(()),
+            false => Err(PortError::TooLarge {
+                setting,
+                value,
+                max,
+            }),
+        };
+        let mut config = config.clone();
+        let max_level = if info.link == LinkLayer::Roce { 7 } else { 15 };
+        at_most("service_level", config.service_level.into(), max_level)?;
+        at_most(
+            "path_mtu",
+            config.path_mtu.map_or(0, Mtu::bytes),
+            info.mtu.bytes(),
+        )?;
+        if info.link == LinkLayer::Roce || config.path_bits.is_empty() {
+            config.path_bits = vec![0];
+        }
+        let max_bits = (1u8 << info.lmc.min(7)) - 1;
+        let lowest = config.path_bits.iter().copied().min().unwrap_or(0);
+        at_most("path_bits", lowest.into(), max_bits.into())?;
+        config.path_bits.retain(|&bits| bits <= max_bits);
+        Ok(config)
+    }
+
+    fn with(
+        info: PortInfo,
+        config: PortConfig,
+        gid: GidEntry,
+        (pkey_index, pkey): (u16, u16),
+    ) -> Self {
+        let subnet = gid.gid.subnet();
+        let link = match gid.roce {
+            Some(version) => LinkAddress::Roce {
+                gid: gid.gid,
+                version,
+                ipv6: gid.gid.ip().is_ipv6(),
+            },
+            None => {
+                let routed = subnet != LINK_LOCAL && !is_site_local(subnet);
+                let global = config.global || info.grh_required || routed;
+                let interface_id = global.then_some(gid.gid.interface_id());
+                LinkAddress::InfiniBand {
+                    lid: info.lid,
+                    subnet,
+                    interface_id,
+                }
+            }
+        };
+        let usual_class = match gid.roce {
+            Some(RoceVersion::V2) => info.traffic_class.unwrap_or(ROCE_V2_TRAFFIC_CLASS),
+            _ => 0,
+        };
+        Self {
+            address: DeviceAddress {
+                link,
+                mtu: config.path_mtu.unwrap_or(info.mtu),
+                pkey,
+                gid_index: None,
+            },
+            traffic_class: config.traffic_class.unwrap_or(usual_class),
+            info,
+            gid,
+            pkey_index,
+            config,
+        }
+    }
+
+    /// The port as it was when it was opened.
+    pub fn info(&self) -> &PortInfo {
+        &self.info
+    }
+
+    /// What peers need to reach this port.
+    pub fn address(&self) -> &DeviceAddress {
+        &self.address
+    }
+
+    /// The source GID.
+    pub fn gid(&self) -> GidEntry {
+        self.gid
+    }
+
+    /// The row of our P_Key in the port's table.
+    pub fn pkey_index(&self) -> u16 {
+        self.pkey_index
+    }
+
+    /// Whether we ask peers to send a GRH: always on RoCE.
+    pub fn is_global(&self) -> bool {
+        self.address.gid().is_some()
+    }
+
+    /// How many paths there are to each peer.
+    pub fn paths(&self) -> u8 {
+        // From NDR on, one QP cannot fill the link.
+        let least = if self.info.speed_code >= NDR { 2 } else { 1 };
+        let by_lid = u8::try_from(self.config.path_bits.len()).unwrap_or(u8::MAX);
+        self.config.paths.unwrap_or(by_lid.max(least))
+    }
+
+    /// Checks everything about reaching `peer` that the two addresses can tell.
+    pub fn reaches(&self, peer: &DeviceAddress) -> Result<(), Unreachable> {
+        let (local, remote) = (self.address.link_layer(), peer.link_layer());
+        if local != remote {
+            return Err(Unreachable::LinkLayer {
+                local,
+                peer: remote,
+            });
+        }
+        let pkey = self.address.pkey;
+        if (pkey ^ peer.pkey) & !FULL_MEMBER != 0 {
+            return Err(Unreachable::Partition {
+                local: pkey,
+                peer: peer.pkey,
+            });
+        }
+        if (pkey | peer.pkey) & FULL_MEMBER == 0 {
+            return Err(Unreachable::LimitedMembers { pkey });
+        }
+        match peer.link {
+            LinkAddress::InfiniBand {
+                lid,
+                subnet,
+                interface_id,
+            } => self.reaches_infiniband(lid, subnet, interface_id.is_some()),
+            LinkAddress::Roce {
+                version: RoceVersion::Any,
+                ..
+            } => Ok(()),
+            LinkAddress::Roce { gid, version, ipv6 } => self.reaches_roce(peer, gid, version, ipv6),
+        }
+    }
+
+    fn reaches_infiniband(&self, lid: u16, subnet: u64, has_gid: bool) -> Result<(), Unreachable> {
+        let local = self.gid.gid.subnet();
+        if local != subnet && flid(local).and(flid(subnet)).is_none() {
+            Err(Unreachable::Subnet {
+                local,
+                peer: subnet,
+            })
+        } else if !(1..TOP_QUARTER).contains(&lid) {
+            Err(Unreachable::NoLid { lid })
+        } else if !has_gid && (self.info.grh_required || local != subnet) {
+            Err(Unreachable::NoGid)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn reaches_roce(
+        &self,
+        &peer: &DeviceAddress,
+        gid: Gid,
+        version: RoceVersion,
+        ipv6: bool,
+    ) -> Result<(), Unreachable> {
+        let local = self.gid;
+        let over_ip = version == RoceVersion::V2;
+        if local.roce != Some(version) || over_ip && local.gid.ip().is_ipv6() != ipv6 {
+            return Err(Unreachable::RoceKind { local, peer });
+        }
+        let Some(prefix_len) = self.config.roce_prefix_len.filter(|_| over_ip) else {
+            return Ok(());
+        };
+        let shared =
+            (u128::from_be_bytes(local.gid.0) ^ u128::from_be_bytes(gid.0)).leading_zeros();
+        // An IPv4 address is the last 32 bits of its GID.
+        let needed = u32::from(prefix_len) + if ipv6 { 0 } else { 96 };
+        match shared >= needed.min(128) {
+            true => Ok(()),
+            false => Err(Unreachable::IpSubnet {
+                local,
+                peer,
+                prefix_len,
+            }),
+        }
+    }
+
+    /// Path number `index` to `peer`. Its MTU is the lower of the two ports'.
+    pub fn path_to(&self, peer: &DeviceAddress, index: u8) -> Result<PathAttr, Unreachable> {
+        self.reaches(peer)?;
+        let lid = match peer.link {
+            LinkAddress::InfiniBand { lid, .. } => lid,
+            LinkAddress::Roce { .. } => 0,
+        };
+        let mut path = self.path_to_lid(lid, peer.gid(), index);
+        path.mtu = path.mtu.min(peer.mtu);
+        if let (Some(route), Some(index)) = (&mut path.route, peer.gid_index) {
+            route.sgid_index = index;
+        }
+        Ok(path)
+    }
+
+    /// Path number `index` to a port known by LID and perhaps GID, such as the sender of a packet.
+    pub fn path_to_lid(&self, lid: u16, gid: Option<Gid>, index: u8) -> PathAttr {
+        let subnet = self.gid.gid.subnet();
+        let (dlid, src_path_bits, flow_label) = match self.info.link {
+            LinkLayer::Roce => {
+                let entropy = self.config.roce_path_factor.wrapping_mul(index.into());
+                // Inverted because with a label of 0 the driver would draw a port at random.
+                (
+                    TOP_QUARTER | entropy,
+                    0,
+                    !u32::from(entropy) & FLOW_LABEL_MASK,
+                )
+            }
+            LinkLayer::InfiniBand => {
+                let bits = self.config.path_bits[usize::from(index) % self.config.path_bits.len()];
+                // The last 16 bits of a site-local prefix name the subnet; its floating LIDs vary.
+                let elsewhere = gid
+                    .map(Gid::subnet)
+                    .filter(|&peer| peer as u16 != subnet as u16);
+                let floating = flid(subnet).and(elsewhere).and_then(flid);
+                (floating.unwrap_or(lid) | u16::from(bits), bits, 0)
+            }
+        };
+        let route = gid
+            .filter(|gid| self.is_global() || gid.subnet() != subnet)
+            .map(|dgid| Route {
+                dgid,
+                sgid_index: self.gid.index,
+                flow_label,
+                hop_limit: self.config.hop_limit,
+                traffic_class: self.traffic_class,
+            });
+        PathAttr {
+            port: self.info.number,
+            dlid,
+            src_path_bits,
+            service_level: self.config.service_level,
+            mtu: self.address.mtu,
+            route,
+        }
+    }
+
+    /// The path from this port to itself, which holds every setting that no peer changes.
+    pub fn loopback_path(&self) -> PathAttr {
+        self.path_to_lid(self.info.lid, Some(self.gid.gid), 0)
+    }
+}
+
+#[cfg(test)]
+mod tests;
