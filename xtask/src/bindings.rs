@@ -30,7 +30,8 @@ const FUNCTIONS: &str = "ibv_(get|free)_device_list ibv_(open|close)_device \
     ibv_query_(device|port|gid|pkey) _ibv_query_gid_ex ibv_(alloc|dealloc)_pd ibv_(reg|dereg)_mr \
     ibv_(create|destroy)_(comp_channel|srq|ah) ibv_destroy_(cq|qp) ibv_modify_qp \
     ibv_(get|ack)_async_event ibv_get_cq_event ibv_ack_cq_events \
-    ibv_(fork_init|is_fork_initialized) mlx5dv_(is_supported|init_obj|create_cq|create_qp)";
+    ibv_(fork_init|is_fork_initialized) mlx5dv_(is_supported|init_obj|create_cq|create_qp) \
+    mlx5dv_devx_general_cmd";
 
 /// Rewrites the bindings, and the list of fields that the layout test checks.
 pub fn run() -> Result<()> {

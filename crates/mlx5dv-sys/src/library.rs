@@ -112,6 +112,7 @@ functions! {
         "MLX5_1.1" mlx5dv_create_cq(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut mlx5dv_cq_init_attr) -> *mut ibv_cq_ex;
         "MLX5_1.2" mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
         "MLX5_1.3" mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
+        "MLX5_1.7" mlx5dv_devx_general_cmd(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> c_int;
         "MLX5_1.8" mlx5dv_is_supported(*mut ibv_device) -> bool;
     }
     optional {

@@ -143,3 +143,12 @@ unsafe extern "C" {
 unsafe extern "C" {
     pub fn mlx5dv_is_supported(device: *mut ibv_device) -> bool;
 }
+unsafe extern "C" {
+    pub fn mlx5dv_devx_general_cmd(
+        context: *mut ibv_context,
+        in_: *const libc::c_void,
+        inlen: usize,
+        out: *mut libc::c_void,
+        outlen: usize,
+    ) -> libc::c_int;
+}

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mlx5_abi::cmd::{caps, header, opcode, reply};
 use mlx5dv_sys::*;
 
 use super::handle::{Handle, Zeroed, check};
@@ -72,7 +73,9 @@ impl Context {
                 max_message: self.port_attr(1)?.max_msg_sz as usize,
                 // The kernel reports atomics only where their replies are in host byte order.
                 atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
-                compact_av: false,
+                compact_av: self
+                    .capabilities()
+                    .is_some_and(|page| caps::general::COMPACT_ADDRESS_VECTOR.is_set(&page)),
                 dc_version: if DC_VERSION_1_PARTS.contains(&attr.vendor_part_id) {
                     1
                 } else {
@@ -122,6 +125,28 @@ impl Context {
                 .collect(),
             traffic_class: class.as_deref().and_then(global_traffic_class),
         })
+    }
+
+    /// The firmware's general capabilities. libmlx5 opens with DEVX where the kernel allows it;
+    /// elsewhere this is `None`.
+    fn capabilities(&self) -> Option<Vec<u8>> {
+        const CURRENT: u16 = 1;
+        let mut input = [0; header::SIZE];
+        header::OPCODE.set(&mut input, opcode::QUERY_HCA_CAP);
+        header::OP_MOD.set(&mut input, caps::page::GENERAL << 1 | CURRENT);
+        let mut output = [0; caps::query_out::SIZE];
+        // SAFETY: the context is open, and each mailbox comes with its length.
+        let status = unsafe {
+            (self.lib.mlx5dv_devx_general_cmd)(
+                self.as_ptr(),
+                input.as_ptr().cast(),
+                input.len(),
+                output.as_mut_ptr().cast(),
+                output.len(),
+            )
+        };
+        (status == 0 && !reply::STATUS.is_set(&output))
+            .then(|| caps::query_out::CAPABILITY.of(&output).to_vec())
     }
 
     fn port_attr(&self, number: u8) -> Result<ibv_port_attr> {
