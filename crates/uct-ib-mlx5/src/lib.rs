@@ -8,6 +8,8 @@
 mod control;
 mod driver;
 mod net;
+pub mod reliable;
+pub mod ring;
 
 pub use control::{
     Cq, Dct, DctSpec, Device, DeviceInfo, Events, Path, Port, Qp, QpKind, QpSpec, Queues,

@@ -1,11 +1,15 @@
 //! Parts for writing a transport. Applications need none of them, and they may change in any release.
 
 mod arbiter;
+mod batch;
+mod forward;
 mod table;
 
+pub use crate::forward_sender;
 pub use crate::memory::arena::Arena;
 pub use crate::memory::buf::{Held, Lend};
 pub use crate::memory::domain::{DomainId, Pinned, Registrar, new_domain};
 pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};
+pub use batch::{Batching, Finally, batch};
 pub use table::EpTable;

@@ -1,0 +1,34 @@
+//! [`Sender::batch`](crate::Sender::batch), and the guard that keeps it right across a panic.
+
+#![forbid(unsafe_code)]
+
+/// The two ends of a doorbell batch.
+pub trait Batching {
+    /// Defers doorbells. Returns false if they were deferred already.
+    fn begin_batch(&mut self) -> bool;
+
+    /// Rings the deferred doorbells, and defers no more.
+    fn end_batch(&mut self);
+}
+
+/// Runs `post` inside a batch, which ends with the outermost call.
+#[inline(always)]
+pub fn batch<S: Batching, R>(sender: &mut S, post: impl FnOnce(&mut S) -> R) -> R {
+    let outermost = sender.begin_batch();
+    let sender = Finally(sender, |sender: &mut S| {
+        if outermost {
+            sender.end_batch();
+        }
+    });
+    post(sender.0)
+}
+
+/// Calls a function on a value when dropped, by a return or by a panic.
+pub struct Finally<'a, T, F: FnMut(&mut T)>(pub &'a mut T, pub F);
+
+impl<T, F: FnMut(&mut T)> Drop for Finally<'_, T, F> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (self.1)(self.0);
+    }
+}

@@ -1,0 +1,134 @@
+//! Settings that RC and DC share.
+
+use uct_api::SetupError;
+
+use crate::Limits;
+use crate::ring::DoorbellMode;
+
+/// The sizes of an interface's queues and pools. The defaults are UCX's where it has the setting.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueConfig {
+    /// Bytes in each receive and bounce buffer. A peer's must be no larger: no address carries it.
+    pub segment_size: usize,
+    /// 64-byte blocks in each send queue. A short operation takes one to four.
+    pub send_queue_len: usize,
+    /// Blocks in flight on all send queues together: each may cost an entry of the send CQ.
+    pub send_cq_len: usize,
+    /// Receive buffers posted.
+    pub recv_queue_len: usize,
+    /// Blocks sent between requests for a completion, capped at a quarter of the send queue.
+    pub signal_interval: usize,
+    /// Buffers for `bcopy` operations in flight.
+    pub bounce_buffers: usize,
+    /// Received buffers that handlers may keep at once.
+    pub max_kept: usize,
+    /// Tokens in the pending queue at once.
+    pub max_waiters: usize,
+    /// Endpoints at once, counting closed ones that are still finishing.
+    pub max_endpoints: usize,
+    /// No get starts while this many bytes are being read already.
+    pub max_get_bytes: usize,
+    /// The largest message that arrives inside its completion: 0, 32 or 64 bytes. With 0,
+    /// no reply does either.
+    pub inline_recv: usize,
+    /// The largest get or atomic reply that arrives inside its completion: 0, 32 or 64 bytes.
+    pub inline_reply: usize,
+    /// How doorbells are rung.
+    pub doorbell: DoorbellMode,
+    /// Whether to ask for a doorbell register of the interface's own, which BlueFlame needs.
+    pub thread_domain: bool,
+}
+
+impl Default for QueueConfig {
+    fn default() -> QueueConfig {
+        QueueConfig {
+            segment_size: 8256,
+            send_queue_len: 256,
+            send_cq_len: 4096,
+            recv_queue_len: 4095,
+            signal_interval: 64,
+            bounce_buffers: 1024,
+            max_kept: 1024,
+            max_waiters: 1 << 20,
+            max_endpoints: 1 << 20,
+            max_get_bytes: usize::MAX,
+            inline_recv: 64,
+            inline_reply: 64,
+            doorbell: DoorbellMode::Auto,
+            thread_domain: true,
+        }
+    }
+}
+
+/// Counters are 16 bits wide, and must tell a full queue from an empty one.
+const LONGEST_QUEUE: usize = 1 << 14;
+const LARGEST_POOL: usize = 1 << 20;
+
+impl QueueConfig {
+    pub(super) fn validate(&self, device: &Limits) -> Result<(), SetupError> {
+        let check = SetupError::check_setting;
+        check("segment_size", self.segment_size, 256..=LARGEST_POOL)?;
+        check(
+            "send_queue_len",
+            self.send_queue_len,
+            8..=LONGEST_QUEUE.min(device.max_qp_wr),
+        )?;
+        check(
+            "send_cq_len",
+            self.send_cq_len,
+            16..=LARGEST_POOL.min(device.max_cqe),
+        )?;
+        let longest_srq = (2 * LONGEST_QUEUE - 1).min(device.max_srq_wr);
+        check("recv_queue_len", self.recv_queue_len, 1..=longest_srq)?;
+        check("signal_interval", self.signal_interval, 1..=LONGEST_QUEUE)?;
+        check("bounce_buffers", self.bounce_buffers, 1..=LARGEST_POOL)?;
+        check("max_kept", self.max_kept, 0..=LARGEST_POOL)?;
+        check("max_waiters", self.max_waiters, 0..=1 << 30)?;
+        check("max_endpoints", self.max_endpoints, 1..=1 << 24)?;
+        check("max_get_bytes", self.max_get_bytes, 1..=usize::MAX)?;
+        for (name, value) in [
+            ("inline_recv", self.inline_recv),
+            ("inline_reply", self.inline_reply),
+        ] {
+            if ![0, 32, 64].contains(&value) {
+                return Err(SetupError::invalid_setting(name, value, "0, 32 or 64"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The size of a CQE with room for `inline` bytes.
+pub(super) fn cqe_size(inline: usize) -> usize {
+    if inline > 32 { 128 } else { 64 }
+}
+
+/// UCX's flow control, which keeps a sender of active messages from outrunning the receiver.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FlowConfig {
+    /// Whether this side limits its own sending. It answers its peers' requests either way.
+    pub enabled: bool,
+    /// Messages that an endpoint may send between grants, capped at `recv_queue_len`.
+    pub window: usize,
+}
+
+impl Default for FlowConfig {
+    fn default() -> FlowConfig {
+        FlowConfig {
+            enabled: true,
+            window: 512,
+        }
+    }
+}
+
+impl FlowConfig {
+    /// The window in effect, or `None` without flow control.
+    pub fn window_for(&self, queues: &QueueConfig) -> Result<Option<u16>, SetupError> {
+        SetupError::check_setting("window", self.window, 1..=i16::MAX as usize)?;
+        Ok(self
+            .enabled
+            .then_some(self.window.min(queues.recv_queue_len) as u16))
+    }
+}

@@ -1,0 +1,135 @@
+//! Telling the handler about completions, failures and turns.
+//!
+//! Each event is taken off its queue before its callback, so a panic consumes only that one.
+
+use uct_api::transport::{Blocked, Finally};
+use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output, Turn};
+
+use super::Transport;
+use super::ops::Ending;
+use super::resources::Notice;
+
+/// Events of one kind for one `progress` call. Callbacks can make more, so there must be a bound.
+const EVENTS: usize = 64;
+
+#[inline(always)]
+pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
+    // Those that are left, after a panic or by the bound, are for the next call.
+    let tx = Finally(tx, |tx: &mut T| {
+        let resources = tx.resources();
+        resources.attention |= !resources.done.is_empty();
+    });
+    let mut count = 0;
+    while count < EVENTS {
+        let resources = tx.0.resources();
+        let Some((record, op)) = resources.ops.take_first(&mut resources.done) else {
+            break;
+        };
+        count += 1;
+        resources.reading -= op.read_len as usize;
+        let mut result = op.failure.map_or(Ok(()), |cause| Err(Error::Failed(cause)));
+        let output = match op.ending {
+            Ending::Notify | Ending::FreeBounce => op.held.into_output(),
+            Ending::Fetch if result.is_ok() => {
+                // SAFETY: the slot is in the arena, and its atomic is over. A device with atomics
+                // replies in host order.
+                Output::Value(unsafe { resources.reply_slot(record as usize).read_volatile() })
+            }
+            Ending::Fetch => Output::None,
+            Ending::Canceled => {
+                result = Ok(());
+                Output::None
+            }
+            Ending::LendBounce => {
+                let start = resources.bounce.buffer(op.bounce).as_ptr();
+                // SAFETY: the get is over, and its buffer is not free until the callback has ended.
+                let bytes = unsafe { std::slice::from_raw_parts(start, op.read_len as usize) };
+                let tx = Finally(&mut *tx.0, |tx: &mut T| {
+                    tx.resources().free_bounce.push(op.bounce)
+                });
+                let output = if result.is_ok() {
+                    Output::Bytes(bytes)
+                } else {
+                    Output::None
+                };
+                handler.on_complete(tx.0, Completion::new(op.ep, op.token, result, output));
+                continue;
+            }
+        };
+        handler.on_complete(tx.0, Completion::new(op.ep, op.token, result, output));
+    }
+    count
+}
+
+pub(super) fn notices<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
+    let mut count = 0;
+    while count < EVENTS
+        && let Some(notice) = tx.resources().notices.pop_front()
+    {
+        count += 1;
+        match notice {
+            Notice::Failed(ep, failure) if tx.state(ep).is_some() => {
+                handler.on_error(tx, ep, *failure)
+            }
+            Notice::Failed(..) => {}
+            Notice::TurnLost(ep, token, cause) => {
+                handler.on_turn_lost(tx, ep, token, Error::Failed(cause))
+            }
+        }
+    }
+    count
+}
+
+/// Returns how many waiters finished. Endpoints whose waiters do go round again, up to the bound.
+pub(super) fn turns<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
+    let mut finished = 0;
+    let mut tries = tx.resources().arbiter.runnable().min(EVENTS);
+    while tries > 0
+        && let Some(index) = tx.resources().arbiter.next_endpoint()
+    {
+        tries -= 1;
+        let Some((ep, waiters, resources)) = tx.waiters(index) else {
+            continue;
+        };
+        let Some(token) = resources.arbiter.begin_turn(waiters) else {
+            continue;
+        };
+        (resources.turn, resources.blocked) = (Some(index), Blocked::Unknown);
+        let unwinding = Finally(&mut *tx, |tx: &mut T| end_turn(tx, ep, None));
+        let turn = handler.on_turn(unwinding.0, ep, token);
+        std::mem::forget(unwinding);
+        end_turn(tx, ep, (turn == Turn::Again).then_some(token));
+        if turn == Turn::Done {
+            finished += 1;
+            tries += usize::from(finished < EVENTS);
+        }
+    }
+    finished
+}
+
+/// Puts the endpoint back in line, with the waiter that wants to go `again`.
+fn end_turn<T: Transport>(tx: &mut T, ep: EpId, again: Option<u64>) {
+    tx.resources().turn = None;
+    // The callback may have closed or failed the endpoint.
+    let cause = match tx.state(ep) {
+        Some(EpState::Failed(cause)) => cause,
+        None => Cause::Closed,
+        Some(_) => {
+            let Some((_, waiters, resources)) = tx.waiters(ep.index()) else {
+                return;
+            };
+            match again {
+                Some(token) => {
+                    resources
+                        .arbiter
+                        .retry(ep.index(), waiters, token, resources.blocked)
+                }
+                None => resources.arbiter.schedule(ep.index(), waiters),
+            }
+            return;
+        }
+    };
+    tx.resources()
+        .notices
+        .extend(again.map(|token| Notice::TurnLost(ep, token, cause)));
+}

@@ -1,0 +1,306 @@
+//! The progress loop of an RC or DC interface.
+
+use std::time::Duration;
+
+use uct_api::transport::{Finally, Waiters};
+use uct_api::{
+    Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
+};
+
+use super::ops::{Ending, Op};
+use super::receiver::Receiver;
+use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
+use crate::ring::{CompletionRing, Cqe};
+use crate::{Events, Port};
+
+/// CQEs of one queue for one `progress` call.
+pub(super) const BURST: usize = 16;
+/// `progress` calls between looks at the clock. If all were idle, the device's events get a look
+/// too: that takes a system call, but nothing else tells of a fatal error.
+const POLLS_PER_TICK: u32 = 1 << 13;
+
+/// The send half of an interface, with the policy of its transport.
+pub trait Transport: Sender + Send {
+    /// What its endpoints share.
+    fn resources(&mut self) -> &mut Resources;
+
+    /// Every tag that may name a send queue.
+    fn queue_tags(&self) -> std::ops::Range<u32>;
+
+    /// The send queue with this tag.
+    fn queue(&mut self, tag: u32) -> Option<(&mut SendQueue, &mut Resources)>;
+
+    /// Sees to it that all that is in flight on a queue will be known to be complete.
+    fn signal_tail(&mut self, tag: u32);
+
+    /// The state of an open endpoint.
+    fn state(&self, ep: EpId) -> Option<EpState>;
+
+    /// The open endpoint at `index`, with its waiters.
+    fn waiters(&mut self, index: u32) -> Option<(EpId, &mut Waiters, &mut Resources)>;
+
+    /// A send has completed or failed. Nothing may be posted from here: the CQE's entry is not free yet.
+    fn on_send_completion(&mut self, cqe: Cqe<'_>);
+
+    /// A packet has flow-control bits. Returns whether it is also a message for the handler.
+    fn on_flow_control(&mut self, packet: Packet<'_>) -> bool;
+
+    /// The device has reported events.
+    fn on_device_events(&mut self, events: Events);
+
+    /// Runs the timers, now and then, and returns the time until the next.
+    fn tick(&mut self, now: Duration) -> Option<Duration>;
+
+    /// Does the work that needs no callback. It is called after [`Resources::attend`].
+    fn maintain(&mut self, received: &CompletionRing) -> Upkeep;
+}
+
+/// What a transport has left to do after [`Transport::maintain`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Upkeep {
+    /// Work that it could do at once.
+    pub runnable: bool,
+    /// Work that waits for a send completion.
+    pub awaits_sends: bool,
+    /// Work that waits for a device event.
+    pub awaits_events: bool,
+}
+
+/// An interface: a transport's send half, and the queues that it is driven by.
+pub struct Engine<T> {
+    /// The send half. Its QPs are dropped before the buffers that they receive into.
+    pub tx: T,
+    rx: Receiver,
+    send_cq: CompletionRing,
+    polls_until_tick: u32,
+    idle: bool,
+    awaits_events: bool,
+}
+
+impl<T: Transport> Engine<T> {
+    /// Creates the shared queues, and from them the send half, whose WQEs have up to `max_address`
+    /// bytes of address vector.
+    pub fn new(
+        port: Port,
+        config: &QueueConfig,
+        max_address: usize,
+        make: impl FnOnce(Resources, Capabilities) -> Result<T, SetupError>,
+    ) -> Result<Engine<T>, SetupError> {
+        let resources = Resources::new(port, config)?;
+        // SAFETY: the queues are new, and only this engine polls them.
+        let (rx, send_cq) = unsafe {
+            (
+                Receiver::new(&resources, config)?,
+                CompletionRing::new(resources.send_cq.clone()),
+            )
+        };
+        let capabilities = resources
+            .sizes
+            .capabilities(&resources.port, config, max_address);
+        let tx = make(resources, capabilities)?;
+        Ok(Engine {
+            tx,
+            rx,
+            send_cq,
+            polls_until_tick: POLLS_PER_TICK,
+            idle: true,
+            awaits_events: false,
+        })
+    }
+
+    /// See [`Iface::progress`](uct_api::Iface::progress).
+    #[inline(always)]
+    pub fn progress(&mut self, handler: &mut impl Handler) -> usize {
+        // Inside a batch it rings the doorbells, or a caller could wait for what was never sent.
+        let resources = self.tx.resources();
+        let attention = resources.attention | resources.doorbell.in_batch();
+        self.polls_until_tick -= 1;
+        if self.polls_until_tick == 0
+            || self.rx.cq.is_ready()
+            || self.send_cq.is_ready()
+            || attention
+        {
+            return self.work(handler);
+        }
+        0
+    }
+
+    #[inline(never)]
+    fn work(&mut self, handler: &mut impl Handler) -> usize {
+        if self.polls_until_tick == 0 {
+            self.tick();
+        }
+        let mut count = 0;
+        if self.rx.cq.is_ready() {
+            self.idle = false;
+            count += self.rx.poll(&mut self.tx, handler);
+        }
+        if self.send_cq.is_ready() {
+            self.idle = false;
+            count += self.poll_sends();
+            if !self.tx.resources().done.is_empty() {
+                delivery::completions(&mut self.tx, handler);
+            }
+        }
+        let resources = self.tx.resources();
+        if resources.attention | resources.doorbell.in_batch() {
+            count += self.attend(handler);
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn poll_sends(&mut self) -> usize {
+        let mut count = 0;
+        while count < BURST
+            && let Some(cqe) = self.send_cq.pop()
+        {
+            count += 1;
+            self.tx.on_send_completion(cqe);
+        }
+        self.send_cq.publish();
+        let resources = self.tx.resources();
+        resources.arbiter.release();
+        resources.attention |= resources.arbiter.runnable() != 0;
+        count
+    }
+
+    #[cold]
+    fn tick(&mut self) -> Option<Duration> {
+        self.polls_until_tick = POLLS_PER_TICK;
+        self.awaits_events |= std::mem::replace(&mut self.idle, true);
+        let resources = self.tx.resources();
+        resources.attend();
+        let now = resources.port.now();
+        self.tx.tick(now)
+    }
+
+    #[inline(never)]
+    fn attend(&mut self, handler: &mut impl Handler) -> usize {
+        let upkeep = self.maintain();
+        let more = upkeep.runnable || upkeep.awaits_sends || upkeep.awaits_events;
+        self.tx.resources().attention = more;
+        if !has_events(self.tx.resources()) {
+            return usize::from(upkeep.runnable);
+        }
+        let tx = Finally(&mut self.tx, |tx: &mut T| {
+            let resources = tx.resources();
+            resources.attention |= has_events(resources);
+        });
+        let completed = delivery::completions(tx.0, handler);
+        if completed != 0 {
+            tx.0.resources().arbiter.release();
+        }
+        completed
+            + delivery::notices(tx.0, handler)
+            + delivery::turns(tx.0, handler)
+            + usize::from(upkeep.runnable)
+    }
+
+    fn maintain(&mut self) -> Upkeep {
+        if self.awaits_events {
+            let events = self.tx.resources().queues.take_events();
+            self.tx.on_device_events(events);
+        }
+        advance_flushes(&mut self.tx);
+        let upkeep = self.tx.maintain(&self.rx.cq);
+        self.awaits_events = upkeep.awaits_events;
+        ring_deferred(&mut self.tx);
+        let resources = self.tx.resources();
+        let flushed = resources.marked_queues == 0 && !resources.flushing.is_empty();
+        Upkeep {
+            runnable: upkeep.runnable || flushed,
+            ..upkeep
+        }
+    }
+
+    /// See [`Iface::arm`](uct_api::Iface::arm).
+    pub fn arm(&mut self, wake: Wake) -> Result<Armed, SetupError> {
+        self.tx.resources().queues.drain_cq_events()?;
+        self.awaits_events = true;
+        // Twice: timers can leave work to do, and that work can start timers.
+        self.tick();
+        let upkeep = self.maintain();
+        let now = self.tx.resources().port.now();
+        let timeout = self.tx.tick(now);
+        let resources = self.tx.resources();
+        if upkeep.runnable
+            || has_events(resources)
+            || self.rx.cq.is_ready()
+            || self.send_cq.is_ready()
+        {
+            return Ok(Armed::Busy);
+        }
+        // Grants are not solicited, and neither waiters nor a peer may wait for ours to wake us.
+        let solicited_only =
+            wake == Wake::Solicited && !upkeep.awaits_sends && resources.arbiter.gauge().used == 0;
+        self.rx.cq.arm(solicited_only);
+        self.send_cq.arm(solicited_only);
+        Ok(Armed::Sleep { timeout })
+    }
+
+    /// The shared parts of [`Iface::snapshot`](uct_api::Iface::snapshot).
+    pub fn snapshot(&self, resources: &Resources) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        snapshot.counters = resources.counters;
+        snapshot.gauges = resources.gauges();
+        snapshot.gauges.push(self.rx.pool.gauge());
+        snapshot
+    }
+}
+
+fn has_events(resources: &Resources) -> bool {
+    !resources.done.is_empty() || !resources.notices.is_empty() || resources.arbiter.runnable() != 0
+}
+
+#[inline]
+fn ring_deferred<T: Transport>(tx: &mut T) {
+    while let Some(tag) = tx.resources().doorbell.next_deferred() {
+        if let Some((queue, resources)) = tx.queue(tag) {
+            resources.doorbell.ring_deferred(&mut queue.ring);
+        }
+    }
+}
+
+/// [`Batching::end_batch`](uct_api::transport::Batching::end_batch).
+#[inline]
+pub fn end_batch<T: Transport>(tx: &mut T) {
+    tx.resources().doorbell.end_batch();
+    ring_deferred(tx);
+}
+
+/// [`Sender::flush_all`].
+pub fn flush_all<T: Transport>(tx: &mut T, token: u64) -> Result<(), Error> {
+    let resources = tx.resources();
+    resources.admit_flush()?;
+    resources
+        .ops
+        .add(&mut resources.flush_next, Op::new(Ending::Notify, token));
+    resources.attend();
+    advance_flushes(tx);
+    Ok(())
+}
+
+/// Interface flushes go in rounds. A round marks each busy queue, and ends when all marks are passed.
+fn advance_flushes<T: Transport>(tx: &mut T) {
+    while tx.resources().marked_queues == 0 {
+        let resources = tx.resources();
+        while !resources.flushing.is_empty() {
+            resources
+                .ops
+                .move_first(&mut resources.flushing, &mut resources.done);
+        }
+        if resources.flush_next.is_empty() {
+            return;
+        }
+        resources.flushing = std::mem::take(&mut resources.flush_next);
+        for tag in tx.queue_tags() {
+            if tx
+                .queue(tag)
+                .is_some_and(|(queue, resources)| queue.mark_for_flush(resources))
+            {
+                tx.signal_tail(tag);
+            }
+        }
+    }
+}

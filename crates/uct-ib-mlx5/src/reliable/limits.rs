@@ -1,0 +1,90 @@
+//! The size limits that follow from the largest WQE and the segment size.
+
+use mlx5_abi::wqe::SEG_SIZE;
+use uct_api::{Capabilities, Features};
+
+use super::{AM_HEADER, QueueConfig};
+use crate::Port;
+use crate::ring::{MAX_WQE_SIZE, Wqe};
+
+const AM_SPANS: usize = 3;
+
+/// What an operation is checked against.
+#[derive(Clone, Copy, Debug)]
+pub struct SizeLimits {
+    pub(super) segment: usize,
+    pub(super) max_message: usize,
+    pub(super) min_device_get: usize,
+    pub(super) atomics: bool,
+}
+
+/// Limits of a WQE with `address` bytes of address vector. DC states those of its longest vector, as
+/// UCX does, so that they do not depend on the peer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WqeLimits {
+    pub(super) am_short: usize,
+    pub(super) am_header: usize,
+    pub(super) am_spans: usize,
+    pub(super) put_short: usize,
+    pub(super) rma_spans: usize,
+}
+
+impl WqeLimits {
+    pub(super) const fn new(address: usize) -> WqeLimits {
+        let body = MAX_WQE_SIZE - SEG_SIZE - address;
+        WqeLimits {
+            am_short: Wqe::inline_room(body, AM_HEADER),
+            am_header: Wqe::inline_room(body, AM_HEADER + AM_SPANS * SEG_SIZE),
+            am_spans: AM_SPANS,
+            put_short: Wqe::inline_room(body, SEG_SIZE),
+            rma_spans: body / SEG_SIZE - 1,
+        }
+    }
+}
+
+impl SizeLimits {
+    pub(super) fn new(port: &Port, config: &QueueConfig) -> SizeLimits {
+        SizeLimits {
+            segment: config.segment_size,
+            max_message: port.limits().max_message.min(1 << 30),
+            min_device_get: config.inline_reply + 1,
+            atomics: port.limits().atomics,
+        }
+    }
+
+    /// All but the transport's name, its way of connecting, and its own costs.
+    pub(super) fn capabilities(
+        &self,
+        port: &Port,
+        config: &QueueConfig,
+        address: usize,
+    ) -> Capabilities {
+        let wqe = WqeLimits::new(address);
+        let mut all = Capabilities::default();
+        all.device = port.device().name().to_owned();
+        all.emulated = port.device().is_emulated();
+        all.features =
+            Features::AM | Features::PUT_SHORT | Features::PUT | Features::GET | Features::CHECK;
+        all.features.set(Features::ATOMIC_64, self.atomics);
+        all.max_am_short = wqe.am_short;
+        all.max_am_bcopy = self.segment - AM_HEADER;
+        all.max_am_zcopy = self.segment - AM_HEADER;
+        all.max_am_header = wqe.am_header;
+        all.max_am_spans = wqe.am_spans;
+        all.max_put_short = wqe.put_short;
+        all.max_put_bcopy = self.segment;
+        all.max_put_zcopy = self.max_message;
+        all.max_get_bcopy = self.segment;
+        all.max_get_zcopy = self.max_message;
+        all.min_device_get = self.min_device_get;
+        all.max_rma_spans = wqe.rma_spans;
+        all.max_endpoints = config.max_endpoints;
+        all.max_waiters = config.max_waiters;
+        all.max_kept = config.max_kept;
+        all.paths = port.paths();
+        all.performance = port.performance();
+        // UCX's figure for posting to an mlx5 queue; ours has not been timed on an adapter.
+        all.performance.overhead = 40e-9;
+        all
+    }
+}

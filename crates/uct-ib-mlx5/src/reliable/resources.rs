@@ -1,0 +1,282 @@
+//! What all the endpoints of an interface draw on.
+
+use std::collections::VecDeque;
+
+use uct_api::transport::{Arbiter, Arena, Blocked, DomainId, Waiters};
+use uct_api::{Cause, Counters, EpId, Error, Failure, Gauge, SetupError};
+
+use super::limits::SizeLimits;
+use super::ops::{Ending, Op, OpList, Ops};
+use super::{Fence, QueueConfig};
+use crate::ring::{Doorbell, MAX_WQE_SIZE, Wqe};
+use crate::{Cq, Port, Queues, Srq};
+
+const MAX_BLOCKS: i32 = Wqe::blocks_for(MAX_WQE_SIZE) as i32;
+/// Records beyond one for each CQ credit: flushes take a record and no credit.
+const FLUSH_RECORDS: usize = 1024;
+
+/// An event for the handler that no operation record stands for.
+pub(super) enum Notice {
+    Failed(EpId, Box<Failure>),
+    TurnLost(EpId, u64, Cause),
+}
+
+/// The send-side state that the endpoints of an RC or DC interface share.
+pub struct Resources {
+    pub(super) doorbell: Doorbell,
+    /// CQ credits above the low-water mark. A block takes one, since a failed queue completes every
+    /// WQE, signalled or not.
+    pub(super) spare_credits: i32,
+    low_water: i32,
+    cq_len: usize,
+    /// Totals since the interface was opened.
+    pub counters: Counters,
+    /// Something other than a CQE needs `progress` to look.
+    pub(super) attention: bool,
+    fence_epoch: u32,
+    pub(super) domain: DomainId,
+    pub(super) sizes: SizeLimits,
+    pub(super) ops: Ops,
+    /// Operations that are over, in the order to tell the handler.
+    pub(super) done: OpList,
+    pub(super) free_bounce: Vec<u32>,
+    bounce_count: usize,
+    pub(super) bounce: Arena,
+    /// A word for each operation record, and a last one for replies that nobody wants.
+    pub(super) replies: Arena,
+    pub(super) reading: usize,
+    pub(super) max_reading: usize,
+    /// Credits or bounce buffers ran low, perhaps held by WQEs that nothing will complete.
+    pub(super) shortage: bool,
+    /// The pending queue.
+    pub arbiter: Arbiter,
+    max_waiters: usize,
+    pub(super) turn: Option<u32>,
+    pub(super) blocked: Blocked,
+    pub(super) notices: VecDeque<Notice>,
+    /// Interface flushes that wait for the marked queues, and those that came since.
+    pub(super) flushing: OpList,
+    pub(super) flush_next: OpList,
+    pub(super) marked_queues: usize,
+    /// The port.
+    pub port: Port,
+    /// Creates this interface's QPs.
+    pub queues: Queues,
+    /// Where they complete sends.
+    pub send_cq: Cq,
+    /// Where they complete receives.
+    pub recv_cq: Cq,
+    /// Where they receive.
+    pub srq: Srq,
+}
+
+impl Resources {
+    pub(super) fn new(port: Port, config: &QueueConfig) -> Result<Resources, SetupError> {
+        use super::config::cqe_size;
+        config.validate(port.limits())?;
+        let domain = port.device().domain();
+        let queues = Queues::new(&port, config.thread_domain)?;
+        let ops = Ops::new(config.send_cq_len + FLUSH_RECORDS);
+        let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
+        Ok(Resources {
+            doorbell: Doorbell::new(config.doorbell),
+            spare_credits: config.send_cq_len as i32 - low_water,
+            low_water,
+            cq_len: config.send_cq_len,
+            counters: Counters::default(),
+            attention: false,
+            fence_epoch: 0,
+            domain: DomainId::of(domain),
+            sizes: SizeLimits::new(&port, config),
+            done: OpList::default(),
+            free_bounce: (0..config.bounce_buffers as u32).rev().collect(),
+            bounce_count: config.bounce_buffers,
+            bounce: Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?,
+            replies: Arena::new(domain, 1, (ops.capacity() + 1) * size_of::<u64>())?,
+            ops,
+            reading: 0,
+            max_reading: config.max_get_bytes,
+            shortage: false,
+            arbiter: Arbiter::new(config.max_waiters),
+            max_waiters: config.max_waiters,
+            turn: None,
+            blocked: Blocked::Unknown,
+            notices: VecDeque::new(),
+            flushing: OpList::default(),
+            flush_next: OpList::default(),
+            marked_queues: 0,
+            send_cq: queues.create_cq(config.send_cq_len, cqe_size(config.inline_reply))?,
+            recv_cq: queues.create_cq(config.recv_queue_len + 1, cqe_size(config.inline_recv))?,
+            srq: queues.create_srq(config.recv_queue_len + 1)?,
+            queues,
+            port,
+        })
+    }
+
+    /// Makes the next `progress` call [`Transport::maintain`](super::Transport::maintain).
+    #[inline(always)]
+    pub fn attend(&mut self) {
+        self.attention = true;
+    }
+
+    /// [`Batching::begin_batch`](uct_api::transport::Batching::begin_batch).
+    #[inline(always)]
+    pub fn begin_batch(&mut self) -> bool {
+        self.doorbell.begin_batch()
+    }
+
+    /// Counts the fences on the whole interface.
+    #[inline(always)]
+    pub fn fence_epoch(&self) -> u32 {
+        self.fence_epoch
+    }
+
+    /// Fences every endpoint, as its [`Fence`] finds out.
+    pub fn fence_all(&mut self) {
+        self.fence_epoch = self.fence_epoch.wrapping_add(Fence::EPOCH);
+    }
+
+    /// Whether credits or bounce buffers have run low since the last call. The transport should
+    /// then signal the tails of idle queues, which hold them.
+    pub fn take_shortage(&mut self) -> bool {
+        std::mem::take(&mut self.shortage)
+    }
+
+    /// Refuses an operation of `ep`. Only its own resources are sure to wake it.
+    #[inline]
+    pub fn refuse_on(&mut self, ep: EpId, blocked: Blocked) -> Error {
+        let foreign = blocked == Blocked::Own && !self.is_turn_of(ep);
+        self.refuse(if foreign { Blocked::Unknown } else { blocked })
+    }
+
+    /// Counts a refusal, and remembers the reason in case it happened in a turn.
+    #[inline]
+    pub(super) fn refuse(&mut self, blocked: Blocked) -> Error {
+        self.counters.no_resource += 1;
+        self.blocked = blocked;
+        Error::NoResource
+    }
+
+    /// Refuses an operation that would overtake the endpoint's waiters.
+    #[inline]
+    pub fn check_order(&mut self, ep: EpId, waiters: &Waiters) -> Result<(), Error> {
+        if waiters.is_empty() || self.is_turn_of(ep) {
+            return Ok(());
+        }
+        Err(self.refuse(Blocked::Unknown))
+    }
+
+    /// Whether the handler is in a turn of `ep`.
+    #[inline]
+    pub fn is_turn_of(&self, ep: EpId) -> bool {
+        self.turn == Some(ep.index())
+    }
+
+    /// Adds a waiter.
+    pub fn wait_turn(&mut self, ep: EpId, waiters: &mut Waiters, token: u64) -> Result<(), Error> {
+        // Lost waiters that the handler has not heard of yet count too, so that they stay bounded.
+        if self.notices.len() >= self.max_waiters {
+            return Err(Error::TooManyWaiters {
+                max: self.max_waiters,
+            });
+        }
+        self.arbiter.push(ep.index(), waiters, token)?;
+        self.attend();
+        Ok(())
+    }
+
+    /// Gives an endpoint's waiters a turn, now that it has got resources of its own back.
+    #[inline(always)]
+    pub fn wake(&mut self, ep: u32, waiters: &mut Waiters) {
+        if !waiters.is_empty() {
+            self.arbiter.schedule(ep, waiters);
+            self.attend();
+        }
+    }
+
+    /// Ends an endpoint's waiters without a turn.
+    pub fn lose_waiters(&mut self, ep: EpId, waiters: &mut Waiters, cause: Cause) {
+        while let Some(token) = self.arbiter.pop(waiters) {
+            self.notices.push_back(Notice::TurnLost(ep, token, cause));
+            self.attend();
+        }
+    }
+
+    /// Tells the handler that `ep` has failed, unless it is closed by then.
+    pub fn report(&mut self, ep: EpId, failure: Failure) {
+        tracing::debug!(%ep, %failure, "endpoint failed");
+        self.counters.failures += 1;
+        self.notices
+            .push_back(Notice::Failed(ep, Box::new(failure)));
+        self.attend();
+    }
+
+    /// Completes a flush, or a cancel, of an endpoint that has nothing in flight.
+    pub fn complete_idle(&mut self, ep: EpId, token: u64) {
+        let mut op = Op::new(Ending::Notify, token);
+        op.ep = Some(ep);
+        self.ops.add(&mut self.done, op);
+        self.attend();
+    }
+
+    /// Checks that a flush can be recorded.
+    pub fn admit_flush(&mut self) -> Result<(), Error> {
+        if !self.ops.has_room() {
+            return Err(self.refuse(Blocked::Shared));
+        }
+        self.counters.flushes += 1;
+        Ok(())
+    }
+
+    /// Checks that a cancel can be recorded.
+    pub fn admit_cancel(&mut self) -> Result<(), Error> {
+        if self.ops.has_reserve() {
+            Ok(())
+        } else {
+            Err(self.refuse(Blocked::Shared))
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_shortage(&mut self) {
+        self.shortage = true;
+        self.attend();
+    }
+
+    #[inline]
+    pub(super) fn credits(&self) -> i32 {
+        self.spare_credits + self.low_water
+    }
+
+    #[inline(always)]
+    pub(super) fn is_bounce_low(&self) -> bool {
+        self.free_bounce.len() <= self.bounce_count / 8 + 1
+    }
+
+    #[inline(always)]
+    pub(super) fn reply_slot(&self, record: usize) -> *mut u64 {
+        self.replies
+            .buffer(0)
+            .as_ptr()
+            .cast::<u64>()
+            .wrapping_add(record)
+    }
+
+    pub(super) fn gauges(&self) -> Vec<Gauge> {
+        vec![
+            Gauge::new(
+                "cq_credits",
+                self.cq_len - self.credits() as usize,
+                self.cq_len,
+            ),
+            Gauge::new(
+                "bounce_buffers",
+                self.bounce_count - self.free_bounce.len(),
+                self.bounce_count,
+            ),
+            Gauge::new("get_bytes", self.reading, self.max_reading),
+            self.ops.gauge(),
+            self.arbiter.gauge(),
+        ]
+    }
+}

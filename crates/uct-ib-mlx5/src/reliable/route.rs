@@ -1,0 +1,203 @@
+//! The seam between an operation and a transport's policy.
+
+use mlx5_abi::wqe::{SEG_SIZE, flags};
+use mlx5_abi::{BaseAv, GrhAv, Opcode, RemoteAddrSeg};
+use uct_api::{EpId, Error};
+
+use super::{Permit, Resources, SendQueue};
+use crate::ring::Wqe;
+
+/// The kinds of operation that policy tells apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// An active message, which flow control counts.
+    Am,
+    /// A put.
+    Put,
+    /// A get or an atomic.
+    Read,
+    /// A keepalive probe.
+    Check,
+}
+
+/// What a WQE needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    /// Its kind.
+    pub kind: Kind,
+    /// Its size in blocks.
+    pub blocks: u16,
+    /// Whether it must have a completion of its own.
+    pub signaled: bool,
+}
+
+/// Where a WQE goes, beyond its queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Destination<'a> {
+    /// The address vector, on a DCI.
+    pub base: Option<BaseAv>,
+    /// Its second part, if `base` says that it is extended.
+    pub grh: Option<&'a GrhAv>,
+    /// The DCI stream channel.
+    pub stream: u16,
+    /// How far the peer's atomic keys shift its memory.
+    pub atomic_offset: u16,
+}
+
+impl Destination<'_> {
+    /// The bytes of address vector in each WQE.
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.base.map_or(0, |base| size_of_val(&base)) + self.grh.map_or(0, size_of_val)
+    }
+}
+
+/// The right to post one WQE, with all that it takes.
+pub struct Post<'a> {
+    /// The queue that gave `permit`.
+    pub queue: &'a mut SendQueue,
+    /// Its interface's resources.
+    pub resources: &'a mut Resources,
+    /// Room in both.
+    pub permit: Permit,
+    /// Where the WQE goes.
+    pub destination: Destination<'a>,
+}
+
+impl Post<'_> {
+    /// Writes and rings the WQE, whose segments after the address vector come from `body`.
+    ///
+    /// # Safety
+    /// The WQE must take exactly the permit's blocks, and the adapter must be allowed to do what it
+    /// says until it completes.
+    #[inline(always)]
+    pub(super) unsafe fn write(
+        &mut self,
+        opcode: Opcode,
+        flags: u8,
+        immediate: u32,
+        body: impl FnOnce(&mut Wqe<'_>),
+    ) {
+        let Permit {
+            blocks,
+            flags: granted,
+            ..
+        } = self.permit;
+        self.resources.spare_credits -= i32::from(blocks);
+        let mut wqe = self.queue.ring.begin();
+        // SAFETY: the permit says that the blocks are free, and the caller promises the rest.
+        unsafe {
+            if let Some(base) = &self.destination.base {
+                wqe.push(base);
+            }
+            if let Some(grh) = self.destination.grh {
+                wqe.push(grh);
+            }
+            body(&mut wqe);
+            let control = wqe
+                .control(opcode, flags | granted)
+                .with_imm(immediate.into());
+            wqe.post(
+                control.with_stream(self.destination.stream),
+                blocks,
+                &mut self.resources.doorbell,
+            );
+        }
+    }
+
+    /// The blocks of a message of `len` bytes after the header, for [`Post::send_control`].
+    pub fn control_blocks(address_size: usize, len: usize) -> u16 {
+        Wqe::blocks_for(SEG_SIZE + address_size + Wqe::inline_size(super::AM_HEADER + len))
+    }
+
+    /// Sends a message of the transport's own: the flow-control `bits`, then `payload`.
+    ///
+    /// # Panics
+    /// If the permit is not for [`Post::control_blocks`].
+    pub fn send_control(
+        mut self,
+        bits: u8,
+        payload: &[u8],
+        immediate: Option<u32>,
+        solicited: bool,
+    ) {
+        assert_eq!(
+            self.permit.blocks,
+            Post::control_blocks(self.destination.size(), payload.len())
+        );
+        let opcode = if immediate.is_some() {
+            Opcode::SEND_IMM
+        } else {
+            Opcode::SEND
+        };
+        let flags = if solicited { flags::SOLICITED } else { 0 };
+        // SAFETY: the size was just checked, and inline data names no memory.
+        unsafe {
+            self.write(opcode, flags, immediate.unwrap_or(0), |wqe| {
+                wqe.push_inline([0, bits], &[payload], payload.len());
+            });
+        }
+    }
+
+    /// The blocks of [`Post::send_probe`].
+    pub fn probe_blocks(address_size: usize) -> u16 {
+        Wqe::blocks_for(2 * SEG_SIZE + address_size)
+    }
+
+    /// Sends an empty write, which any live peer acknowledges.
+    ///
+    /// # Panics
+    /// If the permit is not for [`Post::probe_blocks`].
+    pub fn send_probe(&mut self) {
+        assert_eq!(
+            self.permit.blocks,
+            Post::probe_blocks(self.destination.size())
+        );
+        // SAFETY: the size was just checked. An empty write names no memory, here or at the peer.
+        unsafe {
+            self.write(Opcode::RDMA_WRITE, 0, 0, |wqe| {
+                wqe.push(&RemoteAddrSeg::new(0, 0))
+            })
+        };
+    }
+}
+
+/// One endpoint's policy. [`Operations`](super::Operations) makes an [`Ep`](uct_api::Ep) of it, and
+/// passes on the calls that post no data.
+pub trait Route {
+    /// The longest address vector of the transport, in bytes.
+    const MAX_ADDRESS: usize;
+
+    /// The endpoint.
+    fn id(&self) -> EpId;
+
+    /// The bytes of address vector in this endpoint's WQEs.
+    fn address_size(&self) -> usize;
+
+    /// Its interface's resources.
+    fn resources(&mut self) -> &mut Resources;
+
+    /// Whether [`admit`](Route::admit) would succeed. Nothing is used up.
+    fn probe(&mut self, need: Need) -> Result<(), Error>;
+
+    /// Uses up the credits for a WQE, which the caller then posts.
+    fn admit(&mut self, need: Need) -> Result<Post<'_>, Error>;
+
+    /// See [`Ep::fence`](uct_api::Ep::fence).
+    fn fence(&mut self);
+
+    /// See [`Ep::flush`](uct_api::Ep::flush).
+    fn flush(&mut self, token: u64) -> Result<(), Error>;
+
+    /// See [`Ep::cancel`](uct_api::Ep::cancel).
+    fn cancel(&mut self, token: u64) -> Result<(), Error>;
+
+    /// See [`Ep::invalidate`](uct_api::Ep::invalidate).
+    fn invalidate(&mut self);
+
+    /// See [`Ep::wait_turn`](uct_api::Ep::wait_turn).
+    fn wait_turn(&mut self, token: u64) -> Result<(), Error>;
+
+    /// Removes the endpoint's first waiter.
+    fn pop_waiter(&mut self) -> Option<u64>;
+}

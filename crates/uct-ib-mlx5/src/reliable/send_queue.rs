@@ -1,0 +1,377 @@
+//! The bookkeeping of one RC QP or DCI: room, signalling, and the operations in flight.
+
+use mlx5_abi::wqe::{SEG_SIZE, flags};
+use mlx5_abi::{BaseAv, GrhAv, Opcode};
+use uct_api::transport::Blocked;
+use uct_api::{Cause, EpId, SetupError};
+
+use super::ops::{Ending, Op, OpList};
+use super::{Destination, Need, Post, QueueConfig, Resources};
+use crate::ring::{Cqe, MAX_WQE_SIZE, SendRing, Wqe};
+use crate::{Qp, QpKind, QpSpec};
+
+/// Room for one WQE in a send queue and in the CQ, and the bits that policy adds to it.
+#[derive(Clone, Copy, Debug)]
+pub struct Permit {
+    pub(super) blocks: u16,
+    pub(super) flags: u8,
+    /// Flow-control bits for the header of an active message.
+    pub am_bits: u8,
+    pub(super) strict_key: bool,
+}
+
+impl Permit {
+    #[inline(always)]
+    fn new(blocks: u16, signaled: bool) -> Permit {
+        Permit {
+            blocks,
+            flags: if signaled { flags::CQ_UPDATE } else { 0 },
+            am_bits: 0,
+            strict_key: false,
+        }
+    }
+
+    pub(super) fn fence(&mut self, wait_for_reads: bool, strict_key: bool) {
+        // The encoding that libmlx5 gives `IBV_SEND_FENCE`.
+        self.flags |= if wait_for_reads {
+            flags::SMALL_AND_FENCE
+        } else {
+            0
+        };
+        self.strict_key = strict_key;
+    }
+}
+
+/// A QP with its send ring. Positions count blocks, and wrap.
+pub struct SendQueue {
+    pub(super) ring: SendRing,
+    /// WQEs up to here need neither a signal nor a second look at the room.
+    limit: u16,
+    completed: u16,
+    /// The end of the last signalled WQE.
+    signaled: u16,
+    size: u16,
+    interval: u16,
+    /// Where an interface flush waits for this queue to get to.
+    flush_mark: Option<u16>,
+    has_address: bool,
+    pub(super) ops: OpList,
+    qp: Qp,
+}
+
+impl SendQueue {
+    /// Creates an RC QP or a DCI, which the transport knows as `tag`.
+    pub fn create(
+        kind: QpKind,
+        tag: u32,
+        config: &QueueConfig,
+        resources: &mut Resources,
+    ) -> Result<SendQueue, SetupError> {
+        let has_address = !matches!(kind, QpKind::Rc);
+        let qp = resources.queues.create_qp(&QpSpec {
+            kind,
+            send_cq: &resources.send_cq,
+            recv_cq: &resources.recv_cq,
+            srq: (!has_address).then_some(&resources.srq),
+            send_blocks: config.send_queue_len,
+            inline_recv: config.inline_recv != 0,
+            inline_reply: config.inline_reply != 0,
+        })?;
+        let memory = qp.send_memory();
+        // SAFETY: `qp` is new and ours, so nothing else posts to it, and it outlives the ring. Every
+        // post goes through the doorbell of `resources`.
+        let ring = unsafe { SendRing::new(&memory, qp.number(), tag, &mut resources.doorbell) };
+        let size = config.send_queue_len.min(memory.blocks as usize);
+        Ok(SendQueue {
+            ring,
+            limit: 0,
+            completed: 0,
+            signaled: 0,
+            size: size as u16,
+            interval: config.signal_interval.min(size / 4) as u16,
+            flush_mark: None,
+            has_address,
+            ops: OpList::default(),
+            qp,
+        })
+    }
+
+    /// The QP.
+    pub fn qp(&self) -> &Qp {
+        &self.qp
+    }
+
+    /// The position of the next WQE.
+    #[inline(always)]
+    pub fn produced(&self) -> u16 {
+        self.ring.produced()
+    }
+
+    /// The position of the first WQE that is not known to be complete.
+    #[inline(always)]
+    pub fn completed(&self) -> u16 {
+        self.completed
+    }
+
+    /// Blocks that are not known to be complete.
+    #[inline(always)]
+    pub fn in_flight(&self) -> u16 {
+        self.produced().wrapping_sub(self.completed)
+    }
+
+    /// Whether the last WQEs would complete without a word.
+    #[inline(always)]
+    pub fn has_unsignaled_tail(&self) -> bool {
+        self.signaled != self.produced()
+    }
+
+    /// Whether a completion is on its way.
+    #[inline(always)]
+    pub fn expects_completion(&self) -> bool {
+        self.signaled != self.completed
+    }
+
+    /// Sends the next WQE through [`reserve`](SendQueue::reserve), so that policy gets a look at it.
+    #[inline(always)]
+    pub fn close_gate(&mut self) {
+        self.limit = self.produced();
+    }
+
+    /// Whether the gate is open and there is plainly room.
+    #[inline(always)]
+    pub fn is_clear(&self, resources: &Resources, need: Need) -> bool {
+        self.limit.wrapping_sub(self.produced()) >= need.blocks && resources.spare_credits > 0
+    }
+
+    /// [`reserve`](SendQueue::reserve) for a WQE that [`is_clear`](SendQueue::is_clear).
+    #[inline(always)]
+    pub fn reserve_if_clear(&mut self, resources: &Resources, need: Need) -> Option<Permit> {
+        if !self.is_clear(resources, need) {
+            return None;
+        }
+        if need.signaled {
+            self.signaled = self.produced().wrapping_add(need.blocks);
+        }
+        Some(Permit::new(need.blocks, need.signaled))
+    }
+
+    /// Whether `blocks` fit, in this queue and in the CQ.
+    #[inline(always)]
+    pub fn check_room(&self, resources: &Resources, blocks: u16) -> Result<(), Blocked> {
+        if self.size - self.in_flight() < blocks {
+            Err(Blocked::Own)
+        } else if resources.credits() < i32::from(blocks) {
+            Err(Blocked::Shared)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes room for a WQE, which must be posted next, and decides whether to signal it. After it
+    /// the gate is `open` or closed.
+    ///
+    /// A queue without room always has a signalled WQE in flight: one in every quarter of the queue
+    /// is signalled, and so is each that takes the last credits of the CQ.
+    #[inline(always)]
+    pub fn reserve(
+        &mut self,
+        resources: &mut Resources,
+        blocks: u16,
+        signaled: bool,
+        open: bool,
+    ) -> Result<Permit, Blocked> {
+        self.check_room(resources, blocks)?;
+        let end = self.produced().wrapping_add(blocks);
+        let low = resources.spare_credits <= 0;
+        if low {
+            resources.note_shortage();
+        }
+        let signaled = signaled || low || end.wrapping_sub(self.signaled) >= self.interval;
+        if signaled {
+            self.signaled = end;
+        }
+        let until_signal = self.interval - 1 - end.wrapping_sub(self.signaled);
+        let room = self.size - end.wrapping_sub(self.completed);
+        self.limit = end.wrapping_add(if open { room.min(until_signal) } else { 0 });
+        Ok(Permit::new(blocks, signaled))
+    }
+
+    /// Follows an unsignalled tail with a signalled NOP. Returns false if there is no room for it yet.
+    pub fn signal_tail(&mut self, resources: &mut Resources, last: u16) -> bool {
+        if !self.has_unsignaled_tail() {
+            return true;
+        }
+        // A DCI reads an address vector from every WQE: keep to the peer and stream of the last.
+        let base = self
+            .has_address
+            .then(|| self.ring.segment::<BaseAv>(last, 1));
+        let grh: Option<GrhAv> = base.filter(BaseAv::is_extended).map(|_| {
+            zerocopy::transmute!([2, 3].map(|n| self.ring.segment::<[u8; SEG_SIZE]>(last, n)))
+        });
+        let stream = base.map_or(0, |_| self.ring.control(last).dci_stream_channel_id.get());
+        let shortage = resources.shortage;
+        let Ok(permit) = self.reserve(resources, 1, true, false) else {
+            return false;
+        };
+        resources.shortage = shortage;
+        let destination = Destination {
+            base,
+            grh: grh.as_ref(),
+            stream,
+            atomic_offset: 0,
+        };
+        let mut post = Post {
+            queue: self,
+            resources,
+            permit,
+            destination,
+        };
+        // SAFETY: a control segment and an address vector fit one block, and name no memory.
+        unsafe { post.write(Opcode::NOP, flags::SMALL_AND_FENCE, 0, |_| {}) };
+        true
+    }
+
+    /// Completes `token` after what is in flight now, whose tail the transport must get signalled.
+    /// [`Resources::admit_flush`] or [`Resources::admit_cancel`] comes first.
+    pub fn flush(&mut self, resources: &mut Resources, ep: EpId, token: u64, canceled: bool) {
+        if self.in_flight() == 0 {
+            return resources.complete_idle(ep, token);
+        }
+        self.track(
+            resources,
+            ep,
+            Op::new(
+                if canceled {
+                    Ending::Canceled
+                } else {
+                    Ending::Notify
+                },
+                token,
+            ),
+        );
+    }
+
+    /// Records an operation that ends with the last WQE.
+    #[inline(always)]
+    pub(super) fn track(&mut self, resources: &mut Resources, ep: EpId, mut op: Op) {
+        (op.end, op.ep) = (self.produced(), Some(ep));
+        resources.ops.add(&mut self.ops, op);
+    }
+
+    /// Makes the current interface flush wait for what is in flight. Returns whether anything is.
+    pub(super) fn mark_for_flush(&mut self, resources: &mut Resources) -> bool {
+        self.flush_mark = (self.in_flight() != 0).then_some(self.produced());
+        resources.marked_queues += usize::from(self.flush_mark.is_some());
+        self.flush_mark.is_some()
+    }
+
+    /// The size in blocks of the WQE in flight at `position`.
+    #[inline(always)]
+    pub fn blocks_at(&self, position: u16) -> u16 {
+        self.ring
+            .control(position)
+            .blocks()
+            .clamp(1, Wqe::blocks_for(MAX_WQE_SIZE))
+    }
+
+    /// Whether `cqe` names a WQE in flight. One from before [`abandon`](SendQueue::abandon) does not.
+    #[inline(always)]
+    pub fn owns(&self, cqe: Cqe<'_>) -> bool {
+        cqe.wqe_counter.get().wrapping_sub(self.completed) < self.in_flight()
+    }
+
+    /// Ends the WQE that `cqe` names, and the unsignalled ones before it. `failure` gives the
+    /// outcome of each operation, by its endpoint.
+    #[inline(always)]
+    pub fn complete(
+        &mut self,
+        resources: &mut Resources,
+        cqe: Cqe<'_>,
+        failure: impl FnMut(EpId) -> Option<Cause>,
+    ) {
+        if !self.owns(cqe) {
+            return;
+        }
+        let index = cqe.wqe_counter.get();
+        if let Some(reply) = cqe.scattered()
+            && !cqe.is_error()
+        {
+            self.scatter(index, reply);
+        }
+        let count = index.wrapping_sub(self.completed) + self.blocks_at(index);
+        self.advance(resources, count.min(self.in_flight()), failure);
+    }
+
+    #[inline]
+    fn scatter(&self, index: u16, reply: &[u8]) {
+        let address = if self.has_address {
+            self.ring.segment::<BaseAv>(index, 1).wqe_size()
+        } else {
+            0
+        };
+        let before_data = match self.ring.control(index).opcode() {
+            Opcode::RDMA_READ => 2,
+            Opcode::ATOMIC_FA | Opcode::ATOMIC_CS => 3,
+            _ => return,
+        };
+        // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets this
+        // short into device memory are refused.
+        unsafe {
+            self.ring
+                .scatter_reply(index, before_data + address / SEG_SIZE, reply)
+        }
+    }
+
+    /// Resets the QP, so that the adapter lets go of every buffer, and ends all that was in flight.
+    /// Returns whether the reset worked; if it did not, the device is gone.
+    pub fn abandon(
+        &mut self,
+        resources: &mut Resources,
+        failure: impl FnMut(EpId) -> Option<Cause>,
+    ) -> bool {
+        let reset = self
+            .qp
+            .reset()
+            .inspect_err(|error| tracing::debug!(%error, "QP reset failed"));
+        self.advance(resources, self.in_flight(), failure);
+        self.ring.rewind();
+        (self.limit, self.completed, self.signaled) = (0, 0, 0);
+        resources.arbiter.release();
+        resources.attend();
+        reset.is_ok()
+    }
+
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        resources: &mut Resources,
+        count: u16,
+        mut failure: impl FnMut(EpId) -> Option<Cause>,
+    ) {
+        let from = self.completed;
+        let is_reached = |position: u16| position.wrapping_sub(from) <= count;
+        self.completed = from.wrapping_add(count);
+        // A failed queue completes unsignalled WQEs too.
+        if is_reached(self.signaled) {
+            self.signaled = self.completed;
+        }
+        resources.spare_credits += i32::from(count);
+        while let Some(op) = resources
+            .ops
+            .first(&self.ops)
+            .filter(|op| is_reached(op.end))
+        {
+            if op.ending == Ending::FreeBounce {
+                resources.free_bounce.push(op.bounce);
+                resources.ops.take_first(&mut self.ops);
+            } else {
+                op.failure = op.ep.and_then(&mut failure);
+                resources.ops.move_first(&mut self.ops, &mut resources.done);
+            }
+        }
+        if self.flush_mark.take_if(|mark| is_reached(*mark)).is_some() {
+            resources.marked_queues -= 1;
+            resources.attend();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Barriers and stores to the device: all that differs between architectures.
+//!
+//! The barriers are those of rdma-core's `util/udma_barrier.h` and UCX's `ucs/arch`.
+
+use std::arch::asm;
+use std::ptr::NonNull;
+
+use mlx5_abi::wqe::BLOCK_SIZE;
+
+#[cfg(not(all(
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("uct supports little-endian x86-64 and AArch64 only");
+
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::uint8x16_t as Vector;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::__m128i as Vector;
+
+/// Defines a barrier. Even an empty one stops the compiler from moving memory accesses across it.
+macro_rules! barrier {
+    ($(#[$doc:meta])* $name:ident, x86_64: $x86:literal, aarch64: $arm:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub(super) fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a barrier changes no register and no memory.
+            unsafe { asm!($x86, options(nostack, preserves_flags)) };
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: as above.
+            unsafe { asm!($arm, options(nostack, preserves_flags)) };
+        }
+    };
+}
+
+barrier! {
+    /// The device sees earlier stores to host memory before later ones.
+    order_stores, x86_64: "", aarch64: "dmb oshst"
+}
+barrier! {
+    /// Later loads see what the device wrote before the value just loaded.
+    order_loads, x86_64: "", aarch64: "dmb oshld"
+}
+barrier! {
+    /// Earlier loads and stores are over before a later store gives their memory to the device.
+    release_to_device, x86_64: "", aarch64: "dmb osh"
+}
+barrier! {
+    /// Orders stores around one to the UAR, and pushes them out of write-combining buffers.
+    flush_stores, x86_64: "sfence", aarch64: "dsb st"
+}
+
+/// Writes an 8-byte doorbell in one store.
+///
+/// # Safety
+/// `register` must be an aligned doorbell register in a mapped UAR page.
+#[inline(always)]
+pub(super) unsafe fn write_doorbell(register: *mut u8, word: u64) {
+    // SAFETY: the caller's promise.
+    unsafe { register.cast::<u64>().write_volatile(word) }
+}
+
+/// Copies one block to a BlueFlame buffer. The stores are volatile so that they stay whole and
+/// ascending, and never become a call to `memcpy`, whose overlapping stores the adapter rejects.
+///
+/// # Safety
+/// Both must be aligned blocks: `from` in a send ring, and `to` in a mapped BlueFlame buffer.
+#[inline(always)]
+pub(super) unsafe fn write_block(to: *mut u8, from: *const u8) {
+    for n in 0..BLOCK_SIZE / size_of::<Vector>() {
+        // SAFETY: the caller's promise; `n` stays inside the block.
+        unsafe {
+            to.cast::<Vector>()
+                .add(n)
+                .write_volatile(from.cast::<Vector>().add(n).read())
+        }
+    }
+}
+
+/// A doorbell record: a big-endian counter in host memory that the adapter reads.
+pub struct Record(NonNull<u32>);
+
+// SAFETY: the word belongs to no thread, and this is its only writer.
+unsafe impl Send for Record {}
+
+impl Record {
+    /// # Safety
+    /// `word` must be aligned, stay mapped while this lives, and have no other writer on the host.
+    pub unsafe fn new(word: NonNull<u32>) -> Record {
+        Record(word)
+    }
+
+    /// Announces entries that were just written.
+    #[inline(always)]
+    pub fn publish(&mut self, value: u32) {
+        order_stores();
+        self.store(value);
+    }
+
+    /// Gives back entries that were just read, or read and rewritten.
+    #[inline(always)]
+    pub fn release(&mut self, value: u32) {
+        release_to_device();
+        self.store(value);
+    }
+
+    #[inline(always)]
+    fn store(&mut self, value: u32) {
+        // SAFETY: `new`'s contract.
+        unsafe { self.0.write_volatile(value.to_be()) }
+    }
+}

@@ -1,0 +1,20 @@
+//! The data path: rings, doorbell records and the UAR page.
+//!
+//! Nothing here calls a driver, so it cannot tell an emulator from an adapter.
+
+mod completion;
+mod doorbell;
+mod mmio;
+mod send;
+mod shared_receive;
+mod wqe;
+
+pub use completion::{CompletionRing, Cqe, describe_error};
+pub use doorbell::{Doorbell, DoorbellMode};
+pub use mmio::Record;
+pub use send::SendRing;
+pub use shared_receive::SharedReceiveRing;
+pub use wqe::{MAX_WQE_SIZE, Wqe, copy_short};
+
+/// Whether each WQE and CQE is a `tracing` event. When it is not, the code for that is compiled out.
+pub const TRACE: bool = cfg!(feature = "trace");

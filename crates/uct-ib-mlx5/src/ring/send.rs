@@ -1,0 +1,125 @@
+//! The send ring of a QP.
+
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
+use mlx5_abi::{CtrlSeg, DataSeg};
+
+use super::{Doorbell, Record, Wqe, mmio};
+use crate::SqMemory;
+
+/// Writes WQEs into a send ring. It does not know which blocks are free: its owner does.
+pub struct SendRing {
+    pub(super) base: *mut u8,
+    /// The ring's size in bytes, less one.
+    pub(super) mask: usize,
+    record: Record,
+    pub(super) qpn: u32,
+    /// Blocks written so far.
+    pub(super) produced: u16,
+    /// The last WQE of a batch, until its doorbell is rung.
+    pub(super) unrung: Option<u16>,
+    pub(super) tag: u32,
+    pub(super) register: *mut u8,
+}
+
+// SAFETY: the ring belongs to no thread, and this is its only writer.
+unsafe impl Send for SendRing {}
+
+impl SendRing {
+    /// `tag` is how [`Doorbell::next_deferred`] will name this ring.
+    ///
+    /// # Safety
+    /// `memory` must be that of QP `qpn`, on which nothing has been posted, and stay mapped while
+    /// this lives. Nothing else may post to it. The ring must be used only with `doorbell`, whose
+    /// rings must all come from one [`Queues`](crate::Queues).
+    pub unsafe fn new(memory: &SqMemory, qpn: u32, tag: u32, doorbell: &mut Doorbell) -> SendRing {
+        doorbell.adopt(memory);
+        SendRing {
+            base: memory.ring.as_ptr(),
+            mask: memory.blocks as usize * BLOCK_SIZE - 1,
+            // SAFETY: the caller's promise.
+            record: unsafe { Record::new(memory.record) },
+            qpn,
+            produced: 0,
+            unrung: None,
+            tag,
+            register: memory.register.as_ptr(),
+        }
+    }
+
+    /// The index that the next WQE will have: the blocks written so far, wrapping.
+    #[inline(always)]
+    pub fn produced(&self) -> u16 {
+        self.produced
+    }
+
+    /// The QP's number.
+    #[inline(always)]
+    pub fn qpn(&self) -> u32 {
+        self.qpn
+    }
+
+    /// Starts the next WQE.
+    #[inline(always)]
+    pub fn begin(&mut self) -> Wqe<'_> {
+        Wqe::new(self)
+    }
+
+    /// Starts again from index 0, as the QP does after a reset.
+    pub fn rewind(&mut self) {
+        (self.produced, self.unrung) = (0, None);
+        self.record.publish(0);
+    }
+
+    /// The control segment of the WQE at `index`.
+    #[inline(always)]
+    pub fn control(&self, index: u16) -> CtrlSeg {
+        self.segment(index, 0)
+    }
+
+    /// Segment `n` of the WQE at `index`.
+    #[inline(always)]
+    pub fn segment<T: zerocopy::FromBytes>(&self, index: u16, n: usize) -> T {
+        const { assert!(size_of::<T>() == SEG_SIZE) };
+        let at = self.at(usize::from(index) * BLOCK_SIZE + n * SEG_SIZE);
+        // SAFETY: a segment never straddles the end of the ring, and any bytes are a valid `T`.
+        unsafe { at.cast::<T>().read_unaligned() }
+    }
+
+    /// Does what the adapter leaves to us when a reply arrives in the CQE: copies it to the data
+    /// segments of the WQE at `index`, which start at segment `first`.
+    ///
+    /// # Safety
+    /// That WQE must be a READ or an atomic whose buffers the CPU may write now.
+    #[inline]
+    pub unsafe fn scatter_reply(&self, index: u16, first: usize, mut reply: &[u8]) {
+        for n in first..usize::from(self.control(index).ds()) {
+            let data: DataSeg = self.segment(index, n);
+            let (part, rest) = reply.split_at(reply.len().min(data.byte_count.get() as usize));
+            let to = std::ptr::with_exposed_provenance_mut(data.addr.get() as usize);
+            // SAFETY: the caller's promise; `part` is no longer than the segment.
+            unsafe { super::copy_short(to, part) };
+            reply = rest;
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn block(&self, index: u16) -> *mut u8 {
+        self.at(usize::from(index) * BLOCK_SIZE)
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&self, offset: usize) -> *mut u8 {
+        // SAFETY: the mask keeps the offset inside the ring.
+        unsafe { self.base.add(offset & self.mask) }
+    }
+
+    /// Updates the doorbell record, which the adapter must see before the UAR write that follows.
+    #[inline(always)]
+    pub(super) fn publish(&mut self) {
+        self.record.publish(self.produced.into());
+        mmio::flush_stores();
+    }
+}
+
+#[cfg(test)]
+mod tests;

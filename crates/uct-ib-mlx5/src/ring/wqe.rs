@@ -1,0 +1,217 @@
+//! Building one WQE in place.
+
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
+use mlx5_abi::{CtrlSeg, DataSeg, InlineSeg, Opcode};
+use zerocopy::{Immutable, IntoBytes};
+
+use super::{Doorbell, SendRing, TRACE};
+
+/// The largest WQE that we post: what one BlueFlame buffer holds.
+pub const MAX_WQE_SIZE: usize = 256;
+
+const INLINE_HEADER: usize = size_of::<InlineSeg>();
+
+/// A WQE being written into its ring, one segment after another, the control segment last.
+///
+/// With the sizes known at compile time, as they mostly are, the tests for ring wrap fold away: the
+/// first block never wraps.
+pub struct Wqe<'a> {
+    ring: &'a mut SendRing,
+    index: u16,
+    first: *mut u8,
+    /// Bytes so far, a multiple of the segment size.
+    size: usize,
+}
+
+impl<'a> Wqe<'a> {
+    #[inline(always)]
+    pub(super) fn new(ring: &'a mut SendRing) -> Wqe<'a> {
+        let index = ring.produced;
+        Wqe {
+            first: ring.block(index),
+            index,
+            ring,
+            size: SEG_SIZE,
+        }
+    }
+
+    /// The blocks that a WQE of `size` bytes takes.
+    #[inline(always)]
+    pub const fn blocks_for(size: usize) -> u16 {
+        size.div_ceil(BLOCK_SIZE) as u16
+    }
+
+    /// The size of an inline segment with `len` bytes of data.
+    #[inline(always)]
+    pub const fn inline_size(len: usize) -> usize {
+        (INLINE_HEADER + len + SEG_SIZE - 1) & !(SEG_SIZE - 1)
+    }
+
+    /// The most data that an inline segment can carry beside `others` bytes in `size`.
+    #[inline(always)]
+    pub const fn inline_room(size: usize, others: usize) -> usize {
+        size - others - INLINE_HEADER
+    }
+
+    #[inline(always)]
+    fn next(&self) -> *mut u8 {
+        if self.size < BLOCK_SIZE {
+            // SAFETY: this is inside the first block.
+            unsafe { self.first.add(self.size) }
+        } else {
+            self.ring
+                .at(usize::from(self.index) * BLOCK_SIZE + self.size)
+        }
+    }
+
+    /// Appends one or more whole segments.
+    ///
+    /// # Safety
+    /// The blocks that the WQE grows into must be free, and it must stay within [`MAX_WQE_SIZE`].
+    #[inline(always)]
+    pub unsafe fn push<T: IntoBytes + Immutable>(&mut self, segments: &T) {
+        const { assert!(size_of::<T>().is_multiple_of(SEG_SIZE)) };
+        for segment in segments.as_bytes().as_chunks::<SEG_SIZE>().0 {
+            // SAFETY: a segment never straddles the end of the ring.
+            unsafe { self.next().cast::<[u8; SEG_SIZE]>().write(*segment) };
+            self.size += SEG_SIZE;
+        }
+    }
+
+    /// Appends a pointer to `len` bytes, fewer than 2 GiB. Zero bytes append nothing, since a byte
+    /// count of 0 means 2 GiB.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`].
+    #[inline(always)]
+    pub unsafe fn push_data(&mut self, addr: *const u8, len: usize, local_key: u32) {
+        if len != 0 {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.push(&DataSeg::new(
+                    addr.expose_provenance() as u64,
+                    len as u32,
+                    local_key,
+                ))
+            }
+        }
+    }
+
+    /// Appends an inline segment of `head` and then `parts`.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`], and `len` must be the sum of the lengths of `parts`.
+    #[inline(always)]
+    pub unsafe fn push_inline<const N: usize>(
+        &mut self,
+        head: [u8; N],
+        parts: &[&[u8]],
+        len: usize,
+    ) {
+        const { assert!(INLINE_HEADER + N <= SEG_SIZE) };
+        let start = self.next();
+        let mut offset = INLINE_HEADER + N;
+        // SAFETY: the header and `head` lie in one segment. The parts go either to the rest of the
+        // first block, or through a copy that wraps.
+        unsafe {
+            start
+                .cast::<InlineSeg>()
+                .write(InlineSeg::new((N + len) as u32));
+            start.add(INLINE_HEADER).cast::<[u8; N]>().write(head);
+            let in_first_block = self.size + offset + len <= BLOCK_SIZE;
+            for part in parts {
+                if in_first_block {
+                    copy_short(start.add(offset), part);
+                } else {
+                    let at = usize::from(self.index) * BLOCK_SIZE + self.size + offset;
+                    copy_wrapping(self.ring, at, part);
+                }
+                offset += part.len();
+            }
+        }
+        self.size += Wqe::inline_size(N + len);
+    }
+
+    /// The control segment for the WQE as it stands.
+    #[inline(always)]
+    pub fn control(&self, opcode: Opcode, flags: u8) -> CtrlSeg {
+        CtrlSeg::new(
+            opcode,
+            self.index,
+            self.ring.qpn,
+            (self.size / SEG_SIZE) as u8,
+            flags,
+        )
+    }
+
+    /// Writes the control segment, and rings the doorbell unless a batch is open. `blocks` is a
+    /// parameter so that a constant can stand for it.
+    ///
+    /// # Safety
+    /// `blocks` must be [`Wqe::blocks_for`] the WQE, and they must be free. The adapter must be
+    /// allowed to do what the WQE says until it completes.
+    #[inline(always)]
+    pub unsafe fn post(self, control: CtrlSeg, blocks: u16, doorbell: &mut Doorbell) {
+        debug_assert!(self.size <= MAX_WQE_SIZE && blocks == Wqe::blocks_for(self.size));
+        // SAFETY: the first block is free.
+        unsafe { self.first.cast::<CtrlSeg>().write(control) };
+        if TRACE {
+            let (qpn, index, opcode) = (control.qpn(), self.index, control.opcode());
+            tracing::trace!(qpn, index, %opcode, size = self.size, flags = control.fm_ce_se, "WQE");
+        }
+        self.ring.produced = self.index.wrapping_add(blocks);
+        doorbell.ring(self.ring, self.index, self.first, blocks);
+    }
+}
+
+/// # Safety
+/// `data` must be no longer than the ring, and the bytes from `offset` on must be free.
+#[inline]
+unsafe fn copy_wrapping(ring: &SendRing, offset: usize, data: &[u8]) {
+    let to_end = ring.mask + 1 - (offset & ring.mask);
+    let (before, after) = data.split_at(data.len().min(to_end));
+    // SAFETY: `before` ends at the ring's end at the latest, and `after` starts at its base.
+    unsafe {
+        ring.at(offset)
+            .copy_from_nonoverlapping(before.as_ptr(), before.len());
+        if !after.is_empty() {
+            ring.base
+                .copy_from_nonoverlapping(after.as_ptr(), after.len());
+        }
+    }
+}
+
+/// Copies at most 64 bytes with two overlapping moves, which costs less than a call to `memcpy`.
+///
+/// # Safety
+/// `data` must have at most 64 bytes, and `to` must be valid for writing them.
+#[inline(always)]
+pub unsafe fn copy_short(to: *mut u8, data: &[u8]) {
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(to: *mut u8, data: &[u8]) {
+        let last = data.len() - N;
+        // SAFETY: `data` has at least `N` bytes, and `to` has room for all of it.
+        unsafe {
+            to.copy_from_nonoverlapping(data.as_ptr(), N);
+            to.add(last)
+                .copy_from_nonoverlapping(data.as_ptr().add(last), N);
+        }
+    }
+    debug_assert!(data.len() <= 64);
+    // SAFETY: in each arm `N` is at most the length, and at least half of it.
+    unsafe {
+        if data.len().wrapping_sub(8) <= 8 {
+            both_ends::<8>(to, data);
+        } else if data.len() > 32 {
+            both_ends::<32>(to, data);
+        } else if data.len() > 16 {
+            both_ends::<16>(to, data);
+        } else if data.len() >= 4 {
+            both_ends::<4>(to, data);
+        } else if data.len() >= 2 {
+            both_ends::<2>(to, data);
+        } else if data.len() == 1 {
+            both_ends::<1>(to, data);
+        }
+    }
+}
