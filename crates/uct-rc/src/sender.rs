@@ -1,0 +1,231 @@
+//! The send half of an RC interface: creating, connecting and closing endpoints.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use uct_api::transport::{Batching, EpTable};
+use uct_api::{
+    Address, Capabilities, Cause, Domain, Ep, EpId, EpSnapshot, EpState, Error, Features, Gauge,
+    Sender, SetupError, Snapshot, View,
+};
+use uct_ib_mlx5::reliable::{self, Operations, QpnMap, QueueConfig, Resources, SendQueue};
+use uct_ib_mlx5::{QpKind, RetryConfig};
+
+use crate::RcConfig;
+use crate::address::{self, EpAddress};
+use crate::endpoint::{Endpoint, Life};
+use crate::route::RcRoute;
+
+/// All of the send half but its endpoints. The lists hold endpoints by index.
+pub(crate) struct Shared {
+    pub(crate) resources: Resources,
+    pub(crate) window: Option<u16>,
+    /// Those with a grant or a NOP to post, or that are closed and have drained.
+    pub(crate) chores: VecDeque<u32>,
+    /// Those that may be on the fast path, which a fence on the interface must take them off.
+    pub(crate) open_gates: Vec<u32>,
+    /// Those that were refused for want of a grant.
+    pub(crate) starving: Vec<u32>,
+}
+
+pub(crate) struct RcSender {
+    // First, so that the QPs stop before the buffers of their operations are freed.
+    pub(crate) endpoints: EpTable<Endpoint>,
+    pub(crate) shared: Shared,
+    pub(crate) by_qpn: QpnMap,
+    /// Closed endpoints whose QPs are stopping.
+    pub(crate) retiring: Vec<u32>,
+    /// Endpoints still to visit in the search for unsignalled tails.
+    pub(crate) sweep: Range<u32>,
+    queues: QueueConfig,
+    retry: RetryConfig,
+    capabilities: Capabilities,
+    address: Address,
+}
+
+impl RcSender {
+    pub(crate) fn new(
+        resources: Resources,
+        mut capabilities: Capabilities,
+        config: &RcConfig,
+    ) -> Result<RcSender, SetupError> {
+        capabilities.transport = "rc_mlx5";
+        capabilities.features |= Features::CONNECT_TO_EP;
+        capabilities.max_endpoints = capabilities
+            .max_endpoints
+            .min(resources.port.limits().max_qp);
+        // UCX's figure for each further QP.
+        capabilities.performance.latency_per_endpoint = 1e-9;
+        Ok(RcSender {
+            endpoints: EpTable::new(config.queues.max_endpoints),
+            address: Address::new(resources.port.address(), &address::PLAIN_IFACE)?,
+            shared: Shared {
+                resources,
+                window: config.flow_control.window_for(&config.queues)?,
+                chores: VecDeque::new(),
+                open_gates: Vec::new(),
+                starving: Vec::new(),
+            },
+            by_qpn: QpnMap::default(),
+            retiring: Vec::new(),
+            sweep: 0..0,
+            queues: config.queues.clone(),
+            retry: config.retry,
+            capabilities,
+        })
+    }
+
+    /// Destroys the QP of a closed endpoint.
+    pub(crate) fn free(&mut self, index: u32) {
+        let Some(ep) = self.endpoints.remove(index) else {
+            return;
+        };
+        let qpn = ep.queue.qp().number();
+        self.by_qpn.remove(qpn);
+        tracing::debug!(ep = %ep.id, qpn, "endpoint freed");
+        // Entries of freed endpoints are harmless, but must not pile up.
+        if self.shared.open_gates.len() > 2 * self.endpoints.len() + 64 {
+            self.close_gates();
+        }
+    }
+
+    fn close_gates(&mut self) {
+        for index in self.shared.open_gates.drain(..) {
+            if let Some(ep) = self.endpoints.at(index) {
+                ep.in_open_gates = false;
+                ep.queue.close_gate();
+            }
+        }
+    }
+
+    pub(crate) fn describe(&self, snapshot: &mut Snapshot) {
+        snapshot
+            .endpoints
+            .extend(self.endpoints.iter().map(|(id, ep)| {
+                let mut state = EpSnapshot::new(id, ep.state);
+                state.in_flight = ep.queue.in_flight().into();
+                state.window = ep.window.credits();
+                state.waiters = self.shared.resources.arbiter.count(&ep.waiters);
+                state
+            }));
+        let closing = self.endpoints.len() - snapshot.endpoints.len();
+        snapshot.gauges.push(Gauge::new(
+            "closing_endpoints",
+            closing,
+            self.queues.max_endpoints,
+        ));
+    }
+}
+
+impl Batching for RcSender {
+    #[inline(always)]
+    fn begin_batch(&mut self) -> bool {
+        self.shared.resources.begin_batch()
+    }
+
+    #[inline(always)]
+    fn end_batch(&mut self) {
+        reliable::end_batch(self);
+    }
+}
+
+impl Sender for RcSender {
+    #[inline(always)]
+    fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error> {
+        let ep = self.endpoints.get_mut(id)?;
+        Ok(View::new(Operations(RcRoute {
+            ep,
+            shared: &mut self.shared,
+        })))
+    }
+
+    fn create_ep_on(&mut self, path: u8) -> Result<EpId, SetupError> {
+        let shared = &mut self.shared;
+        SetupError::check_setting(
+            "path",
+            path.into(),
+            0..=usize::from(self.capabilities.paths) - 1,
+        )?;
+        self.endpoints.insert(|id| {
+            let queue =
+                SendQueue::create(QpKind::Rc, id.index(), &self.queues, &mut shared.resources)?;
+            let qpn = queue.qp().number();
+            self.by_qpn.insert(qpn, id.index());
+            tracing::debug!(ep = %id, qpn, "endpoint created");
+            Ok(Endpoint::new(id, queue, path, shared))
+        })
+    }
+
+    fn ep_address(&self, id: EpId) -> Result<Vec<u8>, SetupError> {
+        Ok(EpAddress::pack(self.endpoints.get(id)?.queue.qp().number()))
+    }
+
+    fn connect_ep(&mut self, id: EpId, peer: &Address, peer_ep: &[u8]) -> Result<(), SetupError> {
+        let ep = self.endpoints.get_mut(id)?;
+        match ep.state {
+            EpState::Unconnected => {}
+            EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
+            _ => return Err(SetupError::AlreadyConnected),
+        }
+        address::check_iface(peer.iface())?;
+        let remote = EpAddress::unpack(peer_ep)?;
+        let path = self
+            .shared
+            .resources
+            .port
+            .path(peer.device(), ep.path_index)?;
+        ep.queue.qp().connect_rc(&path, remote.qpn, &self.retry)?;
+        tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
+        (ep.state, ep.atomic_offset) = (EpState::Connected, remote.atomic_offset);
+        ep.path = Some(Box::new(path));
+        Ok(())
+    }
+
+    fn close(&mut self, id: EpId) {
+        let Some(ep) = self.endpoints.close(id) else {
+            return;
+        };
+        tracing::debug!(ep = %id, "endpoint closed");
+        if ep.path.is_none() {
+            return self.free(id.index());
+        }
+        ep.life = Life::Draining;
+        self.shared
+            .resources
+            .lose_waiters(id, &mut ep.waiters, Cause::Closed);
+        ep.signal_tail(&mut self.shared);
+        ep.schedule_chores(&mut self.shared);
+    }
+
+    #[inline]
+    fn batch<R>(&mut self, post: impl FnOnce(&mut Self) -> R) -> R {
+        uct_api::transport::batch(self, post)
+    }
+
+    fn fence_all(&mut self) {
+        self.shared.resources.fence_all();
+        self.close_gates();
+    }
+
+    fn flush_all(&mut self, token: u64) -> Result<(), Error> {
+        reliable::flush_all(self, token)
+    }
+
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn domain(&self) -> &Domain {
+        self.shared.resources.port.device().domain()
+    }
+
+    fn address(&self) -> &Address {
+        &self.address
+    }
+
+    fn check_reachable(&self, peer: &Address) -> Result<(), SetupError> {
+        address::check_iface(peer.iface())?;
+        self.shared.resources.port.check_reachable(peer.device())
+    }
+}

@@ -1,0 +1,30 @@
+//! Messaging, RMA and atomics on NVIDIA ConnectX adapters, on the wire of UCX 1.22.
+//!
+//! Open a [`Device`], and on it an [`Iface`] for each thread. Connect endpoints, post operations
+//! through [`Ep`], and call [`Iface::progress`] with a [`Handler`] to learn what happened.
+
+mod any;
+mod transport;
+
+pub use any::AnyIface;
+pub use transport::{Config, Transport};
+pub use uct_api::{
+    Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Counters, Domain,
+    Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Limit, Message,
+    Output, Performance, RecvBuf, Refused, Registration, Remote, RemoteKey, Sender, SetupError,
+    SharedBuf, Snapshot, Source, Span, Turn, View, Wake, Window,
+};
+pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
+pub use uct_ib_mlx5::ring::DoorbellMode;
+pub use uct_ib_mlx5::{
+    AdapterInfo, Device, DeviceInfo, ForkState, Gid, GidEntry, Limits, LinkLayer, Mtu, PortConfig,
+    PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
+};
+pub use uct_rc::{RcConfig, RcIface};
+
+/// Opens an interface with the default settings, by names as UCX has them: `"mlx5_0:1"` and
+/// `"rc_mlx5"`, for one.
+pub fn open(device: &str, transport: &str) -> Result<AnyIface, SetupError> {
+    let transport = transport.parse()?;
+    AnyIface::open(&Device::open(device)?, transport, &Config::default())
+}
