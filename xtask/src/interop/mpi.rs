@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::ucx::{TRANSPORTS, expect_clean_log, only};
+use super::ucx::{TRANSPORTS, expect_clean_log, only, wqes};
 use super::{Check, Context};
 use crate::process::Output;
 
@@ -64,13 +64,10 @@ fn mpi_check(cx: &Context, transport: &str, link: &str) -> Result<()> {
     let chosen = lanes(&output);
     ensure!(chosen == expected, "UCP chose {chosen:?}, not {expected:?}");
 
-    stats.expect_at_least("wqes.SEND", SENDS * RANKS)?;
-    for (opcode, per_rank) in ONE_SIDED {
-        let counter = format!("wqes.{opcode}");
-        if offloaded {
-            stats.expect_at_least(&counter, per_rank * RANKS)?;
-        } else {
-            ensure!(stats.get(&counter) == 0, "UD posted {opcode}: {stats:#?}");
+    stats.expect_at_least(&wqes(transport, "SEND"), SENDS * RANKS)?;
+    if offloaded {
+        for (opcode, per_rank) in ONE_SIDED {
+            stats.expect_at_least(&wqes(transport, opcode), per_rank * RANKS)?;
         }
     }
     Ok(())

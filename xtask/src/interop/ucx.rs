@@ -94,6 +94,11 @@ pub fn only(transport: &str) -> String {
     }
 }
 
+/// The name of the NIC's counter for the WQEs of one opcode that `transport` posts.
+pub fn wqes(transport: &str, opcode: &str) -> String {
+    format!("wqes.{}.{opcode}", transport.trim_end_matches("_mlx5"))
+}
+
 /// Fails if UCX logged a warning or an error, which seldom changes its exit status.
 pub fn expect_clean_log(output: &Output) -> Result<()> {
     output.reject("UCX  WARN")?;
@@ -131,7 +136,7 @@ fn uct(cx: &Context, options: &str, transport: &str, devx: bool) -> Result<()> {
     };
     let perftest = cx.peers.program("ucx_perftest");
     let perftest = perftest.args(["-d", "mlx5_0:1", "-x", transport]);
-    run_batch(cx, options, perftest, &tests)
+    run_batch(cx, options, transport, perftest, &tests)
 }
 
 fn ucp(cx: &Context, transport: &str) -> Result<()> {
@@ -141,10 +146,17 @@ fn ucp(cx: &Context, transport: &str) -> Result<()> {
         tests.iter_mut().for_each(|test| test.2 = "SEND");
     }
     let perftest = cx.peers.program("ucx_perftest");
-    run_batch(cx, "", perftest.env("UCX_TLS", only(transport)), &tests)
+    let perftest = perftest.env("UCX_TLS", only(transport));
+    run_batch(cx, "", transport, perftest, &tests)
 }
 
-fn run_batch(cx: &Context, options: &str, perftest: Cmd, tests: &[Test]) -> Result<()> {
+fn run_batch(
+    cx: &Context,
+    options: &str,
+    transport: &str,
+    perftest: Cmd,
+    tests: &[Test],
+) -> Result<()> {
     let name = |arguments: &str| arguments.replace([' ', ','], "_").replacen("-t_", "", 1);
     let line = |(arguments, n, _): &Test| format!("{} {arguments} -n {n}\n", name(arguments));
     let batch = NamedTempFile::new()?;
@@ -162,7 +174,7 @@ fn run_batch(cx: &Context, options: &str, perftest: Cmd, tests: &[Test]) -> Resu
         let row = format!("\n{},{iterations},", name(arguments));
         ensure!(results.contains(&row), "`{arguments}` failed\n{output}");
         let alike = tests.iter().filter(|test| test.2 == *opcode);
-        stats.expect_at_least(&format!("wqes.{opcode}"), alike.map(|test| test.1).sum())?;
+        stats.expect_at_least(&wqes(transport, opcode), alike.map(|test| test.1).sum())?;
     }
     Ok(())
 }

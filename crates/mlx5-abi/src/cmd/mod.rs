@@ -113,11 +113,26 @@ values! {
     }
 }
 
+values! {
+    /// Events that a program can subscribe to (`enum mlx5_event` in Linux).
+    event: u16 {
+        COMPLETION = 0x00;
+        COMM_EST = 0x02;
+        CQ_ERROR = 0x04;
+        WQ_CATAS_ERROR = 0x05;
+        WQ_INVAL_REQ_ERROR = 0x10;
+        WQ_ACCESS_ERROR = 0x11;
+        SRQ_LAST_WQE = 0x13;
+    }
+}
+
 byte_code! {
     /// The firmware's verdict on a command (`MLX5_CMD_STAT_*`).
     Status {
         /// The command was carried out.
         OK = 0x00, "OK";
+        /// The adapter has failed.
+        INTERNAL_ERROR = 0x01, "INTERNAL_ERROR";
         /// The opcode or its modifier is not supported.
         BAD_OP = 0x02, "BAD_OP";
         /// A field is out of range or not supported.

@@ -89,6 +89,10 @@ table! {
         /// One of [`rq_type`](super::rq_type).
         RQ_TYPE: 0x565, 3;
         SRQN_RMPN_XRQN: 0x568, 24;
+        /// Send blocks that the adapter has finished with.
+        HW_SQ_WQEBB_COUNTER: 0x5a0, 16;
+        /// Send blocks that it has been told of.
+        SW_SQ_WQEBB_COUNTER: 0x5b0, 16;
         /// One of [`cs_req`](super::cs_req).
         CS_REQ: 0x630, 8;
         /// One of [`cs_res`](super::cs_res).
