@@ -1,0 +1,126 @@
+//! What kind of adapter to model.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::{LinkLayer, Port, address};
+
+/// The send doorbells that the [`host`](crate::host) layer hands out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BlueFlame {
+    /// A thread domain has a BlueFlame register to itself; other QPs share one.
+    #[default]
+    Dedicated,
+    /// There are no thread domains. QPs share registers, so only 8-byte doorbells are safe.
+    Shared,
+    /// There is no BlueFlame: `bf.size` is zero.
+    Absent,
+}
+
+/// How much an adapter can hold. The defaults are a ConnectX-5's, except where noted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Protection domains.
+    pub pds: u32,
+    /// UAR pages.
+    pub uars: u32,
+    /// Memory keys.
+    pub keys: u32,
+    /// Completion queues.
+    pub cqs: u32,
+    /// Shared receive queues.
+    pub srqs: u32,
+    /// QPs and DCTs together.
+    pub qps: u32,
+    /// Entries in one CQ.
+    pub cq_entries: u32,
+    /// Blocks in one send ring, and WQEs in one receive ring.
+    pub queue_entries: u32,
+    /// Bytes in one send or receive WQE, for a QP's sizing.
+    pub wqe_size: u32,
+    /// Reads and atomics in flight on one QP.
+    pub rd_atomic: u8,
+    /// Bytes in one message.
+    pub message_size: u32,
+    /// Log2 of the stream channels in one DCI, as on a ConnectX-7. Zero turns streams off.
+    pub log_dci_streams: u8,
+    /// Bytes that rings and keys may pin, like `RLIMIT_MEMLOCK`.
+    pub memlock: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            pds: 1 << 23,
+            uars: 1024,
+            keys: 1 << 24,
+            cqs: 1 << 23,
+            srqs: 1 << 23,
+            qps: 1 << 18,
+            cq_entries: 1 << 22,
+            queue_entries: 1 << 15,
+            wqe_size: 1024,
+            rd_atomic: 16,
+            message_size: 1 << 30,
+            log_dci_streams: 8,
+            memlock: u64::MAX,
+        }
+    }
+}
+
+/// The identity and behaviour of one [`Nic`](crate::Nic).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NicConfig {
+    /// The node GUID.
+    pub guid: u64,
+    /// The port and its addresses.
+    pub port: Port,
+    /// Capacity.
+    pub limits: Limits,
+    /// The numbers given to QPs and DCTs. Instances that share a port need disjoint ranges.
+    pub qp_numbers: Range<u32>,
+    /// The upper 24 bits given to keys. Indices 0 and 1 are never used.
+    pub key_indices: Range<u32>,
+    /// The doorbells that the host layer hands out.
+    pub blueflame: BlueFlame,
+    /// Whether 16-byte address vectors are accepted on InfiniBand.
+    pub compact_av: bool,
+    /// Whether masked atomics are accepted.
+    pub masked_atomics: bool,
+    /// Whether 8-byte atomic replies are big-endian, not host order. 4-byte replies always are.
+    pub big_endian_atomic_replies: bool,
+    /// Whether a one-packet RDMA write that overtakes earlier packets is placed at once, as with
+    /// adaptive routing, unless its WQE has a fence.
+    pub out_of_order_writes: bool,
+    /// The shortest time to wait for an acknowledgement, whatever a QP asks for.
+    pub min_ack_timeout: Duration,
+    /// How long a DCT keeps a receive WQE for a sender that went silent in mid-message.
+    pub dc_abort_timeout: Duration,
+    /// How long a doorbell record may wait for its UAR write before that is a violation.
+    ///
+    /// Zero promises that software never runs during a call to the adapter. That also turns on
+    /// the checks that need memory to hold still: of BlueFlame copies, and of unread CQEs.
+    pub doorbell_grace: Duration,
+}
+
+impl NicConfig {
+    /// A fabric's adapter number `index`.
+    pub fn new(link: LinkLayer, index: u16) -> Self {
+        Self {
+            guid: address::guid(index),
+            port: Port::new(link, index, 0),
+            limits: Limits::default(),
+            qp_numbers: 0x100..0xff_ffff,
+            key_indices: 0x10..1 << 24,
+            blueflame: BlueFlame::default(),
+            compact_av: true,
+            masked_atomics: true,
+            big_endian_atomic_replies: false,
+            out_of_order_writes: false,
+            min_ack_timeout: Duration::ZERO,
+            dc_abort_timeout: Duration::from_secs(60),
+            doorbell_grace: Duration::from_secs(5),
+        }
+    }
+}

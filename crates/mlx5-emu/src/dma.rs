@@ -1,0 +1,126 @@
+//! The only place where the adapter touches its caller's memory.
+
+use std::ptr;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+/// Memory that software shares with the adapter, and may be using at the same time.
+///
+/// No reference to its plain bytes is ever made. Words that order other accesses (doorbells,
+/// owner bits, the tail of a write) are atomic. An access out of bounds is a bug in the model,
+/// and panics.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Region {
+    addr: usize,
+    len: usize,
+}
+
+impl Region {
+    /// # Safety
+    ///
+    /// Whatever part is read or written through this value or a copy must then be valid for that.
+    pub unsafe fn new(addr: usize, len: usize) -> Self {
+        Self { addr, len }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn is_aligned(self, alignment: usize) -> bool {
+        self.addr.is_multiple_of(alignment)
+    }
+
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self {
+            addr: self.addr + offset,
+            len,
+        }
+    }
+
+    #[inline]
+    fn pointer(self, offset: usize, len: usize) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.slice(offset, len).addr)
+    }
+
+    #[inline]
+    pub fn read(self, offset: usize, into: &mut [u8]) {
+        // SAFETY: the range is in bounds, so valid by `new`; `into` is the model's own memory.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                self.pointer(offset, into.len()),
+                into.as_mut_ptr(),
+                into.len(),
+            )
+        }
+    }
+
+    #[inline]
+    pub fn array<const N: usize>(self, offset: usize) -> [u8; N] {
+        let mut bytes = [0; N];
+        self.read(offset, &mut bytes);
+        bytes
+    }
+
+    #[inline]
+    pub fn write(self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range is in bounds, so valid by `new`; `bytes` is the model's own memory.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                bytes.as_ptr(),
+                self.pointer(offset, bytes.len()),
+                bytes.len(),
+            )
+        }
+    }
+
+    /// Writes so that whoever polls the last byte or aligned word then sees all of `bytes`.
+    #[inline]
+    pub fn publish(self, offset: usize, bytes: &[u8]) {
+        let end = self.addr + offset + bytes.len();
+        if let Some((body, last)) = bytes.split_last_chunk().filter(|_| end.is_multiple_of(8)) {
+            self.write(offset, body);
+            self.word64(offset + body.len())
+                .store(u64::from_ne_bytes(*last), Ordering::Release);
+        } else if let Some((body, last)) =
+            bytes.split_last_chunk().filter(|_| end.is_multiple_of(4))
+        {
+            self.write(offset, body);
+            self.word32(offset + body.len())
+                .store(u32::from_ne_bytes(*last), Ordering::Release);
+        } else if let Some((&last, body)) = bytes.split_last() {
+            self.write(offset, body);
+            // SAFETY: in bounds, so valid by `new`; a byte is always aligned.
+            unsafe { AtomicU8::from_ptr(self.pointer(offset + body.len(), 1)) }
+                .store(last, Ordering::Release);
+        }
+    }
+
+    #[inline]
+    pub fn word32(&self, offset: usize) -> &AtomicU32 {
+        let word = self.pointer(offset, 4).cast::<u32>();
+        assert!(word.is_aligned());
+        // SAFETY: aligned and in bounds, so valid by `new`.
+        unsafe { AtomicU32::from_ptr(word) }
+    }
+
+    #[inline]
+    pub fn word64(&self, offset: usize) -> &AtomicU64 {
+        let word = self.pointer(offset, 8).cast::<u64>();
+        assert!(word.is_aligned());
+        // SAFETY: aligned and in bounds, so valid by `new`.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// Word number `word` of a doorbell record, in host byte order.
+    #[inline]
+    pub fn record(self, word: usize) -> u32 {
+        u32::from_be(self.word32(4 * word).load(Ordering::Acquire))
+    }
+
+    pub fn set_record(self, word: usize, value: u32) {
+        self.word32(4 * word)
+            .store(value.to_be(), Ordering::Release);
+    }
+}

@@ -1,0 +1,42 @@
+//! A strict, packet-level software ConnectX (mlx5) adapter.
+//!
+//! Software drives it as it drives hardware: it writes WQEs into rings, updates doorbell records,
+//! rings the UAR page and polls CQEs. The model refuses what hardware refuses, and reports as a
+//! [`Violation`] what hardware would punish silently. It follows the source of rdma-core and UCX
+//! and the InfiniBand transport rules; it has not been compared with a real adapter.
+//!
+//! There are three layers:
+//!
+//! - [`Nic`] is one adapter: a state machine with no clock and no thread, which works on its
+//!   caller's memory and exchanges [`Packet`]s.
+//! - [`Fabric`] joins adapters in one process, with a virtual clock and seeded [`Faults`].
+//! - [`host`] plays libmlx5's part on a fabric: it allocates rings and doorbells.
+
+mod address;
+mod attr;
+mod config;
+mod dma;
+mod error;
+mod event;
+mod faults;
+mod fifo;
+mod nic;
+pub mod packet;
+mod stats;
+pub mod trace;
+mod violation;
+mod wire;
+
+pub use address::{Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mac, Mtu, Path, Port};
+pub use attr::{
+    Access, CqAttr, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange, QpInfo,
+    QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, UarKind,
+};
+pub use config::{BlueFlame, Limits, NicConfig};
+pub use error::{Error, Resource, Result};
+pub use event::Event;
+pub use faults::{FaultInjector, FaultStats, Faults, Filter, Verdict};
+pub use nic::{Nic, Usage};
+pub use packet::{Destination, Packet, PacketBuf, PacketQueue};
+pub use stats::{DropReason, Stats};
+pub use violation::{KeyFault, Violation};

@@ -1,0 +1,251 @@
+//! Completion queues: writing entries, overruns and arming.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+use mlx5_abi::cqe::op_own;
+use mlx5_abi::doorbell::{CQ_ARM_WORD, CQ_CONSUMER_WORD};
+use mlx5_abi::{CqArm, Cqe64, CqeOpcode, ErrorCqe, MASK_24, Opcode, Syndrome};
+use zerocopy::IntoBytes;
+
+use super::report::Report;
+use super::uar::Overdue;
+use crate::dma::Region;
+use crate::{CqAttr, Event, Scatter, Violation};
+
+/// Left in the record's arm word once its request is taken, since zero is a valid request.
+const NOT_ARMED: u32 = u32::MAX;
+const CQE_SIZE: usize = size_of::<Cqe64>();
+
+/// The QP or DCT that a CQE is for, and where it goes.
+#[derive(Clone, Copy)]
+pub(super) struct Owner {
+    pub qpn: u32,
+    pub user_index: u32,
+    pub cq: u32,
+}
+
+/// A CQE without its owner bit.
+#[derive(Clone, Copy)]
+pub(super) struct Completion {
+    pub cqe: Cqe64,
+    /// The first half of a 128-byte entry, used with `INLINE_SCATTER_64`.
+    front: [u8; CQE_SIZE],
+}
+
+impl Completion {
+    #[inline]
+    pub fn new(owner: Owner, opcode: CqeOpcode, wqe_opcode: Opcode, counter: u16) -> Self {
+        let cqe = Cqe64 {
+            srqn_uidx: (owner.user_index & MASK_24).into(),
+            sop_drop_qpn: (u32::from(wqe_opcode.0) << 24 | owner.qpn).into(),
+            wqe_counter: counter.into(),
+            op_own: opcode.0 << 4,
+            ..Cqe64::default()
+        };
+        Self {
+            cqe,
+            front: [0; CQE_SIZE],
+        }
+    }
+
+    pub fn failed(mut self, syndrome: Syndrome, vendor_syndrome: u8) -> Self {
+        let error: &mut ErrorCqe = zerocopy::transmute_mut!(&mut self.cqe);
+        (error.syndrome, error.vendor_syndrome) = (syndrome, vendor_syndrome);
+        self
+    }
+
+    /// Puts `data` into the entry in the format with this `op_own` bit; see [`scatter_format`].
+    #[inline]
+    pub fn scatter(&mut self, format: u8, data: &[u8]) {
+        self.cqe.op_own |= format;
+        let place = if format == op_own::INLINE_SCATTER_32 {
+            self.cqe.as_mut_bytes()
+        } else {
+            &mut self.front
+        };
+        place[..data.len()].copy_from_slice(data);
+    }
+}
+
+/// The `op_own` bit with which `len` bytes go into a CQE, if they do.
+#[inline]
+pub(super) fn scatter_format(scatter: Scatter, len: usize) -> Option<u8> {
+    match (scatter, len) {
+        (Scatter::UpTo32 | Scatter::UpTo64, 1..=32) => Some(op_own::INLINE_SCATTER_32),
+        (Scatter::UpTo64, 33..=64) => Some(op_own::INLINE_SCATTER_64),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+pub(super) struct Cq {
+    number: u32,
+    pub attr: CqAttr,
+    ring: Region,
+    record: Region,
+    produced: u64,
+    /// `produced` just after the last solicited or failed entry.
+    solicited_end: u64,
+    armed: Armed,
+    armed_sequence: u32,
+    last_event_sequence: Option<u32>,
+    /// The turn of the latest entry, and `produced` when that turn began.
+    turn: (u64, u64),
+    overran: bool,
+    holding: bool,
+    held: VecDeque<Completion>,
+    pub unrung: Overdue,
+}
+
+impl Cq {
+    pub fn new(number: u32, attr: CqAttr, ring: Region, record: Region) -> Self {
+        record.set_record(CQ_ARM_WORD, NOT_ARMED);
+        Self {
+            number,
+            attr,
+            ring,
+            record,
+            produced: 0,
+            solicited_end: 0,
+            armed: Armed::No,
+            armed_sequence: 0,
+            last_event_sequence: None,
+            turn: (0, 0),
+            overran: false,
+            holding: false,
+            held: VecDeque::new(),
+            unrung: Overdue::default(),
+        }
+    }
+
+    /// `turn` numbers a stretch in which software is known not to run, if there are such.
+    #[inline]
+    pub fn push(&mut self, completion: &Completion, turn: Option<u64>, report: &mut Report) {
+        if !self.holding {
+            self.write(completion, turn, report);
+        } else if self.held.len() <= self.attr.ring.entries as usize {
+            // One more than fits is enough to overrun on release.
+            self.held.push_back(*completion);
+        }
+    }
+
+    pub fn hold(&mut self, holding: bool, report: &mut Report) {
+        self.holding = holding;
+        if !holding {
+            self.release(self.held.len(), report);
+        }
+    }
+
+    /// Hardware writes no CQE for a QP after it has been reset or destroyed.
+    pub fn release_through(&mut self, qpn: u32, report: &mut Report) {
+        let last = self.held.iter().rposition(|held| held.cqe.qpn() == qpn);
+        self.release(last.map_or(0, |last| last + 1), report);
+    }
+
+    fn release(&mut self, count: usize, report: &mut Report) {
+        for completion in self.held.drain(..count).collect::<Vec<_>>() {
+            self.write(&completion, None, report);
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, completion: &Completion, turn: Option<u64>, report: &mut Report) {
+        if !self.has_room(turn, report) {
+            return;
+        }
+        let (entries, stride) = (self.attr.ring.entries, self.attr.ring.stride as usize);
+        let offset = (self.produced as usize & (entries as usize - 1)) * stride;
+        let mut cqe = completion.cqe;
+        cqe.op_own |= u8::from(self.produced & u64::from(entries) != 0);
+        if cqe.op_own & op_own::INLINE_SCATTER_64 != 0 {
+            self.ring.write(offset, &completion.front);
+        }
+        self.ring
+            .publish(offset + stride - CQE_SIZE, cqe.as_bytes());
+        self.produced += 1;
+        if cqe.op_own & (op_own::SOLICITED | op_own::ERROR) != 0 {
+            self.solicited_end = self.produced;
+        }
+        if self.armed == Armed::Any
+            || self.armed == Armed::Solicited && self.solicited_end == self.produced
+        {
+            self.fire(report);
+        }
+    }
+
+    #[inline]
+    fn has_room(&mut self, turn: Option<u64>, report: &mut Report) -> bool {
+        let (cqn, entries) = (self.number, self.attr.ring.entries);
+        let consumed = self.record.record(CQ_CONSUMER_WORD);
+        let full = (self.produced as u32).wrapping_sub(consumed) & MASK_24 >= entries;
+        if !self.attr.ignore_overrun {
+            if full && !self.overran {
+                self.overran = true;
+                report.violation(Violation::CqOverrun { cqn, entries });
+                report.raise(Event::CqError(cqn));
+            }
+            return !self.overran;
+        }
+        if let Some(turn) = turn.filter(|_| !self.overran) {
+            if self.turn.0 != turn {
+                self.turn = (turn, self.produced);
+            }
+            // An index of zero may just never be published.
+            if full && consumed != 0 || self.produced - self.turn.1 >= entries.into() {
+                self.overran = true;
+                report.violation(Violation::CqeOverwritten { cqn, entries });
+            }
+        }
+        true
+    }
+
+    pub fn has_arm_request(&self) -> bool {
+        self.record.record(CQ_ARM_WORD) != NOT_ARMED
+    }
+
+    /// Acts on the record's arm request, and returns it.
+    pub fn take_arm_request(&mut self, report: &mut Report) -> Option<CqArm> {
+        if !self.has_arm_request() {
+            return None;
+        }
+        self.unrung = Overdue::default();
+        let arm = CqArm(u32::from_be(
+            self.record
+                .word32(4 * CQ_ARM_WORD)
+                .swap(NOT_ARMED, Ordering::AcqRel),
+        ));
+        // Software has not seen the last event yet, so that event answers this request too.
+        if self.last_event_sequence == Some(arm.sequence()) {
+            report.stats.stale_arms += 1;
+            return Some(arm);
+        }
+        let unseen = u64::from((self.produced as u32).wrapping_sub(arm.consumer_index()) & MASK_24);
+        let (armed, due) = match arm.is_solicited_only() {
+            true => (
+                Armed::Solicited,
+                self.solicited_end > 0 && self.produced - self.solicited_end < unseen,
+            ),
+            false => (Armed::Any, unseen > 0),
+        };
+        (self.armed, self.armed_sequence) = (self.armed.max(armed), arm.sequence());
+        if due {
+            self.fire(report);
+        }
+        Some(arm)
+    }
+
+    fn fire(&mut self, report: &mut Report) {
+        (self.armed, self.last_event_sequence) = (Armed::No, Some(self.armed_sequence));
+        report.stats.completion_events += 1;
+        report.raise(Event::Completion(self.number));
+    }
+}

@@ -1,0 +1,155 @@
+//! Memory keys: the only way from an address in a WQE or a packet to memory.
+
+#![forbid(unsafe_code)]
+
+use super::table::Table;
+use crate::dma::Region;
+use crate::{Access, KeyFault};
+
+/// How deep indirect keys may nest; it also ends a cycle.
+const MAX_INDIRECTION: u8 = 4;
+
+pub(super) enum Backing {
+    Direct(Region),
+    Indirect {
+        log_entity_size: u8,
+        entries: Vec<(u32, u64)>,
+    },
+}
+
+pub(super) struct Key {
+    pub tag: u8,
+    pub pd: u32,
+    pub iova: u64,
+    pub len: u64,
+    pub access: Access,
+    pub backing: Backing,
+    pub pinned: u64,
+}
+
+/// Some bytes, as a WQE or a packet names them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub key: u32,
+    pub addr: u64,
+    pub len: u64,
+}
+
+pub(super) type Keys = Table<Key>;
+
+impl Keys {
+    /// Calls `visit` with each contiguous piece of `span`, and its offset in the span.
+    #[inline]
+    pub fn resolve(
+        &self,
+        pd: u32,
+        span: Span,
+        need: Access,
+        mut visit: impl FnMut(usize, Region),
+    ) -> Result<(), KeyFault> {
+        let mut offset = 0;
+        self.walk(pd, span, need, MAX_INDIRECTION, &mut |region| {
+            visit(offset, region);
+            offset += region.len();
+        })
+    }
+
+    pub fn read(
+        &self,
+        pd: u32,
+        key: u32,
+        addr: u64,
+        need: Access,
+        into: &mut [u8],
+    ) -> Result<(), KeyFault> {
+        let span = Span {
+            key,
+            addr,
+            len: into.len() as u64,
+        };
+        self.resolve(pd, span, need, |at, region| {
+            region.read(0, &mut into[at..][..region.len()])
+        })
+    }
+
+    pub fn write(
+        &self,
+        pd: u32,
+        key: u32,
+        addr: u64,
+        need: Access,
+        bytes: &[u8],
+    ) -> Result<(), KeyFault> {
+        let span = Span {
+            key,
+            addr,
+            len: bytes.len() as u64,
+        };
+        self.resolve(pd, span, need, |at, region| {
+            region.publish(0, &bytes[at..][..region.len()])
+        })
+    }
+
+    fn walk(
+        &self,
+        pd: u32,
+        span: Span,
+        need: Access,
+        depth: u8,
+        visit: &mut impl FnMut(Region),
+    ) -> Result<(), KeyFault> {
+        // An empty access names no memory, so its key is not looked at.
+        if span.len == 0 {
+            return Ok(());
+        }
+        let key = self
+            .get(span.key >> 8)
+            .filter(|key| key.tag == span.key as u8 && depth > 0);
+        let key = key.ok_or(KeyFault::Unknown)?;
+        if key.pd != pd {
+            return Err(KeyFault::WrongPd);
+        }
+        if !key.access.contains(need) {
+            return Err(KeyFault::Denied(need - key.access));
+        }
+        let out_of_range = KeyFault::OutOfRange {
+            iova: key.iova,
+            len: key.len,
+        };
+        let mut offset = span.addr.checked_sub(key.iova).ok_or(out_of_range)?;
+        let end = offset
+            .checked_add(span.len)
+            .filter(|&end| end <= key.len)
+            .ok_or(out_of_range)?;
+        match &key.backing {
+            Backing::Direct(region) => visit(region.slice(offset as usize, span.len as usize)),
+            Backing::Indirect {
+                log_entity_size,
+                entries,
+            } => {
+                // The outer key decides what peers may do, but the memory must be writable.
+                let writes = !(need - Access::REMOTE_READ).is_empty();
+                let need = if writes {
+                    Access::LOCAL_WRITE
+                } else {
+                    Access::empty()
+                };
+                let entity = 1 << log_entity_size;
+                while offset < end {
+                    let &(key, base) = entries
+                        .get((offset / entity) as usize)
+                        .ok_or(out_of_range)?;
+                    let len = (end - offset).min(entity - offset % entity);
+                    let piece = Span {
+                        key,
+                        addr: base.wrapping_add(offset % entity),
+                        len,
+                    };
+                    self.walk(pd, piece, need, depth - 1, visit)?;
+                    offset += len;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,524 @@
+//! The receiving half of a connection: executes each request once and in order, and answers.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
+
+use mlx5_abi::cqe::{op_own, rqpn_flags};
+use mlx5_abi::{CqeOpcode, MASK_24, Opcode, Syndrome};
+use zerocopy::FromBytes;
+
+use super::cq::{Completion, Owner, scatter_format};
+use super::engine::Engine;
+use super::keys::Span;
+use super::recv::{RecvWqe, Source};
+use crate::packet::{AtomicOperands, Header, Network, Op, Transport, aeth, flags};
+use crate::{Access, DropReason, Packet, Scatter, wire};
+
+/// The QP or DCT that a request is for.
+pub(super) struct Target {
+    pub owner: Owner,
+    pub pd: u32,
+    pub source: Source,
+    pub scatter: Scatter,
+    pub access: Access,
+    pub pkey_index: u16,
+    pub mtu: u32,
+    pub min_rnr_timer: u8,
+    pub max_reads: u8,
+}
+
+/// Why a request was not executed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Refusal {
+    NotReady,
+    Invalid,
+    Access,
+    /// A receive WQE failed, and has its CQE.
+    Receive(Syndrome),
+}
+
+impl Refusal {
+    fn nak(self, target: &Target) -> u8 {
+        match self {
+            Self::NotReady => aeth::RNR | target.min_rnr_timer,
+            Self::Invalid | Self::Receive(Syndrome::LOCAL_LENGTH) => aeth::NAK_INVALID_REQUEST,
+            Self::Access => aeth::NAK_ACCESS,
+            Self::Receive(_) => aeth::NAK_OPERATION,
+        }
+    }
+}
+
+/// A message of which only a part has arrived.
+enum Partial {
+    Send { wqe: RecvWqe, received: u32 },
+    Write { rest: Span, total: u32 },
+}
+
+#[derive(Default)]
+pub(super) struct Responder {
+    pub expected: u32,
+    /// What every response has in common.
+    pub template: Header,
+    messages: u32,
+    /// A gap is reported once; what follows it is dropped in silence.
+    nak_sent: bool,
+    partial: Option<Partial>,
+    /// The PSN and result of the latest atomics, which must not run twice.
+    atomics: VecDeque<(u32, u64)>,
+}
+
+impl Responder {
+    /// Starts a new connection. Any message in progress must have been abandoned.
+    pub fn restart(&mut self, expected: u32, template: Header) {
+        (self.expected, self.template, self.messages, self.nak_sent) =
+            (expected, template, 0, false);
+        self.atomics.clear();
+    }
+
+    pub fn holds_receive(&self) -> bool {
+        matches!(self.partial, Some(Partial::Send { .. }))
+    }
+
+    /// Gives up the message in progress, and returns its receive WQE.
+    pub fn abandon(&mut self, target: &Target, engine: &mut Engine) -> Option<RecvWqe> {
+        let Some(Partial::Send { wqe, .. }) = self.partial.take() else {
+            return None;
+        };
+        engine.set_filling(&target.source, wqe, false);
+        Some(wqe)
+    }
+
+    /// An error ends the connection; the requester has been told.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        packet: Packet<'_>,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        let header = packet.header();
+        match header.psn.get().wrapping_sub(self.expected) & MASK_24 {
+            0 => return self.on_expected(packet, target, engine),
+            1..0x80_0000 => self.on_early(packet, target, engine),
+            _ => self.on_duplicate(header, target, engine),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn on_expected(
+        &mut self,
+        packet: Packet<'_>,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        let header = packet.header();
+        match self.execute(packet, target, engine) {
+            Ok(packets) => {
+                self.expected = (self.expected + packets) & MASK_24;
+                self.messages += u32::from(header.op.is_last());
+                self.messages &= MASK_24;
+                self.nak_sent = false;
+                self.acknowledge(header, engine);
+                Ok(())
+            }
+            Err(refusal) => {
+                self.refuse(refusal, target, engine);
+                if refusal == Refusal::NotReady {
+                    Ok(())
+                } else {
+                    Err(refusal)
+                }
+            }
+        }
+    }
+
+    /// Answers the expected request with a NAK.
+    pub fn refuse(&mut self, refusal: Refusal, target: &Target, engine: &mut Engine) {
+        engine.report.stats.rnr_naks += u64::from(refusal == Refusal::NotReady);
+        self.nak_sent = true;
+        engine.send(
+            &self.response(Op::Ack, self.expected, refusal.nak(target)),
+            &[],
+        );
+    }
+
+    #[inline]
+    fn response(&self, op: Op, psn: u32, syndrome: u8) -> Header {
+        Header {
+            op,
+            psn: (psn & MASK_24).into(),
+            syndrome,
+            sequence: self.messages.into(),
+            ..self.template
+        }
+    }
+
+    #[inline]
+    fn acknowledge(&self, request: &Header, engine: &mut Engine) {
+        if request.flags & flags::ACK_REQUEST != 0
+            && (request.op.is_send() || request.op.is_write())
+        {
+            engine.send(
+                &self.response(Op::Ack, self.expected.wrapping_sub(1), aeth::ACK),
+                &[],
+            );
+        }
+    }
+
+    fn on_early(&mut self, packet: Packet<'_>, target: &Target, engine: &mut Engine) {
+        let header = packet.header();
+        if engine.config.out_of_order_writes
+            && header.op == Op::WriteOnly
+            && header.flags & flags::ORDERED == 0
+            && target.access.contains(Access::REMOTE_WRITE)
+        {
+            // If the key is wrong, the request is refused when it comes again in order.
+            _ = engine.keys.write(
+                target.pd,
+                header.rkey.get(),
+                header.addr.get(),
+                Access::REMOTE_WRITE,
+                packet.payload(),
+            );
+        }
+        if !std::mem::replace(&mut self.nak_sent, true) {
+            engine.report.stats.sequence_naks += 1;
+            engine.send(
+                &self.response(Op::Ack, self.expected, aeth::NAK_SEQUENCE),
+                &[],
+            );
+        }
+    }
+
+    fn on_duplicate(&mut self, header: &Header, target: &Target, engine: &mut Engine) {
+        engine.report.stats.duplicates += 1;
+        if header.op.is_send() || header.op.is_write() {
+            self.acknowledge(header, engine);
+        } else if header.op == Op::ReadRequest {
+            // A copy that outlived its key must not end the connection.
+            _ = self.read(header, target, engine);
+        } else if let Some(&(psn, old)) = self.atomics.iter().find(|(psn, _)| header.psn == *psn) {
+            self.answer_atomic(psn, old, engine);
+        } else {
+            engine.report.stats.count_drop(DropReason::Stale);
+        }
+    }
+
+    /// Returns how many PSNs the request takes.
+    #[inline]
+    fn execute(
+        &mut self,
+        packet: Packet<'_>,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<u32, Refusal> {
+        let header = packet.header();
+        let (op, len) = (header.op, packet.payload().len() as u32);
+        let in_sequence = match self.partial {
+            None => op.is_first(),
+            Some(Partial::Send { .. }) => !op.is_first() && op.is_send(),
+            Some(Partial::Write { .. }) => !op.is_first() && op.is_write(),
+        };
+        if !in_sequence || len > target.mtu || !op.is_last() && len != path_mtu(header, target) {
+            return Err(Refusal::Invalid);
+        }
+        if op.is_send() {
+            self.send(packet, target, engine).map(|()| 1)
+        } else if op.is_write() {
+            self.write(packet, target, engine).map(|()| 1)
+        } else if header.reads_in_flight.get() > target.max_reads.into() {
+            Err(Refusal::Invalid)
+        } else if op == Op::ReadRequest {
+            self.read(header, target, engine)
+        } else {
+            self.atomic(packet, target, engine).map(|()| 1)
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        packet: Packet<'_>,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        let (header, data) = (packet.header(), packet.payload());
+        let (wqe, offset) = match self.partial {
+            Some(Partial::Send { wqe, received }) => (wqe, received),
+            _ => (
+                engine
+                    .take_receive(&mut target.source)
+                    .ok_or(Refusal::NotReady)?,
+                0,
+            ),
+        };
+        let received = offset.saturating_add(data.len() as u32);
+        let mut format = scatter_format(target.scatter, received as usize);
+        if header.transport == Transport::Dc {
+            // The 32-byte format would overwrite the sender's address.
+            format = format
+                .filter(|_| target.scatter == Scatter::UpTo64)
+                .and(Some(op_own::INLINE_SCATTER_64));
+        }
+        let placed = match format {
+            Some(_)
+                if wqe
+                    .segments()
+                    .map(|seg| u64::from(seg.effective_len()))
+                    .sum::<u64>()
+                    >= received.into() =>
+            {
+                Ok(())
+            }
+            Some(_) => Err(Syndrome::LOCAL_LENGTH),
+            None => engine.scatter(
+                target.owner.qpn,
+                wqe.pd,
+                wqe.segments(),
+                offset.into(),
+                data,
+            ),
+        };
+        if placed.is_ok() && !header.op.is_last() {
+            if offset == 0 {
+                engine.set_filling(&target.source, wqe, true);
+            }
+            self.partial = Some(Partial::Send { wqe, received });
+            return Ok(());
+        }
+        self.abandon(target, engine);
+        if let Err(syndrome) = placed {
+            engine.fail_receive(target.owner, wqe, syndrome, 0);
+            return Err(Refusal::Receive(syndrome));
+        }
+        let mut completion = arrival(header, target, wqe, received, engine);
+        if let Some(format) = format {
+            completion.scatter(format, data);
+        }
+        engine.complete(target.owner.cq, &mut completion);
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        packet: Packet<'_>,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        let (header, data) = (packet.header(), packet.payload());
+        let (span, total) = match self.partial {
+            Some(Partial::Write { rest, total }) => (rest, total),
+            _ => (
+                authorize(header, Access::REMOTE_WRITE, target, engine)?,
+                header.dma_len.get(),
+            ),
+        };
+        let left = span
+            .len
+            .checked_sub(data.len() as u64)
+            .filter(|&left| (left == 0) == header.op.is_last());
+        let left = left.ok_or(Refusal::Invalid)?;
+        let wqe = match header.op.has_imm() {
+            true => Some(
+                engine
+                    .take_receive(&mut target.source)
+                    .ok_or(Refusal::NotReady)?,
+            ),
+            false => None,
+        };
+        if engine
+            .keys
+            .write(target.pd, span.key, span.addr, Access::REMOTE_WRITE, data)
+            .is_err()
+        {
+            wqe.inspect(|&wqe| engine.fail_receive(target.owner, wqe, Syndrome::LOCAL_ACCESS, 0));
+            return Err(Refusal::Access);
+        }
+        let rest = Span {
+            addr: span.addr.wrapping_add(data.len() as u64),
+            len: left,
+            ..span
+        };
+        self.partial = (left > 0).then_some(Partial::Write { rest, total });
+        if let Some(wqe) = wqe {
+            let mut completion = arrival(header, target, wqe, total, engine);
+            engine.complete(target.owner.cq, &mut completion);
+        }
+        Ok(())
+    }
+
+    fn read(&self, header: &Header, target: &Target, engine: &mut Engine) -> Result<u32, Refusal> {
+        let span = authorize(header, Access::REMOTE_READ, target, engine)?;
+        let (len, mtu) = (header.dma_len.get(), path_mtu(header, target));
+        let packets = len.div_ceil(mtu).max(1);
+        for number in 0..packets {
+            let op = match (number == 0, number + 1 == packets) {
+                (true, true) => Op::ReadResponseOnly,
+                (true, false) => Op::ReadResponseFirst,
+                (false, false) => Op::ReadResponseMiddle,
+                (false, true) => Op::ReadResponseLast,
+            };
+            let response = self.response(op, header.psn.get().wrapping_add(number), aeth::ACK);
+            let (addr, size) = (
+                span.addr.wrapping_add((number * mtu).into()),
+                mtu.min(len - number * mtu),
+            );
+            engine
+                .send_with(&response, size as usize, |keys, into| {
+                    keys.read(target.pd, span.key, addr, Access::REMOTE_READ, into)
+                })
+                .map_err(|_| Refusal::Access)?;
+        }
+        Ok(packets)
+    }
+
+    fn atomic(
+        &mut self,
+        packet: Packet<'_>,
+        target: &Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        let header = packet.header();
+        let operands =
+            AtomicOperands::read_from_bytes(packet.payload()).map_err(|_| Refusal::Invalid)?;
+        let size = header.dma_len.get() as usize;
+        if !matches!(size, 4 | 8) || !header.addr.get().is_multiple_of(size as u64) {
+            return Err(Refusal::Invalid);
+        }
+        let span = authorize(header, Access::REMOTE_ATOMIC, target, engine)?;
+        let mut word = None;
+        _ = engine
+            .keys
+            .resolve(target.pd, span, Access::REMOTE_ATOMIC, |_, region| {
+                word = Some(region)
+            });
+        let word = word
+            .filter(|word| word.len() == size && word.is_aligned(size))
+            .ok_or(Refusal::Invalid)?;
+        let update = |old| apply(header.op, &operands, old);
+        let (Ok(old) | Err(old)) = match size {
+            4 => word
+                .word32(0)
+                .fetch_update(SeqCst, SeqCst, |old| {
+                    update(old.into()).map(|new| new as u32)
+                })
+                .map(u64::from)
+                .map_err(u64::from),
+            _ => word.word64(0).fetch_update(SeqCst, SeqCst, update),
+        };
+        if self.atomics.len() >= target.max_reads.into() {
+            self.atomics.pop_front();
+        }
+        self.atomics.push_back((self.expected, old));
+        self.answer_atomic(self.expected, old, engine);
+        Ok(())
+    }
+
+    fn answer_atomic(&self, psn: u32, old: u64, engine: &mut Engine) {
+        engine.send(
+            &Header {
+                addr: old.into(),
+                ..self.response(Op::AtomicAck, psn, aeth::ACK)
+            },
+            &[],
+        );
+    }
+}
+
+/// A DCT follows each initiator's MTU.
+fn path_mtu(header: &Header, target: &Target) -> u32 {
+    match header.transport {
+        Transport::Dc => u32::from(header.mtu.get()).clamp(256, 4096),
+        _ => target.mtu,
+    }
+}
+
+/// Checks the whole of a request's range, so that a refused one touches nothing.
+fn authorize(
+    header: &Header,
+    need: Access,
+    target: &Target,
+    engine: &Engine,
+) -> Result<Span, Refusal> {
+    let span = Span {
+        key: header.rkey.get(),
+        addr: header.addr.get(),
+        len: header.dma_len.get().into(),
+    };
+    if header.dma_len.get() > engine.config.limits.message_size {
+        return Err(Refusal::Invalid);
+    }
+    let allowed = target.access.contains(need)
+        && engine
+            .keys
+            .resolve(target.pd, span, need, |_, _| {})
+            .is_ok();
+    if allowed {
+        Ok(span)
+    } else {
+        Err(Refusal::Access)
+    }
+}
+
+/// The new value of an atomic's target, if it changes.
+fn apply(op: Op, operands: &AtomicOperands, old: u64) -> Option<u64> {
+    let (value, compare) = (operands.swap_add.get(), operands.compare.get());
+    if matches!(op, Op::FetchAdd | Op::MaskedFetchAdd) {
+        // With the boundary bits cleared no carry gets past one; they are then added by themselves.
+        let boundary = compare;
+        return Some(
+            (old & !boundary).wrapping_add(value & !boundary) ^ ((old ^ value) & boundary),
+        );
+    }
+    let mask = operands.swap_mask.get();
+    ((old ^ compare) & operands.compare_mask.get() == 0).then_some(old & !mask | value & mask)
+}
+
+/// The CQE of a message of `len` bytes whose last packet has `header`.
+#[inline]
+pub(super) fn arrival(
+    header: &Header,
+    target: &Target,
+    wqe: RecvWqe,
+    len: u32,
+    engine: &Engine,
+) -> Completion {
+    let opcode = match (header.op.is_write(), header.op.has_imm()) {
+        (true, _) => CqeOpcode::RESP_WR_IMM,
+        (false, true) => CqeOpcode::RESP_SEND_IMM,
+        (false, false) => CqeOpcode::RESP_SEND,
+    };
+    let mut completion = Completion::new(target.owner, opcode, Opcode::NOP, wqe.counter);
+    let (cqe, route) = (&mut completion.cqe, &header.route);
+    cqe.byte_cnt = len.into();
+    cqe.imm_inval_pkey = if header.op.has_imm() {
+        u32::from_be_bytes(header.imm)
+    } else {
+        target.pkey_index.into()
+    }
+    .into();
+    if header.flags & flags::SOLICITED != 0 {
+        cqe.op_own |= op_own::SOLICITED;
+    }
+    let mut source = header.src_qpn.get() & MASK_24;
+    source |= match route.network {
+        Network::Local | Network::Global => {
+            cqe.slid = route.slid.get().into();
+            cqe.ml_path = (route.dlid.get() ^ engine.config.port.lid) as u8;
+            u32::from(route.sl & 0xf) << 24
+        }
+        Network::RoceV1 => 0,
+        Network::RoceV2 if wire::ipv4_addresses(route).is_some() => {
+            rqpn_flags::ROCE_UDP | rqpn_flags::ROCE_IPV4
+        }
+        Network::RoceV2 => rqpn_flags::ROCE_UDP | rqpn_flags::ROCE_IPV6,
+    };
+    if header.transport == Transport::Ud && route.network != Network::Local {
+        source |= rqpn_flags::L3_IN_DATA;
+    }
+    cqe.flags_rqpn = source.into();
+    completion
+}

@@ -1,0 +1,231 @@
+//! A send ring, and the WQEs fetched from it that have not completed.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
+use mlx5_abi::{CqeOpcode, CtrlSeg, Syndrome};
+
+use super::cq::{Completion, Owner};
+use super::engine::Engine;
+use super::wqe::{Flaw, Layout};
+use crate::dma::Region;
+use crate::fifo::ByteFifo;
+use crate::trace::Record;
+use crate::{QpAttr, QpKind, Violation};
+
+#[derive(Clone, Copy)]
+pub(super) struct Wqe {
+    pub layout: Layout,
+    pub index: u16,
+    blocks: u16,
+    /// Its packets are `first_psn..end_psn`, counted without wrapping.
+    pub first_psn: u64,
+    pub end_psn: u64,
+    /// It fails with this once all before it have completed.
+    pub fault: Option<Syndrome>,
+}
+
+pub(super) struct SendQueue {
+    pub owner: Owner,
+    ring: Region,
+    pub fetched: u16,
+    pub completed: u16,
+    pub wqes: VecDeque<Wqe>,
+    /// The blocks of `wqes` as they were when fetched.
+    copy: ByteFifo,
+}
+
+impl SendQueue {
+    pub fn new(owner: Owner, ring: Region) -> Self {
+        Self {
+            owner,
+            ring,
+            fetched: 0,
+            completed: 0,
+            wqes: VecDeque::new(),
+            copy: ByteFifo::default(),
+        }
+    }
+
+    /// The same ring as it is after a reset.
+    pub fn emptied(&self) -> Self {
+        Self::new(self.owner, self.ring)
+    }
+
+    fn capacity(&self) -> usize {
+        self.ring.len() / BLOCK_SIZE
+    }
+
+    #[inline]
+    pub fn block(&self, index: u16) -> [u8; BLOCK_SIZE] {
+        self.ring
+            .array((usize::from(index) & (self.capacity() - 1)) * BLOCK_SIZE)
+    }
+
+    #[inline]
+    pub fn bytes(&self, wqe: &Wqe) -> &[u8] {
+        let start = usize::from(wqe.index.wrapping_sub(self.completed)) * BLOCK_SIZE;
+        &self.copy.bytes()[start..][..usize::from(wqe.blocks) * BLOCK_SIZE]
+    }
+
+    /// Whether the ring can hold everything up to the block counter `posted`.
+    pub fn admits(&self, posted: u16, engine: &mut Engine) -> bool {
+        let count = self.copy.len() / BLOCK_SIZE + usize::from(posted.wrapping_sub(self.fetched));
+        if count > self.capacity() {
+            let (qpn, posted, capacity) = (self.owner.qpn, count as u32, self.capacity() as u32);
+            engine.report.violation(Violation::SendQueueOverrun {
+                qpn,
+                posted,
+                capacity,
+            });
+        }
+        count <= self.capacity()
+    }
+
+    /// Copies and decodes the next WQE before `posted`. The caller numbers it and queues it.
+    #[inline]
+    pub fn fetch(
+        &mut self,
+        posted: u16,
+        attr: &QpAttr,
+        flushing: bool,
+        engine: &mut Engine,
+    ) -> Wqe {
+        let (index, available) = (self.fetched, posted.wrapping_sub(self.fetched));
+        let first = self.block(index);
+        let ctrl: CtrlSeg = zerocopy::transmute!(first.as_chunks::<SEG_SIZE>().0[0]);
+        let blocks = ctrl.blocks().clamp(1, available);
+        self.copy.grow(BLOCK_SIZE).copy_from_slice(&first);
+        for offset in 1..blocks {
+            let block = self.block(index.wrapping_add(offset));
+            self.copy.grow(BLOCK_SIZE).copy_from_slice(&block);
+        }
+        self.fetched = index.wrapping_add(blocks);
+
+        let mut wqe = Wqe {
+            layout: Layout::inert(ctrl),
+            index,
+            blocks,
+            first_psn: 0,
+            end_psn: 0,
+            fault: None,
+        };
+        let bytes = self.bytes(&wqe);
+        let decoded = match self.check_control(&ctrl, &wqe, attr) {
+            Some(problem) => Err(Flaw::Malformed(problem)),
+            None => Layout::decode(ctrl, bytes, attr.kind, &engine.config),
+        };
+        wqe.layout = decoded.unwrap_or(wqe.layout);
+        engine
+            .report
+            .stats
+            .count_wqe(attr.kind.into(), ctrl.opcode());
+        let link = engine.config.port.link;
+        engine
+            .report
+            .trace(|| Record::Wqe(wqe.layout.describe(bytes, attr.kind, link)));
+        if let (Err(flaw), false) = (decoded, flushing) {
+            wqe.fault = Some(self.refuse(index, flaw, engine));
+        }
+        wqe
+    }
+
+    #[inline]
+    fn check_control(&self, ctrl: &CtrlSeg, wqe: &Wqe, attr: &QpAttr) -> Option<&'static str> {
+        let log_streams = attr.streams.log_concurrent;
+        if ctrl.qpn() != self.owner.qpn {
+            Some("it has another QP's number")
+        } else if ctrl.index() != wqe.index {
+            Some("its index is not its place in the ring")
+        } else if ctrl.blocks() != wqe.blocks {
+            Some("its size is zero, or more than the doorbell record covers")
+        } else if attr.kind == QpKind::Dci
+            && log_streams > 0
+            && u32::from(ctrl.dci_stream_channel_id) >> log_streams != 0
+        {
+            Some("the DCI has no such stream channel")
+        } else {
+            None
+        }
+    }
+
+    /// Reports a flawed WQE, and returns the syndrome that it fails with.
+    pub fn refuse(&self, index: u16, flaw: Flaw, engine: &mut Engine) -> Syndrome {
+        let qpn = self.owner.qpn;
+        let (violation, syndrome) = match flaw {
+            Flaw::Malformed(problem) => (
+                Violation::MalformedWqe {
+                    qpn,
+                    index,
+                    problem,
+                },
+                Syndrome::LOCAL_QP_OP,
+            ),
+            Flaw::TooLong(problem) => (
+                Violation::MalformedWqe {
+                    qpn,
+                    index,
+                    problem,
+                },
+                Syndrome::LOCAL_LENGTH,
+            ),
+            Flaw::ZeroByteCount => (
+                Violation::ZeroByteCount { qpn, index },
+                Syndrome::LOCAL_LENGTH,
+            ),
+        };
+        engine.report.violation(violation);
+        syndrome
+    }
+
+    /// Completes the oldest WQE. `reply` is data for its CQE, with the format's bit.
+    #[inline]
+    pub fn succeed(&mut self, reply: Option<(u8, &[u8])>, engine: &mut Engine) {
+        let Some(wqe) = self.pop(engine) else { return };
+        if wqe.layout.ctrl.is_signaled() {
+            let mut completion = Completion::new(
+                self.owner,
+                CqeOpcode::REQ,
+                wqe.layout.ctrl.opcode(),
+                wqe.index,
+            );
+            if wqe.layout.expects_reply() {
+                completion.cqe.byte_cnt = wqe.layout.len.into();
+            }
+            if let Some((format, data)) = reply {
+                completion.scatter(format, data);
+            }
+            engine.complete(self.owner.cq, &mut completion);
+        }
+    }
+
+    /// Fails the oldest WQE, which has a CQE whether it asked for one or not.
+    pub fn fail(&mut self, syndrome: Syndrome, engine: &mut Engine) -> Option<Wqe> {
+        let wqe = self.pop(engine)?;
+        let completion = Completion::new(
+            self.owner,
+            CqeOpcode::REQ_ERR,
+            wqe.layout.ctrl.opcode(),
+            wqe.index,
+        );
+        engine.complete(self.owner.cq, &mut completion.failed(syndrome, 0));
+        Some(wqe)
+    }
+
+    #[inline]
+    fn pop(&mut self, engine: &mut Engine) -> Option<Wqe> {
+        let wqe = self.wqes.pop_front()?;
+        let mut blocks = (0..).zip(self.bytes(&wqe).as_chunks::<BLOCK_SIZE>().0);
+        if blocks.any(|(offset, copy)| self.block(wqe.index.wrapping_add(offset)) != *copy) {
+            engine.report.violation(Violation::WqeOverwritten {
+                qpn: self.owner.qpn,
+                index: wqe.index,
+            });
+        }
+        self.copy.consume(usize::from(wqe.blocks) * BLOCK_SIZE);
+        self.completed = wqe.index.wrapping_add(wqe.blocks);
+        Some(wqe)
+    }
+}
