@@ -20,6 +20,7 @@ mod error;
 mod event;
 mod faults;
 mod fifo;
+pub mod firmware;
 mod nic;
 pub mod packet;
 mod stats;

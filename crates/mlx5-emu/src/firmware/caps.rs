@@ -1,0 +1,94 @@
+//! `QUERY_HCA_CAP`: a ConnectX-5, less what the model lacks.
+
+use mlx5_abi::cmd::caps::{atomic, atomic_operation, general, page, query_out, roce};
+use mlx5_abi::cmd::{Field, Status, header};
+
+use super::key::LOG_MAX_ENTRIES;
+use super::mailbox::Mailbox;
+use super::{Result, refuse};
+use crate::{BlueFlame, LinkLayer, NicConfig};
+
+pub fn query(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result {
+    // The current values are also the greatest, so bit 0 makes no difference.
+    let fields = match command.u16(header::OP_MOD) >> 1 {
+        page::GENERAL => general_page(config),
+        page::ATOMIC => atomic_page(config),
+        page::ROCE if config.port.link == LinkLayer::Roce => {
+            vec![(roce::SW_R_ROCE_SRC_UDP_PORT, 1)]
+        }
+        page => {
+            return refuse(
+                Status::BAD_OP,
+                format!("there is no capability page {page:#x}"),
+            );
+        }
+    };
+    for (field, value) in fields {
+        field.within(query_out::CAPABILITY).set(output, value);
+    }
+    Ok(())
+}
+
+fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
+    let log = |limit: u32| limit.checked_ilog2().unwrap_or(0);
+    let limits = &config.limits;
+    let is_roce = config.port.link == LinkLayer::Roce;
+    let log_rd_atomic = log(limits.rd_atomic.into());
+    vec![
+        (general::VHCA_ID, config.guid as u32),
+        (general::LOG_MAX_SRQ_SZ, log(limits.queue_entries)),
+        (general::LOG_MAX_QP_SZ, log(limits.queue_entries)),
+        (general::LOG_MAX_WQ_SZ, log(limits.queue_entries)),
+        (general::LOG_MAX_CQ_SZ, log(limits.cq_entries)),
+        (general::LOG_MAX_QP, log(limits.qps)),
+        (general::LOG_MAX_SRQ, log(limits.srqs)),
+        (general::LOG_MAX_RMP, log(limits.srqs)),
+        (general::LOG_MAX_CQ, log(limits.cqs)),
+        (general::LOG_MAX_MKEY, log(limits.keys)),
+        (general::LOG_MAX_PD, log(limits.pds)),
+        (general::LOG_MAX_MSG, log(limits.message_size)),
+        (general::MAX_WQE_SZ_SQ, limits.wqe_size),
+        (general::MAX_WQE_SZ_RQ, limits.wqe_size / 2),
+        (general::MAX_WQE_SZ_SQ_DC, limits.wqe_size),
+        (general::LOG_MAX_RA_REQ_DC, log_rd_atomic),
+        (general::LOG_MAX_RA_RES_DC, log_rd_atomic),
+        (general::LOG_MAX_RA_REQ_QP, log_rd_atomic),
+        (general::LOG_MAX_RA_RES_QP, log_rd_atomic),
+        (general::FIXED_BUFFER_SIZE, 1),
+        (general::MAX_INDIRECTION, 3),
+        (general::LOG_MAX_KLM_LIST_SIZE, LOG_MAX_ENTRIES),
+        (general::NUM_PORTS, 1),
+        (general::PORT_TYPE, is_roce.into()),
+        (general::ROCE, is_roce.into()),
+        (general::COMPACT_ADDRESS_VECTOR, config.compact_av.into()),
+        (general::RC, 1),
+        (general::UD, 1),
+        (general::DCT, 1),
+        (general::ATOMIC, 1),
+        (general::CQE_VERSION, 1),
+        (general::SCTR_DATA_CQE, 1),
+        (general::CQ_OI, 1),
+        (general::LOG_PG_SZ, 12),
+        (general::BF, (config.blueflame != BlueFlame::Absent).into()),
+        (general::LOG_BF_REG_SIZE, 9),
+    ]
+}
+
+fn atomic_page(config: &NicConfig) -> Vec<(Field, u32)> {
+    use atomic_operation::{COMPARE_SWAP, FETCH_ADD, MASKED_COMPARE_SWAP, MASKED_FETCH_ADD};
+    let (masked, sizes) = match config.masked_atomics {
+        true => (MASKED_COMPARE_SWAP | MASKED_FETCH_ADD, 4 | 8),
+        false => (0, 8),
+    };
+    let host_order = u32::from(!config.big_endian_atomic_replies);
+    vec![
+        (atomic::REQ_8B_ENDIANNESS_MODE, host_order),
+        (atomic::SUPPORTED_REQ_8B_ENDIANNESS_MODE_1, host_order),
+        (
+            atomic::OPERATIONS,
+            (COMPARE_SWAP | FETCH_ADD | masked).into(),
+        ),
+        (atomic::SIZE_QP, sizes),
+        (atomic::SIZE_DC, sizes),
+    ]
+}

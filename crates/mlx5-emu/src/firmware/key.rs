@@ -1,0 +1,71 @@
+//! `CREATE_MKEY`, for KSM keys.
+
+use mlx5_abi::MASK_24;
+use mlx5_abi::cmd::mkey::{access_mode, create_in, klm, mkc};
+
+use super::Result;
+use super::mailbox::Mailbox;
+use crate::{Access, IndirectKeyAttr, Nic};
+
+pub const LOG_MAX_ENTRIES: u32 = 16;
+/// The widest atomic operand.
+const ATOMIC_SIZE: u64 = 8;
+
+pub fn create(nic: &mut Nic, command: Mailbox) -> Result<u32> {
+    let context = command.sized(create_in::SIZE)?.part(create_in::MKC);
+    command.unsupported(&[create_in::INPUT_MKEY_INDEX, create_in::PG_ACCESS])?;
+    context.unsupported(&[mkc::FREE, mkc::ACCESS_MODE_4_2, mkc::LENGTH64, mkc::BSF_EN])?;
+    context.choice(mkc::ACCESS_MODE_1_0, &[(access_mode::KSM, ())])?;
+    context.require(
+        mkc::QPN,
+        |qpn| qpn == MASK_24.into(),
+        "ties the key to one QP; use 0xffffff",
+    )?;
+
+    let rights = [
+        (mkc::LW, Access::LOCAL_WRITE),
+        (mkc::RW, Access::REMOTE_WRITE),
+        (mkc::RR, Access::REMOTE_READ),
+        (mkc::A, Access::REMOTE_ATOMIC),
+    ];
+    // UCX rounds both in `uct_ib_mlx5_devx_reg_ksm_data_contig`, because firmware demands it.
+    if context.flag(mkc::A) {
+        for field in [mkc::START_ADDR, mkc::LEN] {
+            let problem = "must be a multiple of 8 in a key for atomics";
+            context.require(field, |value| value.is_multiple_of(ATOMIC_SIZE), problem)?;
+        }
+    }
+    Ok(nic.create_indirect_key(&IndirectKeyAttr {
+        pd: context.u32(mkc::PD),
+        iova: context.u64(mkc::START_ADDR),
+        len: context.u64(mkc::LEN),
+        access: context.access(&rights),
+        log_entity_size: context.u8(mkc::LOG_ENTITY_SIZE),
+        entries: entries(command, context)?,
+        tag: Some(context.u8(mkc::MKEY_7_0)),
+    })?)
+}
+
+fn entries(command: Mailbox, context: Mailbox) -> Result<Vec<(u32, u64)>> {
+    let (given, capacity) = (
+        create_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE,
+        mkc::TRANSLATIONS_OCTWORD_SIZE,
+    );
+    context.require(
+        capacity,
+        |n| n <= 1 << LOG_MAX_ENTRIES,
+        "exceeds log_max_klm_list_size",
+    )?;
+    command.require(
+        given,
+        |n| n <= context.u64(capacity),
+        "exceeds translations_octword_size",
+    )?;
+    let end = create_in::SIZE + command.u32(given) as usize * klm::SIZE;
+    let entries = command.sized(end)?.0[create_in::SIZE..end]
+        .chunks(klm::SIZE)
+        .map(Mailbox);
+    Ok(entries
+        .map(|entry| (entry.u32(klm::MKEY), entry.u64(klm::ADDRESS)))
+        .collect())
+}

@@ -1,0 +1,176 @@
+//! Firmware commands, as DEVX programs issue them, carried out on a [`Nic`].
+//!
+//! Each call takes an input and an output mailbox in the layouts of [`mlx5_abi::cmd`]. Any bytes
+//! are safe to pass. A refused command changes nothing and leaves its status in the output; a
+//! field that turns on a feature the model lacks is refused, never ignored.
+
+mod caps;
+mod key;
+mod mailbox;
+mod qp;
+mod queues;
+#[cfg(test)]
+mod tests;
+mod transition;
+mod umem;
+
+use std::collections::HashMap;
+
+use mlx5_abi::cmd::{self, Status, opcode, reply};
+
+use self::mailbox::{Mailbox, answer, room};
+use self::umem::Umems;
+use crate::{Error, Nic};
+
+/// The number of the event queue for every completion vector.
+pub const COMPLETION_EQ: u32 = 1;
+
+/// Why a command was refused. Hardware gives only the status, and an undocumented syndrome.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason} (status {status})")]
+#[non_exhaustive]
+pub struct Refusal {
+    /// What the output mailbox says.
+    pub status: Status,
+    /// The cause, in words.
+    pub reason: String,
+}
+
+type Result<T = ()> = std::result::Result<T, Refusal>;
+
+fn refuse<T>(status: Status, reason: impl Into<String>) -> Result<T> {
+    let reason = reason.into();
+    Err(Refusal { status, reason })
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::NotFound { .. } => Status::BAD_RESOURCE,
+            Error::Busy { .. } => Status::RESOURCE_BUSY,
+            Error::Exhausted { .. } => Status::EXCEEDS_LIMIT,
+            Error::Memlock { .. } | Error::Injected => Status::NO_RESOURCES,
+            Error::Transition { .. } => Status::BAD_QP_STATE,
+            Error::Fatal | Error::Os { .. } => Status::INTERNAL_ERROR,
+            Error::Invalid(_) | Error::Unreachable(_) | Error::Unsupported(_) => Status::BAD_PARAM,
+        };
+        let reason = error.to_string();
+        Self { status, reason }
+    }
+}
+
+/// Something that a command created, by the adapter's number for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Object {
+    /// A memory key, with its low byte.
+    Key(u32),
+    /// A completion queue.
+    Cq(u32),
+    /// A receive memory pool, which is a shared receive queue.
+    Rmp(u32),
+    /// A queue pair.
+    Qp(u32),
+    /// A DC target.
+    Dct(u32),
+}
+
+/// One program's user memory (*umems*), and the objects whose rings lie in it.
+///
+/// Pass the same [`Nic`] to every call.
+#[derive(Debug, Default)]
+pub struct UserContext {
+    umems: Umems,
+    /// The umems that each object keeps registered.
+    objects: HashMap<Object, Vec<u32>>,
+}
+
+impl UserContext {
+    /// Makes memory available for rings and doorbell records, and returns its `umem_id`. Only a
+    /// `writable` umem can hold a CQ.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays valid for reads and writes until it is deregistered, or the adapter is
+    /// dropped.
+    pub unsafe fn register_umem(&mut self, addr: usize, len: usize, writable: bool) -> u32 {
+        self.umems.insert(addr, len, writable)
+    }
+
+    /// Forgets a umem, unless an object lies in it.
+    pub fn deregister_umem(&mut self, id: u32) -> Result {
+        self.umems.remove(id)
+    }
+
+    /// Carries out a `CREATE_*` command.
+    pub fn create(&mut self, nic: &mut Nic, input: &[u8], output: &mut [u8]) -> Result<Object> {
+        answer(input, output, |command, output| {
+            let mut memory = self.umems.claims();
+            let object = match command.opcode() {
+                opcode::CREATE_MKEY => Object::Key(key::create(nic, command)?),
+                opcode::CREATE_CQ => Object::Cq(queues::create_cq(nic, command, &mut memory)?),
+                opcode::CREATE_RMP => Object::Rmp(queues::create_rmp(nic, command, &mut memory)?),
+                opcode::CREATE_QP => Object::Qp(qp::create(nic, command, &mut memory)?),
+                opcode::CREATE_DCT => Object::Dct(qp::create_dct(nic, command)?),
+                _ => return command.unknown(),
+            };
+            self.objects.insert(object, memory.keep());
+            let number = match object {
+                Object::Key(key) => key >> 8,
+                Object::Cq(n) | Object::Rmp(n) | Object::Qp(n) | Object::Dct(n) => n,
+            };
+            reply::OBJECT.set(output, number);
+            Ok(object)
+        })
+    }
+
+    /// Destroys an object that [`create`](Self::create) returned, unless another refers to it.
+    pub fn destroy(&mut self, nic: &mut Nic, object: Object) -> Result {
+        if !self.objects.contains_key(&object) {
+            return refuse(
+                Status::BAD_RESOURCE,
+                format!("this context has no {object:x?}"),
+            );
+        }
+        match object {
+            Object::Key(key) => nic.destroy_key(key),
+            Object::Cq(cqn) => nic.destroy_cq(cqn),
+            Object::Rmp(rmpn) => nic.destroy_srq(rmpn),
+            Object::Qp(qpn) | Object::Dct(qpn) => nic.destroy_qp(qpn),
+        }?;
+        self.umems
+            .release(&self.objects.remove(&object).unwrap_or_default());
+        Ok(())
+    }
+}
+
+/// Carries out a command that concerns the adapter as a whole.
+pub fn general(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
+    answer(input, output, |command, output| match command.opcode() {
+        opcode::QUERY_HCA_CAP => {
+            room(output, cmd::caps::query_out::SIZE)?;
+            caps::query(nic.config(), command, output)
+        }
+        // A context of zeros says that no ports are bonded.
+        opcode::QUERY_LAG => Ok(()),
+        _ => command.unknown(),
+    })
+}
+
+/// Carries out a command that changes the QP it names.
+pub fn modify(nic: &mut Nic, input: &[u8], output: &mut [u8]) -> Result {
+    answer(input, output, |command, _| transition::apply(nic, command))
+}
+
+/// Carries out a command that describes the QP it names.
+pub fn query(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
+    answer(input, output, |command: Mailbox, output| {
+        match command.opcode() {
+            opcode::QUERY_QP => {
+                room(output, cmd::qp::query_out::SIZE)?;
+                qp::query(nic, command, output)
+            }
+            _ => command.unknown(),
+        }
+    })
+}

@@ -1,0 +1,62 @@
+//! `CREATE_CQ` and `CREATE_RMP`.
+
+use mlx5_abi::cmd::cq::{self, cqc};
+use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
+
+use super::mailbox::Mailbox;
+use super::umem::Claims;
+use super::{COMPLETION_EQ, Result};
+use crate::{CqAttr, Nic, SrqAttr, SrqKind};
+
+pub fn create_cq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
+    let context = command.sized(cq::create_in::SIZE)?.part(cq::create_in::CQC);
+    context.unsupported(&[cqc::CC, cqc::CQE_COMP_EN])?;
+    context.require(
+        cqc::C_EQN,
+        |eqn| eqn == COMPLETION_EQ.into(),
+        "is not an event queue",
+    )?;
+    let umem = command.u32(cq::create_in::CQ_UMEM_ID);
+    if !memory.is_writable(umem)? {
+        return command.bad(
+            cq::create_in::CQ_UMEM_ID,
+            "was registered without local write access",
+        );
+    }
+    let attr = CqAttr {
+        ring: memory.ring(
+            umem,
+            command.u64(cq::create_in::CQ_UMEM_OFFSET),
+            context.power(cqc::LOG_CQ_SIZE),
+            context.choice(cqc::CQE_SZ, &[(0, 64), (1, 128)])?,
+        )?,
+        record: memory.record(context.u32(cqc::DBR_UMEM_ID), context.u64(cqc::DBR_ADDR))?,
+        uar: Some(context.u32(cqc::UAR_PAGE)),
+        ignore_overrun: context.flag(cqc::OI),
+    };
+    // SAFETY: the ring and the record lie in umems, which stay registered while the CQ exists.
+    Ok(unsafe { nic.create_cq(&attr) }?)
+}
+
+pub fn create_rmp(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
+    let context = command
+        .sized(rmp::create_in::SIZE)?
+        .part(rmp::create_in::RMPC);
+    let queue = context.part(rmpc::WQ);
+    context.choice(rmpc::STATE, &[(rmp::state::RDY, ())])?;
+    context.unsupported(&[rmpc::BASIC_CYCLIC_RCV_WQE])?;
+    queue.unsupported(&[wq::WQ_SIGNATURE, wq::LWM])?;
+    let kinds = [
+        (wq_type::LINKED_LIST, SrqKind::LinkedList),
+        (wq_type::CYCLIC, SrqKind::Cyclic),
+    ];
+    let (entries, stride) = (queue.power(wq::LOG_WQ_SZ), queue.power(wq::LOG_WQ_STRIDE));
+    let attr = SrqAttr {
+        pd: queue.u32(wq::PD),
+        kind: queue.choice(wq::WQ_TYPE, &kinds)?,
+        ring: memory.ring(queue.u32(wq::WQ_UMEM_ID), 0, entries, stride)?,
+        record: memory.record(queue.u32(wq::DBR_UMEM_ID), queue.u64(wq::DBR_ADDR))?,
+    };
+    // SAFETY: the ring and the record lie in umems, which stay registered while the pool exists.
+    Ok(unsafe { nic.create_srq(&attr) }?)
+}
