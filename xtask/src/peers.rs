@@ -94,21 +94,26 @@ impl Peers {
     /// Compiles `tests/peers/NAME.c` with `gcc -O2` against the prefix, and returns the program.
     /// `link` comes last on the command line, as in `["-luct", "-lucs"]`.
     pub fn compile(&self, name: &str, link: &[&str]) -> Result<PathBuf> {
-        let source = workspace::root().join(format!("tests/peers/{name}.c"));
-        let program = self.compiled_dir.join(name);
         let lib = self.prefix.join("lib");
-        Cmd::new("gcc")
-            .words("-O2 -g -Wall -Wextra -Werror -isystem")
-            .arg(self.prefix.join("include"))
-            .arg(source)
-            .arg("-o")
-            .arg(&program)
+        let gcc = Cmd::new("gcc").arg("-isystem").arg(self.include_dir());
+        let gcc = gcc
             .arg("-L")
             .arg(&lib)
             .words("-Xlinker -rpath -Xlinker")
-            .arg(&lib)
-            .args(link)
-            .run()?;
+            .arg(&lib);
+        self.compile_with(gcc, name, link)
+    }
+
+    /// The same against the system's headers and libraries, for use with [`Peers::on_rdma_core`].
+    pub fn compile_for_system(&self, name: &str, link: &[&str]) -> Result<PathBuf> {
+        self.compile_with(Cmd::new("gcc"), name, link)
+    }
+
+    fn compile_with(&self, gcc: Cmd, name: &str, link: &[&str]) -> Result<PathBuf> {
+        let source = workspace::root().join(format!("tests/peers/{name}.c"));
+        let program = self.compiled_dir.join(name);
+        let gcc = gcc.words("-O2 -g -Wall -Wextra -Werror").arg(source);
+        gcc.arg("-o").arg(&program).args(link).run()?;
         Ok(program)
     }
 }

@@ -4,15 +4,14 @@
 //! shared file. Each process runs a NIC model of its own for each device that it opens, and does
 //! its own DMA. Only packets cross between processes, over a [`Link`].
 
-mod identity;
 mod link;
+pub mod model;
 mod ring;
 mod roster;
 mod session;
 mod settings;
 mod sysfs;
 
-pub use identity::{Gid, GidKind, Identity};
 pub use link::{Bell, Congestion, Link};
-pub use session::{SESSION_VARIABLE, Session};
-pub use settings::{LinkLayer, MAX_DEVICES, Memlock, Settings};
+pub use session::{Counters, SESSION_VARIABLE, Session};
+pub use settings::{MAX_DEVICES, Settings};

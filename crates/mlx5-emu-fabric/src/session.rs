@@ -1,11 +1,11 @@
 //! The directory that the launcher shares with its processes.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-use serde_json::Value;
+use mlx5_emu::Port;
 
 use crate::link::Link;
 use crate::roster::Roster;
@@ -21,14 +21,29 @@ const FABRIC: &str = "fabric";
 const VIOLATIONS: &str = "violations";
 const COUNTERS: &str = "counters";
 
+/// Counts by dotted name, such as `wqes.rc.SEND`.
+pub type Counters = BTreeMap<String, u64>;
+
 /// One run of the launcher.
 #[derive(Debug)]
 pub struct Session {
     directory: PathBuf,
     settings: Settings,
+    ports: Vec<Port>,
 }
 
 impl Session {
+    fn new(directory: &Path, settings: Settings) -> Session {
+        let ports = (0..settings.devices.into())
+            .map(|index| settings.adapter(index).port)
+            .collect();
+        Session {
+            directory: directory.into(),
+            settings,
+            ports,
+        }
+    }
+
     /// Fills an empty directory, given by its absolute path. The caller removes it afterwards.
     pub fn create(directory: &Path, settings: Settings) -> io::Result<Session> {
         fs::write(directory.join(SETTINGS), serde_json::to_vec(&settings)?)?;
@@ -36,24 +51,23 @@ impl Session {
         fs::create_dir(directory.join(COUNTERS))?;
         Roster::create(&directory.join(FABRIC))?;
         sysfs::create(directory, &settings)?;
-        Ok(Session {
-            directory: directory.into(),
-            settings,
-        })
+        Ok(Session::new(directory, settings))
     }
 
     /// Opens a session that the launcher has created.
     pub fn open(directory: &Path) -> io::Result<Session> {
         let settings = serde_json::from_slice(&fs::read(directory.join(SETTINGS))?)?;
-        Ok(Session {
-            directory: directory.into(),
-            settings,
-        })
+        Ok(Session::new(directory, settings))
     }
 
     /// The launcher's options.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// The port of each device.
+    pub fn ports(&self) -> &[Port] {
+        &self.ports
     }
 
     /// What a process needs in its environment, besides the preload library.
@@ -88,7 +102,7 @@ impl Session {
     }
 
     /// Replaces the counters of one link. A process killed meanwhile leaves the previous ones.
-    pub fn publish_counters(&self, link: &Link, counters: &impl Serialize) -> io::Result<()> {
+    pub fn publish_counters(&self, link: &Link, counters: &Counters) -> io::Result<()> {
         let name = link.id().to_string();
         let draft = self.directory.join(format!("{COUNTERS}-{name}"));
         fs::write(&draft, serde_json::to_vec(counters)?)?;
@@ -96,36 +110,20 @@ impl Session {
     }
 
     /// The sum of the counters that every link has published.
-    pub fn counters(&self) -> io::Result<Value> {
-        let mut total = Value::Object(serde_json::Map::new());
+    pub fn counters(&self) -> io::Result<Counters> {
+        let mut total = Counters::new();
         for entry in fs::read_dir(self.directory.join(COUNTERS))? {
-            add(
-                &mut total,
-                serde_json::from_slice(&fs::read(entry?.path())?)?,
-            );
+            let part: Counters = serde_json::from_slice(&fs::read(entry?.path())?)?;
+            for (name, count) in part {
+                *total.entry(name).or_default() += count;
+            }
         }
         Ok(total)
     }
 }
 
-fn add(total: &mut Value, part: Value) {
-    match part {
-        Value::Object(fields) => {
-            if total.is_null() {
-                *total = Value::Object(serde_json::Map::new());
-            }
-            for (name, value) in fields {
-                add(&mut total[name], value);
-            }
-        }
-        count => *total = (total.as_u64().unwrap_or(0) + count.as_u64().unwrap_or(0)).into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -141,17 +139,11 @@ mod tests {
         assert_eq!(process.settings(), launcher.settings());
 
         let [a, b] = [0, 1].map(|device| process.attach(device).unwrap());
-        process
-            .publish_counters(&a, &json!({"wqes": {"send": 1}}))
-            .unwrap();
-        process
-            .publish_counters(&a, &json!({"wqes": {"send": 2}}))
-            .unwrap();
-        process
-            .publish_counters(&b, &json!({"wqes": {"send": 3, "nop": 1}, "none": {}}))
-            .unwrap();
-        let total = json!({"wqes": {"send": 5, "nop": 1}, "none": {}});
-        assert_eq!(launcher.counters().unwrap(), total);
+        let counts = |sends, nops| Counters::from([("send".into(), sends), ("nop".into(), nops)]);
+        process.publish_counters(&a, &counts(1, 0)).unwrap();
+        process.publish_counters(&a, &counts(2, 0)).unwrap();
+        process.publish_counters(&b, &counts(3, 1)).unwrap();
+        assert_eq!(launcher.counters().unwrap(), counts(5, 1));
 
         process.report_violation("two\nlines").unwrap();
         process.report_violation("another").unwrap();

@@ -2,44 +2,23 @@
 
 use std::path::PathBuf;
 
+use mlx5_emu::{LinkLayer, NicConfig};
 use serde::{Deserialize, Serialize};
 
 /// The most devices that a session can show.
 pub const MAX_DEVICES: u8 = 32;
-
-/// What the ports are cabled to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LinkLayer {
-    /// One InfiniBand subnet.
-    #[default]
-    InfiniBand,
-    /// One Ethernet segment, carrying RoCE v2.
-    Roce,
-}
-
-/// When `RLIMIT_MEMLOCK` limits registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Memlock {
-    /// Unless the process has `CAP_IPC_LOCK`.
-    #[default]
-    Auto,
-    /// Always.
-    Enforce,
-    /// Never.
-    Ignore,
-}
 
 /// How the devices of a session behave, and what they record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// The number of devices, each with one port.
     pub devices: u8,
-    /// The link layer of every port.
-    pub link: LinkLayer,
+    /// Whether the ports are RoCE, not InfiniBand.
+    pub roce: bool,
     /// Whether a context can be opened for DEVX.
     pub devx: bool,
-    /// When the memlock limit applies.
-    pub memlock: Memlock,
+    /// The bytes that each process may pin, if there is a limit.
+    pub memlock: Option<u64>,
     /// The probability that a packet is lost.
     pub loss: f64,
     /// The probability that a packet is overtaken.
@@ -48,6 +27,10 @@ pub struct Settings {
     pub duplicate: f64,
     /// Seeds the faults.
     pub seed: u64,
+    /// Whether the violations that hardware reports too are let pass.
+    pub expect_errors: bool,
+    /// Whether NICs have no thread, and run only in control calls and `mlx5_emu_step`.
+    pub manual_step: bool,
     /// Whether processes leave their counters in the session.
     pub stats: bool,
     /// Whether WQEs and CQEs are printed on standard error.
@@ -56,4 +39,20 @@ pub struct Settings {
     pub trace_json: Option<PathBuf>,
     /// A capture file, with its header written, to which packets are appended.
     pub pcap: Option<PathBuf>,
+}
+
+impl Settings {
+    /// The link layer of every port.
+    pub fn link(&self) -> LinkLayer {
+        if self.roce {
+            LinkLayer::Roce
+        } else {
+            LinkLayer::InfiniBand
+        }
+    }
+
+    /// The device `mlx5_N`. Every process that opens it has the same addresses.
+    pub fn adapter(&self, index: usize) -> NicConfig {
+        NicConfig::new(self.link(), index as u16)
+    }
 }

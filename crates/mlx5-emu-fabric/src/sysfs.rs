@@ -6,8 +6,10 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::identity::{GidKind, Identity};
-use crate::settings::{LinkLayer, Settings};
+use mlx5_emu::{Gid, GidKind, LinkLayer, NicConfig, Port};
+
+use crate::model;
+use crate::settings::Settings;
 
 /// Stands in for each device node, since libibverbs insists on a character device.
 const DEVICE_NODE: &str = "/dev/null";
@@ -38,16 +40,20 @@ pub fn create(root: &Path, settings: &Settings) -> io::Result<()> {
     verbs_class.file("abi_version", 6)?;
     let nodes = root.join("dev/infiniband")?;
     let number = fs::metadata(DEVICE_NODE)?.rdev();
-    for identity in Identity::all(settings) {
-        let pci = pci_function(&root, identity)?;
+    for index in 0..settings.devices {
+        let name = format!("mlx5_{index}");
+        let pci = pci_function(&root, index)?;
         // UCX follows this link to find the PCI IDs, without which it offers no mlx5 transport.
-        class.link(&identity.name(), device(&pci, identity)?.0)?;
+        class.link(
+            &name,
+            device(&pci, &name, &settings.adapter(index.into()))?.0,
+        )?;
 
-        let node = format!("uverbs{}", identity.index);
+        let node = format!("uverbs{index}");
         nodes.link(&node, DEVICE_NODE)?;
         let verbs = verbs_class.join(node)?;
         verbs.file("abi_version", 1)?;
-        verbs.file("ibdev", identity.name())?;
+        verbs.file("ibdev", name)?;
         verbs.file(
             "dev",
             format!("{}:{}", libc::major(number), libc::minor(number)),
@@ -57,9 +63,9 @@ pub fn create(root: &Path, settings: &Settings) -> io::Result<()> {
     Ok(())
 }
 
-fn pci_function(root: &Directory, identity: Identity) -> io::Result<Directory> {
-    let (vendor, device) = (Identity::PCI_VENDOR, Identity::PCI_DEVICE);
-    let bus = 0xc0 + identity.index;
+fn pci_function(root: &Directory, index: u8) -> io::Result<Directory> {
+    let (vendor, device) = (model::PCI_VENDOR, model::PCI_DEVICE);
+    let bus = 0xc0 + index;
     let pci = root.join(format!("sys/devices/pci0000:{bus:02x}/0000:{bus:02x}:00.0"))?;
     pci.file("vendor", format!("{vendor:#06x}"))?;
     pci.file("device", format!("{device:#06x}"))?;
@@ -72,45 +78,55 @@ fn pci_function(root: &Directory, identity: Identity) -> io::Result<Directory> {
     Ok(pci)
 }
 
-fn device(pci: &Directory, identity: Identity) -> io::Result<Directory> {
-    let device = pci.join("infiniband")?.join(identity.name())?;
-    let [major, minor, patch] = Identity::FIRMWARE;
-    let guid = in_groups(&identity.guid().to_be_bytes());
+fn device(pci: &Directory, name: &str, config: &NicConfig) -> io::Result<Directory> {
+    let device = pci.join("infiniband")?.join(name)?;
+    let [major, minor, patch] = model::FIRMWARE;
+    let guid = in_groups(&config.guid.to_be_bytes());
     device.link("device", &pci.0)?;
     device.file("node_type", "1: CA")?;
     device.file("node_guid", &guid)?;
     device.file("sys_image_guid", &guid)?;
-    device.file("node_desc", format!("mlx5-emu {}", identity.name()))?;
+    device.file("node_desc", format!("mlx5-emu {name}"))?;
     device.file("board_id", "mlx5-emu")?;
-    device.file("hca_type", format!("MT{}", Identity::PCI_DEVICE))?;
+    device.file("hca_type", format!("MT{}", model::PCI_DEVICE))?;
     device.file("fw_ver", format!("{major}.{minor}.{patch}"))?;
-    port(&device.join("ports/1")?, identity)?;
+    port(&device.join("ports/1")?, &config.port)?;
     Ok(device)
 }
 
-fn port(port: &Directory, identity: Identity) -> io::Result<()> {
-    port.file("state", "4: ACTIVE")?;
-    port.file("phys_state", "5: LinkUp")?;
-    port.file("rate", "100 Gb/sec (4X EDR)")?;
-    port.file("lid", format!("{:#x}", identity.lid()))?;
-    let link_layer = match identity.link {
+fn port(directory: &Directory, port: &Port) -> io::Result<()> {
+    directory.file("state", "4: ACTIVE")?;
+    directory.file("phys_state", "5: LinkUp")?;
+    directory.file("rate", "100 Gb/sec (4X EDR)")?;
+    directory.file("lid", format!("{:#x}", port.lid))?;
+    let link_layer = match port.link {
         LinkLayer::InfiniBand => "InfiniBand",
         LinkLayer::Roce => "Ethernet",
     };
-    port.file("link_layer", link_layer)?;
-    port.join("pkeys")?
-        .file(0, format!("{:#06x}", Identity::PKEY))?;
-    for (index, gid) in identity.gids().iter().enumerate() {
-        port.join("gids")?
-            .file(index, in_groups(&gid.address.octets()))?;
-        let types = port.join("gid_attrs/types")?;
-        match gid.kind {
-            GidKind::InfiniBand => types.file(index, "IB/RoCE v1")?,
-            GidKind::RoceV2 => {
-                types.file(index, "RoCE v2")?;
-                port.join("gid_attrs/ndevs")?
-                    .file(index, Identity::NETDEV)?;
-            }
+    directory.file("link_layer", link_layer)?;
+    for (index, pkey) in port.pkeys.iter().enumerate() {
+        directory
+            .join("pkeys")?
+            .file(index, format!("{pkey:#06x}"))?;
+    }
+    let (gids, types) = (directory.join("gids")?, directory.join("gid_attrs/types")?);
+    let netdevs = directory.join("gid_attrs/ndevs")?;
+    for (index, entry) in port.gids.iter().enumerate() {
+        gids.file(
+            index,
+            in_groups(&entry.map_or(Gid::UNSPECIFIED, |entry| entry.gid).octets()),
+        )?;
+        let Some(entry) = entry else { continue };
+        types.file(
+            index,
+            if entry.kind == GidKind::RoceV2 {
+                "RoCE v2"
+            } else {
+                "IB/RoCE v1"
+            },
+        )?;
+        if port.link == LinkLayer::Roce {
+            netdevs.file(index, model::NETDEV)?;
         }
     }
     Ok(())

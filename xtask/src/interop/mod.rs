@@ -3,9 +3,12 @@
 //! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
 
 mod bindings;
+mod launcher;
 mod mpi;
+mod pyverbs;
 mod runner;
 mod ucx;
+mod verbs;
 
 use std::time::Duration;
 
@@ -31,6 +34,9 @@ fn all_checks() -> Vec<Check> {
     let modules: &[fn() -> Vec<Check>] = &[
         // In the order in which they run.
         bindings::checks,
+        verbs::checks,
+        pyverbs::checks,
+        launcher::checks,
         ucx::checks,
         mpi::checks,
     ];

@@ -49,6 +49,22 @@ impl Blocked {
     }
 }
 
+/// Brings `RLIMIT_MEMLOCK` as near to `bytes` as the hard limit allows, so that the command's own
+/// diagnostics name the limit that it ran into.
+pub fn show_memlock_limit(bytes: u64) {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` outlives both calls.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) == 0 {
+            limit.rlim_cur = bytes.min(limit.rlim_max);
+            libc::setrlimit(libc::RLIMIT_MEMLOCK, &raw const limit);
+        }
+    }
+}
+
 /// Returns the exit status as a shell shows it: 128 + N for a death by signal N.
 pub fn run(mut command: Command) -> io::Result<u8> {
     let signals = Blocked::new();

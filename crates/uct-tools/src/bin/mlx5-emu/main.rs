@@ -50,6 +50,9 @@ fn run(options: &Run) -> Result<u8> {
         "LD_PRELOAD",
         library::preload_list(&library, scratch.path())?,
     );
+    if let Some(bytes) = session.settings().memlock {
+        child::show_memlock_limit(bytes);
+    }
     let status = match child::run(command) {
         Ok(status) => status,
         Err(error) => {

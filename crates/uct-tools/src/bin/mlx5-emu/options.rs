@@ -5,7 +5,9 @@ use std::path::{PathBuf, absolute};
 
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum, value_parser};
-use mlx5_emu_fabric::{LinkLayer, MAX_DEVICES, Memlock, Settings};
+use mlx5_emu_fabric::{MAX_DEVICES, Settings};
+
+const UNLIMITED: u64 = u64::MAX;
 
 /// Software ConnectX adapters for unmodified RDMA programs
 #[derive(Parser)]
@@ -31,15 +33,9 @@ pub struct Run {
     /// Refuse DEVX, as an old kernel or firmware does
     #[arg(long)]
     no_devx: bool,
-    /// When `ulimit -l` limits registered memory
-    #[arg(
-        long,
-        value_name = "WHEN",
-        value_enum,
-        ignore_case = true,
-        default_value = "auto"
-    )]
-    memlock: MemlockWord,
+    /// Limit the memory that each process pins, as `ulimit -l` does on hardware: 64k, 8MiB
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "unlimited")]
+    memlock: u64,
     /// Probability that a packet is lost, as 0.01 or 1%
     #[arg(long, value_name = "P", value_parser = probability, default_value = "0")]
     #[arg(allow_negative_numbers = true)]
@@ -55,6 +51,12 @@ pub struct Run {
     /// Seed of the faults, in decimal or as 0x...
     #[arg(long, value_name = "N", value_parser = seed, default_value = "0")]
     seed: u64,
+    /// Let pass the violations that hardware reports too, such as a bad key or a CQ overrun
+    #[arg(long)]
+    expect_errors: bool,
+    /// Start no NIC thread: the program calls mlx5_emu_step(), which it finds with dlsym
+    #[arg(long)]
+    manual_step: bool,
     /// At exit, print the counts of packets and WQEs by opcode on standard error
     #[arg(long)]
     pub stats: bool,
@@ -85,39 +87,19 @@ enum LinkWord {
     Roce,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum MemlockWord {
-    /// As the kernel does: unless the process has CAP_IPC_LOCK
-    Auto,
-    /// Even for root
-    Enforce,
-    /// Never
-    #[value(alias = "unlimited")]
-    Ignore,
-}
-
 impl Run {
-    pub fn link(&self) -> LinkLayer {
-        match self.link {
-            LinkWord::Ib => LinkLayer::InfiniBand,
-            LinkWord::Roce => LinkLayer::Roce,
-        }
-    }
-
     pub fn settings(&self) -> Result<Settings> {
         Ok(Settings {
             devices: self.nics,
-            link: self.link(),
+            roce: matches!(self.link, LinkWord::Roce),
             devx: !self.no_devx,
-            memlock: match self.memlock {
-                MemlockWord::Auto => Memlock::Auto,
-                MemlockWord::Enforce => Memlock::Enforce,
-                MemlockWord::Ignore => Memlock::Ignore,
-            },
+            memlock: Some(self.memlock).filter(|bytes| *bytes != UNLIMITED),
             loss: self.loss,
             reorder: self.reorder,
             duplicate: self.duplicate,
             seed: self.seed,
+            expect_errors: self.expect_errors,
+            manual_step: self.manual_step,
             stats: self.stats || self.stats_json.is_some(),
             trace: self.trace,
             // The command may change its directory.
@@ -138,6 +120,16 @@ fn probability(text: &str) -> Result<f64, &'static str> {
     };
     let value = value.ok().filter(|value| (0.0..=1.0).contains(value));
     value.ok_or("a probability is a number from 0 to 1, such as 0.01, or a percentage, such as 1%")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "unlimited" | "inf" => Ok(UNLIMITED),
+        text => parse_size::Config::new()
+            .with_binary()
+            .parse_size(text)
+            .map_err(|_| "a size is a number of bytes, such as 65536, 64k or 8MiB, or `unlimited`"),
+    }
 }
 
 fn seed(text: &str) -> Result<u64, std::num::ParseIntError> {
@@ -166,10 +158,10 @@ mod tests {
 
     #[test]
     fn words_and_numbers_take_any_case() {
-        let run = parse("--link RoCEv2 --memlock ENFORCE --seed 0XfF -- true").unwrap();
+        let run = parse("--link RoCEv2 --memlock 64KB --seed 0XfF -- true").unwrap();
         let settings = run.settings().unwrap();
-        assert_eq!(settings.link, LinkLayer::Roce);
-        assert_eq!((settings.memlock, settings.seed), (Memlock::Enforce, 255));
+        assert!(settings.roce);
+        assert_eq!((settings.memlock, settings.seed), (Some(65536), 255));
     }
 
     #[test]
@@ -187,6 +179,7 @@ mod tests {
         assert!(message("--nics 0 true").contains("1..=32"));
         assert!(message("--link iwarp true").contains("ib, roce"));
         assert!(message("--loss -1 true").contains("from 0 to 1"));
+        assert!(message("--memlock lots true").contains("64k"));
         assert!(message("--los 1% true").contains("--loss"));
     }
 }

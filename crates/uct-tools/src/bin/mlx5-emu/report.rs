@@ -1,13 +1,11 @@
 //! The files that a run writes, and what is said when it ends.
 
-use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use mlx5_emu_fabric::Session;
-use serde_json::Value;
 
 use crate::options::Run;
 use crate::say;
@@ -33,12 +31,18 @@ impl Report {
     pub fn finish(self, session: &Session) -> Result<bool> {
         let counters = session.counters().context("cannot read the counters")?;
         if self.print_counters {
-            let mut table = String::from("counts over all processes");
-            tabulate(&mut table, "", &counters);
-            say(&table);
+            let used = counters.iter().filter(|(_, count)| **count > 0);
+            let rows: String = used
+                .map(|(name, count)| format!("\n  {name:<36}{count:>14}"))
+                .collect();
+            say(&format!(
+                "counts over all processes{}",
+                if rows.is_empty() { ": none" } else { &rows }
+            ));
         }
         if let Some(mut file) = self.counters_file {
-            writeln!(file, "{counters}").context("cannot write the file of --stats-json")?;
+            writeln!(file, "{}", serde_json::to_string(&counters)?)
+                .context("cannot write the file of --stats-json")?;
         }
         let violations = session.violations().context("cannot read the violations")?;
         match &violations[..] {
@@ -57,14 +61,4 @@ impl Report {
 
 fn create(path: &Path) -> Result<File> {
     File::create(path).with_context(|| format!("cannot create {}", path.display()))
-}
-
-/// Adds a line for each counter that is not zero.
-fn tabulate(table: &mut String, name: &str, value: &Value) {
-    if let Some(count @ 1..) = value.as_u64() {
-        let _ = write!(table, "\n  {:<48}{count:>14}", name.trim_start_matches('.'));
-    }
-    for (key, value) in value.as_object().into_iter().flatten() {
-        tabulate(table, &format!("{name}.{key}"), value);
-    }
 }

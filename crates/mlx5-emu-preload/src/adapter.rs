@@ -1,0 +1,191 @@
+//! One device as one process sees it: a NIC model, its cable, and the contexts open on it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use mlx5_emu::{Event, FaultInjector, Faults, Nic, Packet, Port};
+use mlx5_emu_fabric::{Congestion, Link, Session};
+
+use crate::context::Context;
+use crate::errno::Result;
+use crate::ioctl::Ioctl;
+use crate::recorder::Recorder;
+use crate::uverbs;
+
+/// The most time that passes for the NIC between two turns. A longer gap means that this process was
+/// not running, which must not use up a peer's time to answer.
+const LONGEST_TICK: Duration = Duration::from_millis(3);
+/// How much slower time passes while a live peer is not running. Its adapter would answer for it, so
+/// retries should not run out. Time cannot stop, or one stopped peer would hold up all the others.
+const SLOWDOWN_FOR_STALLED_PEER: u32 = 256;
+
+pub struct Adapter {
+    index: usize,
+    nic: Nic,
+    link: Link,
+    ports: &'static [Port],
+    faults: FaultInjector,
+    congestion: Congestion,
+    /// The NIC's time, and the real time when that was set.
+    clock: (Duration, Instant),
+    contexts: BTreeMap<RawFd, Context>,
+    recorder: Recorder,
+    has_failed: bool,
+}
+
+impl Adapter {
+    pub fn new(session: &'static Session, index: usize, link: Link) -> io::Result<Adapter> {
+        let settings = session.settings();
+        let mut config = settings.adapter(index);
+        config.qp_numbers = link.numbers();
+        config.key_indices = link.numbers();
+        config.limits.qps = link.numbers().len() as u32;
+        config.limits.keys = config.limits.qps;
+        let mut nic = Nic::new(config);
+        let recorder = Recorder::new(session, index, &mut nic)?;
+        let faults = Faults {
+            loss: settings.loss,
+            duplicate: settings.duplicate,
+            reorder: settings.reorder,
+        };
+        Ok(Adapter {
+            index,
+            nic,
+            faults: FaultInjector::new(faults, settings.seed ^ link.id().rotate_left(32)),
+            link,
+            ports: session.ports(),
+            congestion: Congestion::default(),
+            clock: (Duration::ZERO, Instant::now()),
+            contexts: BTreeMap::new(),
+            recorder,
+            has_failed: false,
+        })
+    }
+
+    pub fn ioctl(&mut self, fd: RawFd, call: &mut Ioctl) -> Result {
+        if let Some(context) = self.contexts.get_mut(&fd) {
+            return context.ioctl(&mut self.nic, call);
+        }
+        self.contexts
+            .insert(fd, uverbs::first_ioctl(fd, self.index, &self.nic, call)?);
+        Ok(())
+    }
+
+    /// The application is closing a context, or a channel of events.
+    pub fn close(&mut self, fd: RawFd) {
+        self.contexts
+            .values_mut()
+            .for_each(|context| context.close_event_file(fd));
+        if let Some(context) = self.contexts.remove(&fd) {
+            context.close(&mut self.nic);
+            self.publish_counters();
+        }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        !self.contexts.is_empty() || self.congestion.backlogged
+    }
+
+    /// How long until a timer needs a turn.
+    pub fn time_to_deadline(&mut self) -> Option<Duration> {
+        let deadlines = [self.nic.next_deadline(), self.faults.next_deadline()];
+        let deadline = deadlines.into_iter().flatten().min();
+        // With time slowed down, the usual naps are short enough.
+        let deadline = deadline.filter(|_| self.congestion == Congestion::default());
+        deadline.map(|deadline| deadline.saturating_sub(self.clock.0))
+    }
+
+    /// Takes in packets, looks at the doorbells, sends, and passes on events. Says whether there
+    /// was anything to do.
+    pub fn turn(&mut self) -> bool {
+        if self.has_failed {
+            return false;
+        }
+        let worked = self.exchange().unwrap_or_else(|error| {
+            self.fail(&error.to_string());
+            false
+        });
+        while let Some(event) = self.nic.next_event() {
+            self.deliver(event);
+        }
+        self.recorder.flush(&mut self.nic);
+        if self.recorder.counters_are_due(worked, self.clock.1) {
+            self.publish_counters();
+        }
+        worked
+    }
+
+    fn exchange(&mut self) -> io::Result<bool> {
+        let now = self.tick();
+        let mut worked = false;
+        self.link.receive(|bytes| {
+            if let Some(packet) = Packet::from_bytes(bytes) {
+                self.nic.receive(now, packet);
+                worked = true;
+            }
+        })?;
+        if !self.congestion.backlogged {
+            worked |= self.nic.step(now);
+        }
+
+        let mut outcome = Ok(());
+        let mut transmit = |packet: Packet<'_>| {
+            worked = true;
+            let device = self
+                .ports
+                .iter()
+                .position(|port| port.owns(packet.destination()));
+            let sent =
+                device.map(|device| self.link.send(device, packet.dest_qpn(), packet.as_bytes()));
+            if let Some(Err(error)) = sent {
+                outcome = Err(error);
+            }
+        };
+        self.faults.release(now, &mut transmit);
+        let outbox = self.nic.outbox();
+        for packet in outbox.iter() {
+            self.recorder.capture(packet);
+            self.faults.process(now, packet, &mut transmit);
+        }
+        outbox.clear();
+        // A reply must not get into the capture before its request.
+        self.recorder.flush(&mut self.nic);
+        self.link.flush();
+        outcome.map(|()| worked)
+    }
+
+    fn tick(&mut self) -> Duration {
+        let (time, then) = self.clock;
+        let now = Instant::now();
+        self.congestion = self.link.congestion(now);
+        let slowdown = if self.congestion.peer_stalled {
+            SLOWDOWN_FOR_STALLED_PEER
+        } else {
+            1
+        };
+        self.clock = (time + (now - then).min(LONGEST_TICK) / slowdown, now);
+        self.clock.0
+    }
+
+    fn deliver(&mut self, event: Event) {
+        self.contexts
+            .values_mut()
+            .for_each(|context| context.deliver(event));
+    }
+
+    /// Stops for good, as an adapter does after a fatal error, and makes the run fail.
+    pub fn fail(&mut self, reason: &str) {
+        self.has_failed = true;
+        self.recorder
+            .report(&format!("the emulator has stopped: {reason}"));
+        self.nic.kill();
+        self.deliver(Event::DeviceFatal);
+    }
+
+    pub fn publish_counters(&mut self) {
+        self.recorder
+            .publish_counters(&self.link, self.nic.stats(), self.faults.stats());
+    }
+}

@@ -1,0 +1,165 @@
+//! The libc functions that this library replaces, and the one function that it adds.
+//!
+//! Calls that do not concern an RDMA device pass through with no lock and no allocation, so they
+//! stay safe in a signal handler and after `vfork`. `open` and `ioctl` are variadic in C; on both
+//! supported architectures their optional argument travels in the register of a fixed one.
+//! Several are cancellation points, through which `pthread_cancel` unwinds: hence `"C-unwind"`.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::errno::{Errno, Result};
+use crate::ioctl::{Ioctl, RDMA_VERBS_IOCTL};
+use crate::{paths, process};
+
+/// Calls the next definition of a function, normally libc's. Needs an `unsafe` block.
+macro_rules! next {
+    ($name:ident($($argument:ident: $type:ty),*) -> $result:ty, else $failure:expr) => {{
+        static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+        let address = resolve(&ADDRESS, concat!(stringify!($name), "\0"));
+        type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
+        match std::mem::transmute::<*mut c_void, Option<Function>>(address) {
+            Some(function) => function($($argument),*),
+            None => {
+                Errno(libc::ENOSYS).raise();
+                $failure
+            }
+        }
+    }};
+}
+
+fn resolve(cache: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
+    let mut address = cache.load(Ordering::Relaxed);
+    if address.is_null() {
+        // SAFETY: `next!` ends the name with a NUL.
+        address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) };
+        cache.store(address, Ordering::Relaxed);
+    }
+    address
+}
+
+/// Runs our own code for a C caller: a failure, or a panic, becomes -1 and `errno`.
+fn for_c(body: impl FnOnce() -> Result<c_int>) -> c_int {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)));
+    outcome.unwrap_or_else(|errno| {
+        errno.raise();
+        -1
+    })
+}
+
+/// Defines functions that pass their call on, with an RDMA path moved into the session's tree.
+/// `then` sees the original path and the result.
+macro_rules! redirect {
+    ($path:ident -> $result:ty, else $failure:expr, then $then:expr;
+     $($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: a path is null or a C string.
+            let original = (!$path.is_null()).then(|| unsafe { CStr::from_ptr($path) });
+            let moved = original.and_then(paths::redirect);
+            let $path = moved.as_deref().map_or($path, CStr::as_ptr);
+            // SAFETY: the signature is libc's, and the arguments are the caller's but for the
+            // path, which outlives the call.
+            let result = unsafe { next!($name($($argument: $type),*) -> $result, else $failure) };
+            match original {
+                Some(original) if moved.is_some() => $then(original, result),
+                _ => result,
+            }
+        }
+    )*};
+}
+
+fn unchanged<T>(_: &CStr, result: T) -> T {
+    result
+}
+
+fn adopt_if_device(path: &CStr, fd: c_int) -> c_int {
+    match paths::device_index(path) {
+        Some(device) if fd >= 0 => for_c(|| process::adopt(fd, device)),
+        _ => fd,
+    }
+}
+
+type Text = *const c_char;
+type Buffer = *mut c_void;
+
+redirect! { path -> c_int, else -1, then adopt_if_device;
+    open(path: Text, flags: c_int, mode: c_uint);
+    open64(path: Text, flags: c_int, mode: c_uint);
+    __open_2(path: Text, flags: c_int);
+    __open64_2(path: Text, flags: c_int);
+    openat(directory: c_int, path: Text, flags: c_int, mode: c_uint);
+    openat64(directory: c_int, path: Text, flags: c_int, mode: c_uint);
+}
+
+redirect! { path -> c_int, else -1, then unchanged;
+    access(path: Text, mode: c_int);
+    faccessat(directory: c_int, path: Text, mode: c_int, flags: c_int);
+    stat(path: Text, status: Buffer);
+    stat64(path: Text, status: Buffer);
+    lstat(path: Text, status: Buffer);
+    lstat64(path: Text, status: Buffer);
+    fstatat(directory: c_int, path: Text, status: Buffer, flags: c_int);
+    fstatat64(directory: c_int, path: Text, status: Buffer, flags: c_int);
+    statx(directory: c_int, path: Text, flags: c_int, mask: c_uint, status: Buffer);
+    __xstat(version: c_int, path: Text, status: Buffer);
+    __xstat64(version: c_int, path: Text, status: Buffer);
+    __lxstat(version: c_int, path: Text, status: Buffer);
+    __lxstat64(version: c_int, path: Text, status: Buffer);
+    scandir(path: Text, names: Buffer, filter: Buffer, compare: Buffer);
+    scandir64(path: Text, names: Buffer, filter: Buffer, compare: Buffer);
+}
+
+redirect! { path -> isize, else -1, then unchanged;
+    readlink(path: Text, target: Buffer, size: usize);
+}
+
+redirect! { path -> Buffer, else null_mut(), then unchanged;
+    fopen(path: Text, mode: Text);
+    fopen64(path: Text, mode: Text);
+    opendir(path: Text);
+    realpath(path: Text, resolved: Buffer);
+    __realpath_chk(path: Text, resolved: Buffer, size: usize);
+}
+
+/// libibverbs looks in sysfs only if the kernel's RDMA netlink service is missing.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    if domain == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA && paths::root().is_some() {
+        return for_c(|| Err(Errno(libc::EPROTONOSUPPORT)));
+    }
+    // SAFETY: libc's signature, and the caller's arguments.
+    unsafe { next!(socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int, else -1) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: Buffer) -> c_int {
+    if request as u32 == RDMA_VERBS_IOCTL && process::is_ours(fd) {
+        // SAFETY: this request's argument is a header whose buffers the caller lends for the call.
+        let parse = || unsafe { Ioctl::parse(argument) };
+        return for_c(|| process::ioctl(fd, &mut parse()?).map(|()| 0));
+    }
+    // SAFETY: libc's signature, and the caller's arguments.
+    unsafe { next!(ioctl(fd: c_int, request: c_ulong, argument: Buffer) -> c_int, else -1) }
+}
+
+/// `int mlx5_emu_step(void)`: runs this process's NICs on the calling thread until they are idle.
+/// Returns 1 if they had anything to do, and otherwise 0.
+#[unsafe(no_mangle)]
+extern "C" fn mlx5_emu_step() -> c_int {
+    for_c(|| Ok(process::step().into()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+    if process::is_ours(fd) {
+        for_c(|| {
+            process::closing(fd);
+            Ok(0)
+        });
+    }
+    // SAFETY: libc's signature, and the caller's argument.
+    unsafe { next!(close(fd: c_int) -> c_int, else -1) }
+}

@@ -1,0 +1,55 @@
+//! Which paths show the emulated devices in place of the host's.
+
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use mlx5_emu_fabric::SESSION_VARIABLE;
+
+const MOVED: [&[u8]; 3] = [
+    b"/dev/infiniband",
+    b"/sys/class/infiniband",
+    b"/sys/class/infiniband_verbs",
+];
+
+/// The session's directory, unless this library was loaded without the launcher.
+pub fn root() -> Option<&'static Path> {
+    static ROOT: OnceLock<Option<PathBuf>> = OnceLock::new();
+    ROOT.get_or_init(|| std::env::var_os(SESSION_VARIABLE).map(PathBuf::from))
+        .as_deref()
+}
+
+fn is_moved(path: &[u8]) -> bool {
+    MOVED
+        .iter()
+        .any(|tree| matches!(path.strip_prefix(*tree), Some([] | [b'/', ..])))
+}
+
+/// The stand-in for `path`, if it has one.
+pub fn redirect(path: &CStr) -> Option<CString> {
+    let path = Some(path.to_bytes()).filter(|path| is_moved(path))?;
+    CString::new([root()?.as_os_str().as_bytes(), path].concat()).ok()
+}
+
+/// N, for `/dev/infiniband/uverbsN`.
+pub fn device_index(path: &CStr) -> Option<usize> {
+    path.to_str()
+        .ok()?
+        .strip_prefix("/dev/infiniband/uverbs")?
+        .parse()
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_components_decide_what_moves() {
+        assert!(is_moved(b"/sys/class/infiniband"));
+        assert!(is_moved(b"/sys/class/infiniband_verbs/abi_version"));
+        assert!(!is_moved(b"/sys/class/infiniband_mad/umad0"));
+        assert!(!is_moved(b"/dev/infinibandit"));
+    }
+}

@@ -1,0 +1,91 @@
+//! What the kernel's `ib_umem_get` checks and charges when it pins memory for a device.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::errno::{Errno, Result, checked, require};
+use crate::process;
+
+/// Bytes pinned by this process. Overlapping ranges count each time, as in the kernel.
+static PINNED: AtomicU64 = AtomicU64::new(0);
+
+/// A range of application memory that was accessible, and is charged to the memlock limit.
+pub struct Pinned {
+    bytes: u64,
+}
+
+impl Pinned {
+    pub fn new(address: u64, len: u64, writable: bool) -> Result<Pinned> {
+        let page = page_size();
+        let start = address - address % page;
+        let end = address
+            .checked_add(len)
+            .and_then(|end| end.checked_next_multiple_of(page));
+        let bytes = end.ok_or(Errno::INVALID)? - start;
+        let limit = process::session().and_then(|session| session.settings().memlock);
+        let limit = limit.unwrap_or(u64::MAX);
+        if limit == 0 {
+            return Err(Errno(libc::EPERM));
+        }
+        require(bytes > 0)?;
+        PINNED
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |pinned| {
+                pinned.checked_add(bytes).filter(|total| *total <= limit)
+            })
+            .map_err(|_| Errno::NO_MEMORY)?;
+        let pinned = Pinned { bytes };
+        fault_in(start as *mut c_void, bytes as usize, writable).map_err(|_| Errno::FAULT)?;
+        Ok(pinned)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// A forked child starts with nothing pinned.
+pub fn forget_parent() {
+    PINNED.store(0, Ordering::Relaxed);
+}
+
+pub fn page_size() -> u64 {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.cast_unsigned()
+}
+
+fn fault_in(start: *mut c_void, len: usize, writable: bool) -> Result<i32> {
+    let advice = if writable {
+        libc::MADV_POPULATE_WRITE
+    } else {
+        libc::MADV_POPULATE_READ
+    };
+    // SAFETY: these calls change no contents, and fail on a range that is not mapped.
+    checked(unsafe {
+        // Before Linux 5.14 we can tell only whether the range is mapped.
+        match libc::madvise(ptr::null_mut(), 0, advice) {
+            0 => libc::madvise(start, len, advice),
+            _ => libc::msync(start, len, libc::MS_ASYNC),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_accessible_memory_can_be_pinned() {
+        static READ_ONLY: [u8; 4] = [1, 2, 3, 4];
+        let mut heap = vec![0_u8; 10_000];
+        let pin = |address: u64, len, writable| Pinned::new(address, len, writable).err();
+        assert_eq!(pin(heap.as_mut_ptr() as u64, 10_000, true), None);
+        assert_eq!(pin(READ_ONLY.as_ptr() as u64, 4, false), None);
+        assert_eq!(pin(READ_ONLY.as_ptr() as u64, 4, true), Some(Errno::FAULT));
+        assert_eq!(pin(0, 8, false), Some(Errno::FAULT));
+        assert_eq!(pin(0, 0, false), Some(Errno::INVALID));
+        assert_eq!(pin(u64::MAX - 4, 8, false), Some(Errno::INVALID));
+    }
+}

@@ -1,0 +1,99 @@
+//! UAR pages. They are pages of a memfd that replaces the context's descriptor, so the
+//! application's `mmap` of that descriptor needs no help.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use mlx5_emu::{Nic, UarKind};
+
+use crate::errno::{Errno, Result, checked};
+use crate::handles::Handles;
+use crate::ioctl::{DRIVER_NS, Ioctl};
+use crate::pin::page_size;
+
+/// `MLX5_IB_OBJECT_UAR`.
+pub const OBJECT: u16 = DRIVER_NS + 8;
+const ALLOC: u16 = DRIVER_NS;
+const DESTROY: u16 = DRIVER_NS + 1;
+
+const HANDLE: u16 = DRIVER_NS;
+const TYPE: u16 = DRIVER_NS + 1;
+const MMAP_OFFSET: u16 = DRIVER_NS + 2;
+const MMAP_LENGTH: u16 = DRIVER_NS + 3;
+const PAGE_ID: u16 = DRIVER_NS + 4;
+
+struct Page {
+    id: u32,
+    /// The NIC's view, which outlives the application's.
+    memory: MmapRaw,
+}
+
+pub struct Uars {
+    file: File,
+    len: u64,
+    pages: Handles<Page>,
+}
+
+impl Uars {
+    pub fn behind(fd: RawFd) -> Result<Uars> {
+        // SAFETY: the name is a C string, and the new descriptor is nobody else's.
+        let file = unsafe {
+            let name = c"mlx5-emu-uar".as_ptr();
+            File::from_raw_fd(checked(libc::memfd_create(name, libc::MFD_CLOEXEC))?)
+        };
+        // SAFETY: `fd` is the application's descriptor of our device, so ours to give a meaning.
+        checked(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
+        Ok(Uars {
+            file,
+            len: 0,
+            pages: Handles::default(),
+        })
+    }
+
+    /// Whether the page with this id, the NIC's number for it, is one of this context's.
+    pub fn owns(&self, id: u32) -> bool {
+        self.pages.values().any(|page| page.id == id)
+    }
+
+    pub fn ioctl(&mut self, nic: &mut Nic, call: &mut Ioctl) -> Result {
+        match call.method {
+            ALLOC => self.alloc(nic, call),
+            DESTROY => {
+                let handle = call.handle(HANDLE)?;
+                nic.free_uar(self.pages.get(handle)?.id)?;
+                self.pages.remove(handle).map(drop)
+            }
+            _ => Err(Errno::UNKNOWN_METHOD),
+        }
+    }
+
+    fn alloc(&mut self, nic: &mut Nic, call: &mut Ioctl) -> Result {
+        let kind = match call.value::<u64>(TYPE)? {
+            0 => UarKind::BlueFlame,
+            1 => UarKind::DoorbellOnly,
+            _ => return Err(Errno::UNSUPPORTED),
+        };
+        let (offset, size) = (self.len, page_size());
+        self.len += size;
+        self.file.set_len(self.len)?;
+        let memory = MmapOptions::new()
+            .offset(offset)
+            .len(size as usize)
+            .map_raw(&self.file)?;
+        // SAFETY: the mapping is kept until the NIC has let go of the page.
+        let id = unsafe { nic.alloc_uar(memory.as_mut_ptr() as usize, kind) }?;
+        call.set_handle(HANDLE, self.pages.insert(Page { id, memory }))?;
+        call.output(MMAP_OFFSET, &offset)?;
+        call.output(MMAP_LENGTH, &(size as u32))?;
+        call.output(PAGE_ID, &id)
+    }
+
+    pub fn close(&mut self, nic: &mut Nic) {
+        for page in self.pages.drain() {
+            if nic.free_uar(page.id).is_err() {
+                std::mem::forget(page.memory);
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Address handles and paths. On RoCE the kernel finds the destination's MAC.
+
+use mlx5_emu::{GlobalRoute, Nic, Path};
+
+use super::layout::{CreateAh, Destination, Mlx5CreatedAh};
+use super::{Command, PORT};
+use crate::context::Context;
+use crate::errno::{Errno, Result, require};
+use crate::process;
+
+pub struct Ah {
+    pub pd_handle: u32,
+}
+
+/// The adapter's code for an `enum ibv_rate`, as the kernel finds it for rates up to EDR.
+fn rate_code(rate: u8) -> u8 {
+    const OFFSET: u8 = 5;
+    if rate == 0 {
+        0
+    } else {
+        rate.saturating_add(OFFSET).min(0xf)
+    }
+}
+
+/// The path as the application gave it.
+pub fn unresolved(to: &Destination) -> Path {
+    Path {
+        dlid: to.dlid,
+        src_path_bits: to.src_path_bits,
+        sl: to.sl,
+        static_rate: rate_code(to.static_rate),
+        global: (to.is_global != 0).then(|| GlobalRoute {
+            dgid: to.dgid.into(),
+            sgid_index: to.sgid_index,
+            hop_limit: to.hop_limit,
+            traffic_class: to.traffic_class,
+            flow_label: to.flow_label,
+        }),
+        ..Path::default()
+    }
+}
+
+pub fn resolve(nic: &Nic, to: &Destination) -> Result<Path> {
+    require(to.port_num == PORT)?;
+    let ports = process::session().ok_or(Errno(libc::ENODEV))?.ports();
+    Ok(nic.config().port.resolve(unresolved(to), ports)?)
+}
+
+pub fn create_ah(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
+    let CreateAh {
+        pd_handle,
+        dgid,
+        sgid_index,
+        is_global,
+        port_num,
+        ..
+    } = command.request()?;
+    context.pds.get(pd_handle)?;
+    let to = Destination {
+        dgid,
+        sgid_index,
+        is_global,
+        port_num,
+        ..Default::default()
+    };
+    let dmac = resolve(nic, &to)?.dmac;
+    command.respond(&context.ahs.insert(Ah { pd_handle }))?;
+    command.respond_as_driver(&Mlx5CreatedAh {
+        response_length: 10,
+        dmac,
+        reserved: [0; 6],
+    })
+}

@@ -1,0 +1,57 @@
+//! rdma-core's own test suite, which Debian ships with `python3-pyverbs`, on the emulator.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use super::{Check, Context};
+use crate::process::Cmd;
+
+const SUITE: &str = "/usr/share/doc/rdma-core/tests";
+const FILES: &str = "test_device test_pd test_mr test_cq test_cqex test_cq_events test_qp \
+                     test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe";
+/// The suite skips a test whose feature the device refuses, so only names can show a regression.
+const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
+
+pub fn checks() -> Vec<Check> {
+    let check = |link| Check::new(format!("pyverbs/{link}"), move |cx| suite(cx, link));
+    ["ib", "roce"].map(check).into()
+}
+
+fn suite(cx: &Context, link: &str) -> Result<()> {
+    let copy = tempfile::tempdir()?;
+    let tests = copy.path().join("tests");
+    Cmd::new("cp").args(["-r", SUITE]).arg(&tests).run()?;
+    Cmd::new("gunzip").arg("-r").arg(&tests).run()?;
+    let runner = Cmd::new("/usr/bin/python3").arg(tests.join("run_tests.py"));
+    let runner = runner.words("--dev mlx5_0 -v").words(FILES);
+    let (output, _) = cx.emu().options("--link").arg(link).run(&runner)?;
+
+    let passed = passed(&output.stderr);
+    let applies = |line: &'static str| match line.split_once(' ') {
+        Some((name, only)) => (only == link).then_some(name),
+        None => Some(line),
+    };
+    let pinned: BTreeSet<_> = MUST_PASS.lines().filter_map(applies).collect();
+    let differing: Vec<_> = pinned.symmetric_difference(&passed).collect();
+    ensure!(
+        differing.is_empty(),
+        "either pinned or passing, but not both: {differing:#?}\n{output}"
+    );
+    Ok(())
+}
+
+/// `unittest -v` prints `name (tests.file.Class.name)`, perhaps a description, then `... ok`.
+fn passed(log: &str) -> BTreeSet<&str> {
+    let mut passed = BTreeSet::new();
+    let mut current = None;
+    for line in log.lines() {
+        if let Some((_, rest)) = line.split_once(" (tests.") {
+            current = rest.split(')').next();
+        }
+        if line.ends_with(" ... ok") || line == "ok" {
+            passed.extend(current.take());
+        }
+    }
+    passed
+}
