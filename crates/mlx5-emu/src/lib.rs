@@ -14,6 +14,8 @@
 
 mod address;
 mod attr;
+#[cfg(feature = "pcap")]
+mod capture;
 mod config;
 mod dma;
 mod error;
@@ -33,6 +35,8 @@ pub use attr::{
     Access, CqAttr, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange, QpInfo,
     QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, UarKind,
 };
+#[cfg(feature = "pcap")]
+pub use capture::{pcap_header, pcap_record};
 pub use config::{BlueFlame, Limits, NicConfig};
 pub use error::{Error, Resource, Result};
 pub use event::Event;

@@ -289,7 +289,7 @@ pub struct Header {
     /// The partition.
     pub pkey: U16,
     /// The payload's length; set when the packet is built.
-    pub(crate) payload_len: U16,
+    pub payload_len: U16,
     /// The sender's path MTU in bytes.
     pub mtu: U16,
     /// The transport service.

@@ -19,7 +19,11 @@ impl Report {
     /// Creates every output file, so that a bad path fails before the command starts.
     pub fn prepare(options: &Run) -> Result<Report> {
         options.trace_json.as_deref().map(create).transpose()?;
-        options.pcap.as_deref().map(create).transpose()?;
+        if let Some(path) = &options.pcap {
+            create(path)?
+                .write_all(&mlx5_emu::pcap_header())
+                .context("cannot write the file of --pcap")?;
+        }
         let counters_file = options.stats_json.as_deref().map(create).transpose()?;
         Ok(Report {
             print_counters: options.stats,
