@@ -89,7 +89,10 @@ impl Engine {
 
     #[inline]
     pub fn complete(&mut self, cqn: u32, completion: &mut Completion) {
-        completion.cqe.timestamp = self.now.into();
+        // An error CQE has its syndromes in this place.
+        if !completion.cqe.is_error() {
+            completion.cqe.timestamp = self.now.into();
+        }
         let stats = &mut self.report.stats;
         stats.cqes += 1;
         stats.error_cqes += u64::from(completion.cqe.is_error());
