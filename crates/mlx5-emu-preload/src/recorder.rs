@@ -80,7 +80,7 @@ impl Recorder {
     pub fn capture(&mut self, packet: Packet<'_>) {
         if let Some(log) = &mut self.capture {
             let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            let _ = (log, time, packet);
+            mlx5_emu::pcap_record(&mut log.pending, time, packet);
         }
     }
 
