@@ -20,7 +20,7 @@ use mlx5_abi::cmd::{self, Status, opcode, reply};
 
 use self::mailbox::{Mailbox, answer, room};
 use self::umem::Umems;
-use crate::{Error, Nic};
+use crate::{Error, Nic, Resource};
 
 /// The number of the event queue for every completion vector.
 pub const COMPLETION_EQ: u32 = 1;
@@ -75,6 +75,23 @@ pub enum Object {
     Dct(u32),
 }
 
+impl Object {
+    /// What commands call it.
+    pub fn number(self) -> u32 {
+        self.subject().1
+    }
+
+    /// What [events](crate::Event::subject) call it.
+    pub fn subject(self) -> (Resource, u32) {
+        match self {
+            Self::Key(key) => (Resource::Key, key >> 8),
+            Self::Cq(cqn) => (Resource::Cq, cqn),
+            Self::Rmp(rmpn) => (Resource::Srq, rmpn),
+            Self::Qp(qpn) | Self::Dct(qpn) => (Resource::Qp, qpn),
+        }
+    }
+}
+
 /// One program's user memory (*umems*), and the objects whose rings lie in it.
 ///
 /// Pass the same [`Nic`] to every call.
@@ -115,11 +132,7 @@ impl UserContext {
                 _ => return command.unknown(),
             };
             self.objects.insert(object, memory.keep());
-            let number = match object {
-                Object::Key(key) => key >> 8,
-                Object::Cq(n) | Object::Rmp(n) | Object::Qp(n) | Object::Dct(n) => n,
-            };
-            reply::OBJECT.set(output, number);
+            reply::OBJECT.set(output, object.number());
             Ok(object)
         })
     }
