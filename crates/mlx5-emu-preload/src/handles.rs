@@ -1,20 +1,22 @@
 //! The numbers by which an application names its kernel objects.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::errno::{Errno, Result};
+
+/// All kinds share one series of handles, because a DEVX call takes a handle of any kind.
+static NEXT: AtomicU32 = AtomicU32::new(1);
 
 /// Objects of one kind. A handle is not reused, so a stale one is `EINVAL`.
 pub struct Handles<T> {
     objects: BTreeMap<u32, T>,
-    last: u32,
 }
 
 impl<T> Default for Handles<T> {
     fn default() -> Self {
         Handles {
             objects: BTreeMap::new(),
-            last: 0,
         }
     }
 }
@@ -22,10 +24,10 @@ impl<T> Default for Handles<T> {
 impl<T> Handles<T> {
     pub fn insert(&mut self, object: T) -> u32 {
         loop {
-            self.last = self.last.wrapping_add(1);
-            if !self.objects.contains_key(&self.last) {
-                self.objects.insert(self.last, object);
-                return self.last;
+            let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+            if let Entry::Vacant(entry) = self.objects.entry(handle) {
+                entry.insert(object);
+                return handle;
             }
         }
     }

@@ -16,11 +16,11 @@ mod umem;
 
 use std::collections::HashMap;
 
-use mlx5_abi::cmd::{self, Status, opcode, reply};
+use mlx5_abi::cmd::{self, Status, event, opcode, reply};
 
 use self::mailbox::{Mailbox, answer, room};
 use self::umem::Umems;
-use crate::{Error, Nic, Resource};
+use crate::{Error, Event, Nic, Resource};
 
 /// The number of the event queue for every completion vector.
 pub const COMPLETION_EQ: u32 = 1;
@@ -185,5 +185,19 @@ pub fn query(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
             }
             _ => command.unknown(),
         }
+    })
+}
+
+/// The [`event`] type by which a program subscribes to an event of one of its objects.
+pub fn event_type(event: Event) -> Option<u16> {
+    Some(match event {
+        Event::Completion(_) => event::COMPLETION,
+        Event::CqError(_) => event::CQ_ERROR,
+        Event::QpFatal(_) => event::WQ_CATAS_ERROR,
+        Event::QpRequestError(_) => event::WQ_INVAL_REQ_ERROR,
+        Event::QpAccessError(_) => event::WQ_ACCESS_ERROR,
+        Event::CommunicationEstablished(_) => event::COMM_EST,
+        Event::LastWqeReached(_) => event::SRQ_LAST_WQE,
+        _ => return None,
     })
 }
