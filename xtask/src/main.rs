@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 mod bindings;
+mod cost;
 mod emu;
 mod interop;
 mod pair;
@@ -22,6 +23,8 @@ use clap::Parser;
 enum Task {
     /// Regenerate mlx5dv-sys from the installed rdma-core headers
     Bindings,
+    /// Measure host cost per operation beside UCX's, on the emulator
+    Cost(cost::Args),
     /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
     Interop(interop::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
@@ -32,6 +35,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Bindings => bindings::run(),
+        Task::Cost(args) => cost::run(&args),
         Task::Interop(args) => interop::run(&args),
         Task::Pair(args) => pair::run(&args),
     };

@@ -39,6 +39,13 @@ impl Build {
         cargo(&["build", "--workspace", "--exclude=xtask", self.profile()]).map(drop)
     }
 
+    /// Builds the libraries and programs of some packages.
+    pub fn compile_packages(&self, packages: &[&str]) -> Result<()> {
+        let mut args = vec!["build", self.profile()];
+        args.extend(packages.iter().flat_map(|package| ["-p", package]));
+        cargo(&args).map(drop)
+    }
+
     /// Cargo's target directory.
     pub fn target_dir(&self) -> &Path {
         &self.target_dir

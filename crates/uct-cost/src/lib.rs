@@ -1,0 +1,86 @@
+//! This library's side of `cargo xtask cost`: a driver that `tests/peers/cost_harness.c` loads.
+//!
+//! This file is the C interface of `tests/peers/cost_driver.h`. What is measured is in `bench`.
+
+mod bench;
+
+use std::ffi::{CStr, c_char, c_void};
+
+use anyhow::{Result, bail};
+use uct::{Config, Device, Iface, RcIface, Transport};
+
+use bench::Bench;
+
+/// `struct cost_case`.
+#[repr(C)]
+pub struct Case {
+    device: *const c_char,
+    transport: *const c_char,
+    operation: *const c_char,
+    size: usize,
+    endpoints: usize,
+}
+
+/// `struct cost_driver`.
+#[repr(C)]
+pub struct Driver {
+    state: *mut c_void,
+    post: *const (),
+    drain_receiver: *const (),
+    drain_sender: *const (),
+    delivered: *const (),
+    connect: *const (),
+}
+
+/// Opens and connects two interfaces for `case`, or ends the process with a message.
+///
+/// # Safety
+/// The pointers in `case` must be C strings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cost_open(case: &Case) -> Driver {
+    let [device, transport, operation] = [case.device, case.transport, case.operation]
+        // SAFETY: the caller's promise.
+        .map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    open(case, &device, &transport, &operation).unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        std::process::exit(1)
+    })
+}
+
+fn open(case: &Case, device: &str, transport: &str, operation: &str) -> Result<Driver> {
+    let (device, config) = (Device::open(device)?, Config::default());
+    match transport.parse()? {
+        Transport::Rc => driver(case, operation, || RcIface::open(&device, &config.rc)),
+        other => bail!("there is no driver for {other}"),
+    }
+}
+
+fn driver<I: Iface>(
+    case: &Case,
+    operation: &str,
+    open: impl Fn() -> Result<I, uct::SetupError>,
+) -> Result<Driver> {
+    type Post<I> = extern "C" fn(&mut Bench<I>, usize) -> usize;
+    type Delivered<I> = extern "C" fn(&Bench<I>, u64) -> bool;
+    let (post, delivered): (Post<I>, Delivered<I>) = match operation {
+        "am_short" => (Bench::am_short, Bench::all_seen),
+        "am_short_batched" => (Bench::am_short_batched, Bench::all_seen),
+        "am_short_fanout" => (Bench::am_short_fanout, Bench::all_seen),
+        "am_bcopy" => (Bench::am_bcopy, Bench::all_seen),
+        "put_short" => (Bench::put_short, Bench::window_written),
+        "put_zcopy" => (Bench::put_zcopy, Bench::all_seen),
+        "get_zcopy" => (Bench::get_zcopy, Bench::all_seen),
+        "fadd" => (Bench::fadd, Bench::all_seen),
+        "progress" => (Bench::progress, Bench::none_seen),
+        _ => bail!("no operation is called {operation}"),
+    };
+    let bench = Bench::new(open()?, open()?, case.size, case.endpoints)?;
+    Ok(Driver {
+        state: Box::into_raw(Box::new(bench)).cast(),
+        post: post as _,
+        drain_receiver: Bench::<I>::drain_receiver as _,
+        drain_sender: Bench::<I>::drain_sender as _,
+        delivered: delivered as _,
+        connect: Bench::<I>::connect_another as _,
+    })
+}

@@ -1,0 +1,78 @@
+//! What is measured, and the share of UCX's instructions that each case aims for.
+
+pub const TRANSPORTS: [&str; 3] = ["rc_mlx5", "dc_mlx5", "ud_mlx5"];
+
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub name: &'static str,
+    /// Our driver's name for the operation, and that of UCX's.
+    pub operations: [&'static str; 2],
+    pub size: usize,
+    pub endpoints: usize,
+    /// Operations posted before the queues are drained.
+    pub round: usize,
+    /// Whether it needs RMA or atomics, which UD lacks.
+    pub one_sided: bool,
+    pub target: f64,
+}
+
+const fn case(name: &'static str, operation: &'static str, size: usize, target: f64) -> Case {
+    Case {
+        name,
+        operations: [operation; 2],
+        size,
+        endpoints: 1,
+        round: 32,
+        one_sided: false,
+        target,
+    }
+}
+
+const fn one_sided(case: Case) -> Case {
+    Case {
+        one_sided: true,
+        ..case
+    }
+}
+
+pub const CASES: [Case; 11] = [
+    case("am_short_8", "am_short", 8, 0.35),
+    Case {
+        operations: ["am_short_batched", "am_short"],
+        ..case("am_short_8_batched", "", 8, 0.30)
+    },
+    Case {
+        endpoints: 1024,
+        ..case("am_short_8_fanout", "am_short_fanout", 8, 0.50)
+    },
+    Case {
+        round: 1,
+        ..case("am_short_8_single", "am_short", 8, 0.65)
+    },
+    case("am_short_128", "am_short", 128, 0.50),
+    case("am_bcopy_1k", "am_bcopy", 1024, 0.65),
+    one_sided(case("put_short_8", "put_short", 8, 0.50)),
+    one_sided(case("put_zcopy_4k", "put_zcopy", 4096, 0.65)),
+    one_sided(case("get_zcopy_4k", "get_zcopy", 4096, 0.65)),
+    one_sided(case("fadd_64", "fadd", 8, 0.65)),
+    case("empty_progress", "progress", 8, 0.50),
+];
+
+/// The name of the row that holds bytes, not instructions.
+pub const HEAP: &str = "heap_per_endpoint";
+
+/// The connections that [`HEAP`] is averaged over.
+pub fn heap_case(transport: &str) -> Case {
+    Case {
+        round: if transport == "rc_mlx5" { 500 } else { 10_000 },
+        ..case(HEAP, "am_short", 8, 1.0)
+    }
+}
+
+pub fn offered_by(transport: &str) -> impl Iterator<Item = Case> {
+    let has_rma = transport != "ud_mlx5";
+    let cases = CASES.into_iter();
+    cases
+        .filter(move |case| has_rma || !case.one_sided)
+        .chain([heap_case(transport)])
+}

@@ -1,0 +1,141 @@
+//! Running `tests/peers/cost_harness.c` on either library's driver.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::cases::Case;
+use super::profile::{CALLGRIND_OPTIONS, Profile};
+use crate::emu::Emu;
+use crate::peers::{Peers, RdmaCore};
+use crate::process::Cmd;
+use crate::sandbox;
+use crate::workspace::Build;
+
+const TIME_LIMIT: Duration = Duration::from_secs(1200);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Library {
+    Ours,
+    Ucx,
+    /// UCX with the doorbell of a worker that may move between threads, as our interfaces may.
+    UcxMovable,
+}
+
+pub struct Harness {
+    emu: Emu,
+    program: Cmd,
+    our_driver: PathBuf,
+    ucx_driver: PathBuf,
+}
+
+/// What callgrind saw.
+pub struct Count {
+    pub profile: Profile,
+    pub operations: f64,
+    pub allocations: u64,
+}
+
+/// Per operation.
+#[derive(Deserialize)]
+pub struct Timing {
+    pub ns: f64,
+    pub doorbells: f64,
+    pub mmio_bytes: f64,
+}
+
+impl Harness {
+    pub fn build(compile: bool) -> Result<Harness> {
+        let build = Build::locate(false)?;
+        let peers = Peers::install(&build, &["valgrind", "binutils", "ibverbs-providers"])?;
+        if compile {
+            build.compile_packages(&["uct-cost", "uct-tools", "mlx5-emu-preload"])?;
+        }
+        let program = peers.compile("cost_harness", &["-rdynamic"])?;
+        Ok(Harness {
+            emu: Emu::new(&build).options("--manual-step"),
+            // One process holds both libraries, so both get the rdma-core that UCX needs.
+            program: peers.on_rdma_core(RdmaCore::V65, program),
+            our_driver: build.product("libuct_cost.so"),
+            ucx_driver: peers.compile("cost_ucx", &["-shared", "-fPIC", "-luct", "-lucs"])?,
+        })
+    }
+
+    /// Counts instructions, and leaves callgrind's output in `keep`.
+    pub fn count(
+        &self,
+        library: Library,
+        transport: &str,
+        case: &Case,
+        keep: Option<&Path>,
+    ) -> Result<Count> {
+        #[derive(Deserialize)]
+        struct Printed {
+            operations: f64,
+            allocations: u64,
+        }
+        let scratch = tempfile::tempdir()?;
+        let file = scratch.path().join("callgrind");
+        let valgrind = Cmd::new("valgrind")
+            .words(CALLGRIND_OPTIONS)
+            .arg(format!("--callgrind-out-file={}", file.display()));
+        let harness = self.command("count", &[library], transport, case);
+        let printed: Printed = self.run(&valgrind.wrapping(&harness))?.remove(0);
+        let text = fs::read_to_string(file.with_extension("1"))?;
+        if let Some(path) = keep {
+            fs::write(path, &text)?;
+        }
+        let profile = Profile::parse(&text)?;
+        ensure!(profile.regions[0] != 0, "callgrind counted nothing");
+        Ok(Count {
+            profile,
+            operations: printed.operations,
+            allocations: printed.allocations,
+        })
+    }
+
+    /// Times the libraries in turns, in one process.
+    pub fn time(&self, libraries: &[Library], transport: &str, case: &Case) -> Result<Vec<Timing>> {
+        self.run(&self.command("time", libraries, transport, case))
+    }
+
+    /// The bytes of heap that each further endpoint takes.
+    pub fn weigh(&self, library: Library, transport: &str, case: &Case) -> Result<f64> {
+        #[derive(Deserialize)]
+        struct Printed {
+            bytes: f64,
+        }
+        Ok(self.run::<Printed>(&self.command("heap", &[library], transport, case))?[0].bytes)
+    }
+
+    fn command(&self, mode: &str, libraries: &[Library], transport: &str, case: &Case) -> Cmd {
+        let mut cmd = self.program.clone().arg(mode);
+        for &library in libraries {
+            cmd = match library {
+                Library::Ours => cmd
+                    .arg(&self.our_driver)
+                    .args([transport, case.operations[0]]),
+                _ => cmd
+                    .arg(&self.ucx_driver)
+                    .args([transport, case.operations[1]]),
+            };
+            cmd = cmd.args([case.size, case.endpoints, case.round].map(|n| n.to_string()));
+            if library == Library::UcxMovable {
+                cmd = cmd.env("UCX_IB_MMIO_MODE", "bf_post_mt");
+            }
+        }
+        cmd
+    }
+
+    fn run<T: DeserializeOwned>(&self, cmd: &Cmd) -> Result<Vec<T>> {
+        let output = sandbox::confine(&self.emu.wrap(cmd), TIME_LIMIT).run()?;
+        let lines = output.stdout.lines().filter(|line| line.starts_with('{'));
+        let printed: Vec<T> = lines.map(serde_json::from_str).collect::<Result<_, _>>()?;
+        ensure!(!printed.is_empty(), "the harness printed nothing\n{output}");
+        Ok(printed)
+    }
+}
