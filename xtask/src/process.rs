@@ -54,6 +54,11 @@ impl Cmd {
         self
     }
 
+    /// Whether [`Cmd::env`] has set this variable.
+    pub fn sets(&self, name: &str) -> bool {
+        self.env.iter().any(|(set, _)| set == name)
+    }
+
     /// Appends a whole command, for a program that runs its trailing arguments.
     pub fn wrapping(mut self, inner: &Cmd) -> Self {
         self.env.extend_from_slice(&inner.env);

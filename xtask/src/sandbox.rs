@@ -11,7 +11,12 @@ use crate::process::Cmd;
 pub fn confine(cmd: &Cmd, limit: Duration) -> Cmd {
     // The final `exit` stops the shell from replacing itself: it must stay to reap orphans.
     const INIT: &str = r#"PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"; exit $?"#;
-    Cmd::new("timeout")
+    // UCX would obey the caller's settings, and warns of names that it does not know.
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let settings = names.filter(|name| name.starts_with("UCX_") && !cmd.sets(name));
+    Cmd::new("env")
+        .args(settings.map(|name| format!("--unset={name}")))
+        .arg("timeout")
         .words("--foreground --signal=KILL")
         .arg(limit.as_secs_f64().to_string())
         .words("unshare --map-root-user --net --ipc --pid --mount-proc --kill-child")

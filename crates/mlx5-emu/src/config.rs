@@ -88,7 +88,8 @@ pub struct NicConfig {
     pub compact_av: bool,
     /// Whether masked atomics are accepted.
     pub masked_atomics: bool,
-    /// Whether 8-byte atomic replies are big-endian, not host order. 4-byte replies always are.
+    /// Whether 8-byte atomic replies are big-endian, not host order. 4-byte replies always are,
+    /// and so are replies that arrive in a CQE.
     pub big_endian_atomic_replies: bool,
     /// Whether a one-packet RDMA write that overtakes earlier packets is placed at once, as with
     /// adaptive routing, unless its WQE has a fence.

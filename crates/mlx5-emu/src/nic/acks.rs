@@ -9,7 +9,7 @@ use mlx5_abi::{MASK_24, Syndrome};
 use super::cq::scatter_format;
 use super::engine::Engine;
 use super::requester::Requester;
-use super::wqe::Verb;
+use super::wqe::{Layout, Verb};
 use crate::packet::{Op, aeth};
 use crate::{DropReason, Packet, QpKind};
 
@@ -70,8 +70,12 @@ impl Requester {
             (Op::Ack, _) => Err(Syndrome::REMOTE_OP),
             (Op::AtomicAck, _) => {
                 let old = header.addr.get();
-                let size = self.queue.wqes.front().map_or(8, |wqe| wqe.layout.len);
-                let big_endian = size == 4 || engine.config.big_endian_atomic_replies;
+                let oldest = self.queue.wqes.front().map(|wqe| wqe.layout);
+                let size = oldest.map_or(8, |layout| layout.len);
+                // In a CQE the reply is always big-endian (`atomic64_le_handler` in UCX).
+                let big_endian = size == 4
+                    || engine.config.big_endian_atomic_replies
+                    || oldest.is_some_and(|layout| self.reply_format(&layout).is_some());
                 let bytes = if big_endian {
                     old.to_be_bytes()
                 } else {
@@ -114,6 +118,12 @@ impl Requester {
         self.reads.pop_front_if(|end| *end <= acked);
     }
 
+    /// The format in which a WQE's reply arrives in its CQE, if it does.
+    fn reply_format(&self, layout: &Layout) -> Option<u8> {
+        scatter_format(self.attr.send_scatter, layout.len as usize)
+            .filter(|_| layout.ctrl.is_signaled())
+    }
+
     /// Takes the reply with the PSN `acked`.
     fn on_reply(&mut self, verb: Verb, data: &[u8], engine: &mut Engine) -> Result<(), Syndrome> {
         let Some(&wqe) = self.queue.wqes.front() else {
@@ -124,8 +134,7 @@ impl Requester {
         if layout.verb != verb || data.len() as u64 != mtu.min(u64::from(layout.len) - offset) {
             return Err(Syndrome::BAD_RESPONSE);
         }
-        let format = scatter_format(self.attr.send_scatter, layout.len as usize)
-            .filter(|_| layout.ctrl.is_signaled());
+        let format = self.reply_format(&layout);
         if format.is_none() {
             let list = layout.scatter_list(self.queue.bytes(&wqe));
             engine.scatter(self.queue.owner.qpn, self.attr.pd, list, offset, data)?;

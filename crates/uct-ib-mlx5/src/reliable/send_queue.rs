@@ -309,9 +309,14 @@ impl SendQueue {
         } else {
             0
         };
-        let before_data = match self.ring.control(index).opcode() {
-            Opcode::RDMA_READ => 2,
-            Opcode::ATOMIC_FA | Opcode::ATOMIC_CS => 3,
+        let word;
+        let (before_data, reply) = match (self.ring.control(index).opcode(), reply.first_chunk()) {
+            (Opcode::RDMA_READ, _) => (2, reply),
+            (Opcode::ATOMIC_FA | Opcode::ATOMIC_CS, Some(&bytes)) => {
+                // In a CQE the old value is big-endian, even where memory gets it in host order.
+                word = u64::from_be_bytes(bytes).to_ne_bytes();
+                (3, &word[..])
+            }
             _ => return,
         };
         // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets this
