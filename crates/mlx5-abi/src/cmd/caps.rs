@@ -63,6 +63,7 @@ table! {
         LOG_MAX_PD: 0x32b, 5;
         LOG_MAX_RMP: 0x383, 5;
         LOG_MAX_WQ_SZ: 0x3db, 5;
+        LOG_MAX_DCI_STREAM_CHANNELS: 0x58b, 5;
     }
 }
 

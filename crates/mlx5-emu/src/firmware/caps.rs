@@ -54,6 +54,10 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::LOG_MAX_RA_RES_DC, log_rd_atomic),
         (general::LOG_MAX_RA_REQ_QP, log_rd_atomic),
         (general::LOG_MAX_RA_RES_QP, log_rd_atomic),
+        (
+            general::LOG_MAX_DCI_STREAM_CHANNELS,
+            limits.log_dci_streams.into(),
+        ),
         (general::FIXED_BUFFER_SIZE, 1),
         (general::MAX_INDIRECTION, 3),
         (general::LOG_MAX_KLM_LIST_SIZE, LOG_MAX_ENTRIES),

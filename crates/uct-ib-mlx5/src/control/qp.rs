@@ -66,7 +66,12 @@ pub enum QpKind {
         recv_entries: usize,
     },
     /// A DC initiator.
-    Dci,
+    Dci {
+        /// Log2 of its stream channels, up to
+        /// [`max_log_dci_streams`](crate::Limits::max_log_dci_streams); zero for none. A failure in
+        /// one channel fails the whole DCI.
+        log_streams: u8,
+    },
 }
 
 /// What [`Queues::create_qp`] makes.
@@ -128,7 +133,12 @@ impl Queues {
                 recv_entries: ring_size("the receive queue's length", recv_entries, 4, limit)?
                     as usize,
             },
-            other => other,
+            QpKind::Dci { log_streams } => {
+                let most = self.port().limits().max_log_dci_streams.into();
+                SetupError::check_setting("log2 of a DCI's streams", log_streams.into(), 0..=most)?;
+                spec.kind
+            }
+            QpKind::Rc => spec.kind,
         };
         let request = QpRequest {
             kind,
@@ -263,7 +273,7 @@ impl Qp {
                 ..QpChange::default()
             },
         )?;
-        self.start_sending(retry.sender(max_rd_atomic.min(port.limits().max_rd_atomic)))
+        self.start_sending(retry.sender(max_rd_atomic.min(port.limits().max_rd_atomic_dc)))
     }
 
     /// Makes a UD QP ready to receive and send.

@@ -23,6 +23,10 @@ pub struct Limits {
     pub max_keys: usize,
     /// Reads and atomics in flight on one QP.
     pub max_rd_atomic: u8,
+    /// Reads and atomics in flight on one DCI.
+    pub max_rd_atomic_dc: u8,
+    /// Log2 of the stream channels in one DCI. Zero means that there are none.
+    pub max_log_dci_streams: u8,
     /// Bytes in one message.
     pub max_message: usize,
     /// Whether 64-bit atomics work, with replies in host byte order.

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mlx5_abi::cmd::{caps, header, opcode, reply};
+use mlx5_abi::cmd::{Field, caps, header, opcode, reply};
 use mlx5dv_sys::*;
 
 use super::handle::{Handle, Zeroed, check};
@@ -50,7 +50,12 @@ impl Context {
             (self.lib.ibv_query_device)(self.as_ptr(), &mut attr)
         })?;
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
-        let rd_atomic = attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom);
+        let rd_atomic = attr
+            .max_qp_rd_atom
+            .min(attr.max_qp_init_rd_atom)
+            .clamp(0, 128) as u8;
+        let page = self.capabilities();
+        let capability = |field: Field| page.as_ref().map(|page| field.get(page));
         Ok(AdapterInfo {
             name,
             firmware: text(&attr.fw_ver),
@@ -69,13 +74,16 @@ impl Context {
                 max_cq: count(attr.max_cq),
                 max_srq: count(attr.max_srq),
                 max_keys: count(attr.max_mr),
-                max_rd_atomic: rd_atomic.clamp(0, 128) as u8,
+                max_rd_atomic: rd_atomic,
+                max_rd_atomic_dc: capability(caps::general::LOG_MAX_RA_REQ_DC)
+                    .map_or(rd_atomic, |log| 1 << log.min(7)),
+                // A QP's context has four bits for it.
+                max_log_dci_streams: capability(caps::general::LOG_MAX_DCI_STREAM_CHANNELS)
+                    .map_or(0, |log| log.min(15) as u8),
                 max_message: self.port_attr(1)?.max_msg_sz as usize,
                 // The kernel reports atomics only where their replies are in host byte order.
                 atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
-                compact_av: self
-                    .capabilities()
-                    .is_some_and(|page| caps::general::COMPACT_ADDRESS_VECTOR.is_set(&page)),
+                compact_av: capability(caps::general::COMPACT_ADDRESS_VECTOR) == Some(1),
                 dc_version: if DC_VERSION_1_PARTS.contains(&attr.vendor_part_id) {
                     1
                 } else {

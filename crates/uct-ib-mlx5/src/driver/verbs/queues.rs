@@ -127,9 +127,16 @@ impl Verbs {
                 attr.cap.max_inline_data = UD_INLINE as u32;
                 (attr.cap.max_recv_wr, attr.cap.max_recv_sge) = (recv_entries as u32, 1);
             }
-            QpKind::Dci => {
+            QpKind::Dci { log_streams } => {
                 dv_attr.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC.into();
                 dv_attr.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
+                if log_streams != 0 {
+                    dv_attr.comp_mask |= u64::from(MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS);
+                    dv_attr.dc_init_attr.__bindgen_anon_1.dci_streams = mlx5dv_dci_streams {
+                        log_num_concurent: log_streams,
+                        log_num_errored: 0,
+                    };
+                }
                 set_scatter(&mut dv_attr, true, request.inline_reply);
             }
         }
