@@ -117,7 +117,8 @@ impl Port {
                 )
             }
             LinkLayer::Roce => {
-                let ipv4 = Ipv4Addr::new(198, 18, high, low).to_ipv6_mapped();
+                // UCX reaches only a GID that the host has a route to, and every host has this one.
+                let ipv4 = Ipv4Addr::new(127, 18, high, low).to_ipv6_mapped();
                 let both = |gid| [entry(gid, GidKind::RoceV1), entry(gid, GidKind::RoceV2)];
                 (0, 0, [both(link_local), both(ipv4)].concat())
             }

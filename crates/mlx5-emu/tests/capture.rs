@@ -33,7 +33,7 @@ fn routes() -> [Route; 5] {
         route(Network::Global, "fe80::1"),
         route(Network::RoceV1, "fe80::1"),
         route(Network::RoceV2, "fe80::1"),
-        route(Network::RoceV2, "::ffff:198.18.0.1"),
+        route(Network::RoceV2, "::ffff:127.18.0.1"),
     ]
 }
 

@@ -128,7 +128,7 @@ pub fn pair(cx: &Context, release: RdmaCore, command: &str, link: &str) -> Pair 
 fn devinfo(cx: &Context, emu: &Emu, link: &str, release: RdmaCore) -> Result<()> {
     let (output, _) = emu.run(&cx.peers.on_rdma_core(release, "ibv_devinfo").arg("-v"))?;
     let particular = match link {
-        "roce" => ["\tEthernet", "::ffff:198.18.0.1, RoCE v2"],
+        "roce" => ["\tEthernet", "::ffff:127.18.0.1, RoCE v2"],
         _ => ["link_layer:\t\tInfiniBand", "fe80:0000:0000:0000:"],
     };
     let common = ["mlx5_0", "PORT_ACTIVE", "ATOMIC_HCA"];
