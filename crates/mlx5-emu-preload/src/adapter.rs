@@ -49,6 +49,7 @@ impl Adapter {
             loss: settings.loss,
             duplicate: settings.duplicate,
             reorder: settings.reorder,
+            ..Faults::default()
         };
         Ok(Adapter {
             index,

@@ -87,10 +87,8 @@ impl Error {
         }
     }
 
-    pub(crate) fn last_os(call: &'static str) -> Self {
-        let errno = std::io::Error::last_os_error()
-            .raw_os_error()
-            .unwrap_or(libc::EIO);
+    pub(crate) fn os(call: &'static str, error: &std::io::Error) -> Self {
+        let errno = error.raw_os_error().unwrap_or(libc::EIO);
         Self::Os { call, errno }
     }
 }

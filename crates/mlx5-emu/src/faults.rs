@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::Packet;
+use crate::error::require;
+use crate::{Packet, Result};
 
 /// Packets held back at once. More are lost, as in a switch whose buffer is full.
 const MAX_HELD: usize = 1 << 16;
@@ -11,6 +12,8 @@ const MAX_HELD: usize = 1 << 16;
 const MAX_OVERTAKERS: u64 = 8;
 /// How long a reordered packet waits for them.
 const REORDER_WAIT: Duration = Duration::from_micros(20);
+/// The longest random delay.
+const MAX_DELAY: Duration = Duration::from_millis(1);
 
 /// The probability, from 0 to 1, of each fault for each packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -21,6 +24,17 @@ pub struct Faults {
     pub duplicate: f64,
     /// Up to 8 later packets overtake it, within 20 µs.
     pub reorder: f64,
+    /// It arrives up to a millisecond late.
+    pub delay: f64,
+}
+
+impl Faults {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let all = [self.loss, self.duplicate, self.reorder, self.delay];
+        require(all.iter().all(|it| (0.0..=1.0).contains(it)), || {
+            format!("a probability is from 0 to 1, unlike in {self:?}")
+        })
+    }
 }
 
 /// What a [`Filter`] does with a packet.
@@ -118,6 +132,8 @@ impl FaultInjector {
                 verdict = Verdict::Duplicate;
             } else if self.happens(self.faults.reorder) {
                 return self.reorder(now, packet);
+            } else if self.happens(self.faults.delay) {
+                verdict = Verdict::Delay(MAX_DELAY.mul_f64(self.random.f64()));
             }
         }
         match verdict {

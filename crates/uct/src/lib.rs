@@ -4,6 +4,8 @@
 //! through [`Ep`], and call [`Iface::progress`] with a [`Handler`] to learn what happened.
 
 mod any;
+#[cfg(feature = "emu")]
+pub mod emu;
 mod transport;
 
 pub use any::AnyIface;

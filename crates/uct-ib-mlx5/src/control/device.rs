@@ -41,6 +41,9 @@ pub struct DeviceInfo {
 impl Device {
     /// Opens a port by a name such as `mlx5_0:1`, through rdma-core. `mlx5_0` alone means the
     /// adapter's first active port. Case and surrounding spaces do not matter.
+    ///
+    /// `emu`, or `emu_0` to `emu_3`, is a software adapter that needs no rdma-core. Those of one
+    /// process reach each other, and a thread runs them for as long as one is open.
     pub fn open(name: &str) -> Result<Device, SetupError> {
         let (adapter, port) = parse_name(name)?;
         Self::on_active_port(&discovery::open_by_name(adapter)?, port)

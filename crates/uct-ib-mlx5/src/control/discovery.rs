@@ -41,6 +41,16 @@ pub fn protect_from_fork() -> Result<(), SetupError> {
 }
 
 pub(super) fn open_by_name(name: &str) -> Result<Arc<Adapter>, SetupError> {
+    if names_the_emulator(name) {
+        #[cfg(feature = "emu")]
+        return super::emulated::open_by_name(name);
+        #[cfg(not(feature = "emu"))]
+        return Err(SetupError::Unusable {
+            device: name.into(),
+            reason: "this program was built without the emulator; turn on uct's feature `emu`"
+                .into(),
+        });
+    }
     let adapters = adapters()?;
     // A name can be chosen freely, so an exact match comes first.
     let exact = adapters.iter().find(|listed| listed.name() == name);
@@ -55,6 +65,11 @@ pub(super) fn open_by_name(name: &str) -> Result<Arc<Adapter>, SetupError> {
             available: adapters.iter().map(Listed::name).collect(),
         }),
     }
+}
+
+fn names_the_emulator(name: &str) -> bool {
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
+    stem.eq_ignore_ascii_case("emu")
 }
 
 fn library() -> Result<&'static Library, SetupError> {

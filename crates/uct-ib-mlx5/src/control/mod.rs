@@ -3,6 +3,8 @@
 mod adapter;
 mod device;
 mod discovery;
+#[cfg(feature = "emu")]
+mod emulated;
 mod events;
 mod fork;
 mod port;

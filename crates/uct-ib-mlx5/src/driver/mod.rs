@@ -2,6 +2,8 @@
 //! hands back their memory; it has no part in posting or polling, and makes no choices.
 
 mod attributes;
+#[cfg(feature = "emu")]
+pub mod emu;
 pub mod verbs;
 
 use std::any::Any;

@@ -1,0 +1,166 @@
+//! Adapters joined in one process.
+
+mod builder;
+mod handle;
+mod network;
+mod runner;
+mod station;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+pub use builder::FabricBuilder;
+pub use handle::NicHandle;
+use runner::Runner;
+pub(crate) use station::Station;
+
+use crate::{FaultStats, Faults, Packet, PacketBuf, Result, Verdict, Violation};
+
+/// The adapters of [`Fabric::process_local`].
+const PROCESS_LOCAL_NICS: usize = 4;
+
+/// Adapters on one switch, with one clock and one source of faults. Clones share it.
+///
+/// Nothing happens until [`step`](Fabric::step) or one of its like is called, and the same calls
+/// with the same seed give the same run. The checks of doorbells assume that no thread posts during
+/// such a call; programs with several threads use a [`threaded`](FabricBuilder::threaded) fabric.
+#[derive(Clone)]
+pub struct Fabric {
+    runner: Arc<Runner>,
+    nics: Arc<[NicHandle]>,
+}
+
+impl Fabric {
+    /// The virtual time that one [`step`](Fabric::step) takes.
+    pub const TICK: Duration = Duration::from_micros(1);
+
+    /// A fabric of `nics` adapters: unless told otherwise on InfiniBand, with no faults, and
+    /// stepped by its caller.
+    pub fn builder(nics: usize) -> FabricBuilder {
+        FabricBuilder::new(nics)
+    }
+
+    /// The threaded fabric of four InfiniBand adapters that all callers in this process share. It
+    /// and its thread exist only while something refers to it.
+    pub fn process_local() -> Result<Fabric> {
+        static CURRENT: Mutex<Weak<Runner>> = Mutex::new(Weak::new());
+        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(runner) = current.upgrade().filter(|runner| !runner.is_inherited()) {
+            return Ok(Self::over(runner));
+        }
+        let fabric = Self::builder(PROCESS_LOCAL_NICS).threaded().build()?;
+        *current = Arc::downgrade(&fabric.runner);
+        Ok(fabric)
+    }
+
+    fn over(runner: Arc<Runner>) -> Fabric {
+        let count = runner.lock().stations.len();
+        let nics = (0..count).map(|index| NicHandle::new(Arc::clone(&runner), index));
+        Fabric {
+            nics: nics.collect(),
+            runner,
+        }
+    }
+
+    /// Its adapters.
+    pub fn nics(&self) -> &[NicHandle] {
+        &self.nics
+    }
+
+    /// Whether a thread steps it, on the real clock.
+    pub fn is_threaded(&self) -> bool {
+        self.runner.is_threaded()
+    }
+
+    /// The time since it was built.
+    pub fn now(&self) -> Duration {
+        self.runner.now()
+    }
+
+    /// Lets one [`TICK`](Fabric::TICK) pass, in which every adapter sends and every packet makes
+    /// one hop. Returns whether anything happened.
+    pub fn step(&self) -> bool {
+        let mut network = self.runner.lock();
+        network.pass_time(Self::TICK);
+        network.round()
+    }
+
+    /// A [`step`](Fabric::step) that goes on until only software or a timer could cause more.
+    pub fn run_until_idle(&self) -> bool {
+        let mut network = self.runner.lock();
+        network.pass_time(Self::TICK);
+        network.run_until_idle()
+    }
+
+    /// Lets `duration` pass, with every timer in it running at its time. Software does not run
+    /// meanwhile. On a threaded fabric this sleeps.
+    pub fn advance(&self, duration: Duration) {
+        if self.is_threaded() {
+            return std::thread::sleep(duration);
+        }
+        self.runner.lock().advance(duration);
+    }
+
+    /// How long until an adapter's timer runs out or a delayed packet arrives, if either is ahead.
+    pub fn next_timer(&self) -> Option<Duration> {
+        self.runner.lock().time_to_deadline()
+    }
+
+    /// Changes the probabilities of faults.
+    pub fn set_faults(&self, faults: Faults) {
+        self.runner.lock().faults.set_faults(faults);
+    }
+
+    /// Has `filter` see the time and every packet, and decide its fate. It must not call the
+    /// fabric, or anything that was created on it.
+    pub fn set_filter(&self, filter: impl FnMut(Duration, Packet<'_>) -> Verdict + Send + 'static) {
+        // The old filter is dropped after the lock.
+        let _old = self.runner.lock().faults.set_filter(Some(Box::new(filter)));
+    }
+
+    /// Removes the filter.
+    pub fn clear_filter(&self) {
+        let _old = self.runner.lock().faults.set_filter(None);
+    }
+
+    /// Hands a packet to the adapter that it is for, past all faults: a replay, or a forgery.
+    pub fn inject(&self, packet: &PacketBuf) {
+        self.runner.lock().inject(packet);
+    }
+
+    /// Loses every packet between the adapters with these indices and all others, in place of any
+    /// earlier partition. Their ports stay up.
+    pub fn partition(&self, cut_off: &[usize]) {
+        for (index, station) in self.runner.lock().stations.iter_mut().enumerate() {
+            station.cut_off = cut_off.contains(&index);
+        }
+    }
+
+    /// Ends a [`partition`](Fabric::partition).
+    pub fn heal(&self) {
+        self.partition(&[]);
+    }
+
+    /// The faults so far.
+    pub fn fault_stats(&self) -> FaultStats {
+        self.runner.lock().faults.stats()
+    }
+
+    /// [`NicHandle::take_violations`] of every adapter.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.nics
+            .iter()
+            .flat_map(NicHandle::take_violations)
+            .collect()
+    }
+}
+
+impl fmt::Debug for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fabric")
+            .field("nics", &self.nics.len())
+            .field("threaded", &self.is_threaded())
+            .finish()
+    }
+}

@@ -1,0 +1,122 @@
+//! Memory for rings and doorbell records.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::dma::Region;
+use crate::{Error, Result, Ring};
+
+const PAGE_SIZE: usize = 4096;
+/// As in libmlx5, each record has a cache line.
+const RECORD_SIZE: usize = 64;
+
+/// Zeroed pages, to which no reference is ever made.
+pub(super) struct Pages(MmapRaw);
+
+impl Pages {
+    pub fn new(len: usize) -> Result<Self> {
+        let pages = MmapMut::map_anon(len.max(1)).map_err(|error| Error::os("mmap", &error))?;
+        Ok(Self(pages.into()))
+    }
+
+    pub fn addr(&self) -> usize {
+        self.0.as_mut_ptr().expose_provenance()
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the region is the mapping, and does not outlive this call.
+        unsafe { Region::new(self.addr(), self.0.len()) }.write(offset, bytes);
+    }
+}
+
+/// The pointer to memory whose address was taken with [`Pages::addr`].
+pub(super) fn pointer<T>(addr: usize) -> NonNull<T> {
+    NonNull::new(std::ptr::with_exposed_provenance_mut(addr)).unwrap_or(NonNull::dangling())
+}
+
+/// A ring, and the pages under it.
+pub(super) struct OwnedRing {
+    pub shape: Ring,
+    pub pages: Pages,
+}
+
+impl OwnedRing {
+    pub fn new(entries: u32, stride: u32) -> Result<Self> {
+        let shape = Ring {
+            addr: 0,
+            entries,
+            stride,
+        };
+        let pages = Pages::new(shape.bytes())?;
+        Ok(Self {
+            shape: Ring {
+                addr: pages.addr(),
+                ..shape
+            },
+            pages,
+        })
+    }
+}
+
+/// A context's pages of doorbell records.
+#[derive(Default)]
+pub(super) struct Records(Mutex<Pool>);
+
+#[derive(Default)]
+struct Pool {
+    pages: Vec<Pages>,
+    free: Vec<usize>,
+}
+
+/// Two zeroed words.
+pub(super) struct Record {
+    pub addr: usize,
+    records: Arc<Records>,
+}
+
+impl Records {
+    pub fn take(self: &Arc<Self>) -> Result<Record> {
+        let mut pool = self.lock();
+        let addr = match pool.free.pop() {
+            Some(addr) => addr,
+            None => {
+                let page = Pages::new(PAGE_SIZE)?;
+                let first = page.addr();
+                pool.pages.push(page);
+                pool.free
+                    .extend((first..first + PAGE_SIZE).step_by(RECORD_SIZE).skip(1));
+                first
+            }
+        };
+        let record = Record {
+            addr,
+            records: Arc::clone(self),
+        };
+        record.clear();
+        Ok(record)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Pool> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Record {
+    pub fn clear(&self) {
+        // SAFETY: the record lies in a page of `records`, which keeps them all.
+        let words = unsafe { Region::new(self.addr, 8) };
+        (0..2).for_each(|word| words.set_record(word, 0));
+    }
+
+    pub fn word(&self, word: usize) -> NonNull<u32> {
+        pointer(self.addr + 4 * word)
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.records.lock().free.push(self.addr);
+    }
+}

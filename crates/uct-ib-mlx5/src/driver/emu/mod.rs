@@ -1,0 +1,223 @@
+//! The driver over the software ConnectX, called directly. It needs no C library.
+
+mod convert;
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use mlx5_abi::AddressVector;
+use mlx5_emu::host::{self, Context, CqOptions, DctOptions, EventQueue, QpOptions, SrqOptions};
+use mlx5_emu::{DciStreams, Event, NicHandle};
+use uct_api::Access;
+
+pub use convert::refusal;
+
+use super::*;
+
+pub struct Emulator {
+    context: Context,
+    info: AdapterInfo,
+}
+
+/// The name of a fabric's adapter.
+pub fn name(nic: &NicHandle) -> String {
+    format!("emu_{}", nic.index())
+}
+
+impl Emulator {
+    pub fn open(nic: &NicHandle) -> Result<Self> {
+        Ok(Self {
+            context: Context::open(nic).map_err(refusal("opening the adapter"))?,
+            info: convert::adapter(name(nic), &nic.config()),
+        })
+    }
+}
+
+impl Driver for Emulator {
+    fn info(&self) -> &AdapterInfo {
+        &self.info
+    }
+
+    fn query_port(&self, _: u8) -> Result<PortInfo> {
+        Ok(convert::port(&self.context.nic().config().port))
+    }
+
+    fn now(&self) -> Duration {
+        self.context.nic().now()
+    }
+
+    unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
+        // SAFETY: the caller promises the same.
+        let key = unsafe { self.context.register(addr, len, convert::access(access)) };
+        let key = key.map_err(refusal("registering memory"))?;
+        Ok(Key {
+            local: key.value(),
+            remote: key.value(),
+            object: Box::new(key),
+        })
+    }
+
+    fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {
+        let vector = self.context.address_vector(convert::path(path));
+        vector.map_err(refusal("resolving an address"))
+    }
+
+    fn create_thread_domain(&self) -> Result<Object> {
+        let domain = self.context.create_thread_domain();
+        Ok(Box::new(
+            domain.map_err(refusal("creating a thread domain"))?,
+        ))
+    }
+
+    fn create_channel(&self) -> Result<(Object, RawFd)> {
+        let channel = EventQueue::new().map_err(refusal("creating a completion channel"))?;
+        let fd = channel.as_fd().as_raw_fd();
+        Ok((Box::new(channel), fd))
+    }
+
+    fn create_cq(
+        &self,
+        channel: &Object,
+        entries: u32,
+        cqe_size: u32,
+    ) -> Result<(Object, CqMemory)> {
+        let options = CqOptions {
+            entries,
+            cqe_size,
+            channel: Some(downcast(channel)?),
+            ..CqOptions::default()
+        };
+        let cq = self
+            .context
+            .create_cq(&options)
+            .map_err(refusal("creating a CQ"))?;
+        let host::Queue { ring, record, .. } = cq.queue();
+        let memory = CqMemory {
+            ring,
+            entries,
+            cqe_size,
+            record,
+            uar: cq.uar(),
+            number: cq.number(),
+        };
+        Ok((Box::new(cq), memory))
+    }
+
+    fn create_srq(&self, entries: u32) -> Result<(Object, u32, SrqMemory)> {
+        let options = SrqOptions {
+            entries,
+            ..SrqOptions::default()
+        };
+        let srq = self
+            .context
+            .create_srq(&options)
+            .map_err(refusal("creating an SRQ"))?;
+        let (
+            host::Queue {
+                ring,
+                stride,
+                record,
+                ..
+            },
+            number,
+        ) = (srq.queue(), srq.number());
+        Ok((
+            Box::new(srq),
+            number,
+            SrqMemory {
+                ring,
+                entries,
+                stride,
+                record,
+            },
+        ))
+    }
+
+    fn create_qp(&self, request: &QpRequest<'_>) -> Result<NewQp> {
+        let mut options = QpOptions::new(mlx5_emu::QpKind::Rc, downcast(request.send_cq)?);
+        options.recv_cq = downcast(request.recv_cq)?;
+        options.srq = request.srq.map(downcast).transpose()?;
+        options.thread_domain = request.thread_domain.map(downcast).transpose()?;
+        options.send_blocks = request.send_blocks;
+        options.inline_recv = request.inline_recv;
+        options.inline_reply = request.inline_reply;
+        match request.kind {
+            // Verbs has one flag that turns both off.
+            QpKind::Rc => options.inline_reply &= request.inline_recv,
+            QpKind::Ud { recv_entries } => {
+                options.kind = mlx5_emu::QpKind::Ud;
+                options.recv_entries = recv_entries as u32;
+            }
+            QpKind::Dci { log_streams } => {
+                options.kind = mlx5_emu::QpKind::Dci;
+                options.streams = DciStreams {
+                    log_concurrent: log_streams,
+                    log_errored: 0,
+                };
+            }
+        }
+        let qp = self
+            .context
+            .create_qp(&options)
+            .map_err(refusal("creating a QP"))?;
+        let host::SendQueue {
+            queue,
+            register,
+            blueflame_size,
+            dedicated,
+        } = qp.send_queue();
+        Ok(NewQp {
+            number: qp.number(),
+            send: SqMemory {
+                ring: queue.ring,
+                blocks: queue.entries,
+                record: queue.record,
+                register,
+                blueflame_size,
+                dedicated,
+            },
+            recv: qp.recv_queue().map(|queue| RqMemory {
+                ring: queue.ring,
+                entries: queue.entries,
+                record: queue.record,
+            }),
+            object: Box::new(qp),
+        })
+    }
+
+    fn modify_qp(&self, qp: &Object, state: QpState, change: &QpChange) -> Result<()> {
+        downcast::<host::Qp>(qp)?
+            .modify(convert::state(state), &convert::change(change))
+            .map_err(refusal("modifying a QP"))
+    }
+
+    fn create_dct(&self, request: &DctRequest<'_>) -> Result<(Object, u32)> {
+        let mut options =
+            DctOptions::new(downcast(request.cq)?, downcast(request.srq)?, request.key);
+        options.pkey_index = request.pkey_index;
+        options.path = convert::path(&request.path);
+        options.mtu = convert::mtu(request.path.mtu);
+        options.min_rnr_timer = request.min_rnr_timer;
+        options.inline_recv = request.inline_recv;
+        let dct = self
+            .context
+            .create_dct(&options)
+            .map_err(refusal("creating a DCT"))?;
+        let number = dct.number();
+        Ok((Box::new(dct), number))
+    }
+
+    fn next_completion(&self, channel: &Object) -> Result<Option<u32>> {
+        let event = downcast::<Arc<EventQueue>>(channel)?.pop();
+        Ok(event.and_then(Event::subject).map(|(_, cqn)| cqn))
+    }
+
+    fn event_fd(&self) -> RawFd {
+        self.context.events().as_fd().as_raw_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<AsyncEvent>> {
+        Ok(self.context.events().pop().map(convert::event))
+    }
+}
