@@ -3,17 +3,24 @@
  * misuse. `verbs_scenarios NAME` runs one scenario and prints "NAME: ok".
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
+#include <linux/filter.h>
+#include <linux/netlink.h>
+#include <linux/seccomp.h>
 #include <poll.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -329,7 +336,8 @@ static void tables(struct side *s)
     for (ssize_t i = 0; i < count; i++) {
         CHECK(!ibv_query_gid_ex(s->context, 1, table[i].gid_index, &entry, 0));
         CHECK(!memcmp(&entry, &table[i], sizeof entry) && !entry.ndev_ifindex == !roce);
-        CHECK(entry.gid_type == (roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB));
+        int roce_type = entry.gid_index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
+        CHECK(entry.gid_type == (uint32_t)(roce ? roce_type : IBV_GID_TYPE_IB));
     }
     CHECK(ibv_query_gid_ex(s->context, 1, port.gid_tbl_len, &entry, 0) == EINVAL);
     CHECK(!ibv_query_pkey(s->context, 1, 0, &pkey) && pkey == 0xffff);
@@ -355,6 +363,37 @@ static void overrun(struct side *unused)
     expect_event(&s, IBV_EVENT_CQ_ERR, s.cq);
 }
 
+static void manual_step(struct side *s)
+{
+    int (*step)(void) = dlsym(RTLD_DEFAULT, "mlx5_emu_step");
+    struct ibv_qp *qp = create_qp(s, s->pd, NULL);
+    struct address self = connect_to_itself(s, qp);
+    struct ibv_wc wc;
+    post(s, qp, &self, IBV_WR_RDMA_WRITE, BUFFER);
+    for (int i = 0; i < 300; i++) {
+        usleep(1000);
+        CHECK(!ibv_poll_cq(s->cq, 1, &wc));
+    }
+    CHECK(step && step() == 1 && step() == 0);
+    CHECK(ibv_poll_cq(s->cq, 1, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
+}
+
+/* A kernel with RDMA support would list its own devices on this socket, so asking for it is fatal. */
+static void forbid_rdma_netlink(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, NETLINK_RDMA, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    CHECK(!setrlimit(RLIMIT_CORE, &(struct rlimit){0}) && !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+}
+
 int main(int argc, char **argv)
 {
 #define SCENARIO(name) {#name, name}
@@ -365,9 +404,12 @@ int main(int argc, char **argv)
         SCENARIO(killed_peer), SCENARIO(stopped_peer), SCENARIO(children_that_close_everything),
         SCENARIO(idle), SCENARIO(memlock), SCENARIO(refusals), SCENARIO(events),
         SCENARIO(thread_domains), SCENARIO(tables), SCENARIO(devx), SCENARIO(overrun),
+        SCENARIO(manual_step), {"no_rdma_netlink", tables},
     };
     for (size_t i = 0; argc == 2 && i < sizeof scenarios / sizeof *scenarios; i++) {
         if (!strcmp(argv[1], scenarios[i].name)) {
+            if (!strcmp(argv[1], "no_rdma_netlink"))
+                forbid_rdma_netlink();
             struct side s = open_side(0, DEPTH);
             scenarios[i].run(&s);
             printf("%s: ok\n", argv[1]);

@@ -217,17 +217,21 @@ impl Link {
     }
 
     /// Delivers what was sent, wakes its receivers, and frees the room of what was received.
-    pub fn flush(&mut self) {
+    /// Says whether it delivered anything, which includes packets that had waited for room.
+    pub fn flush(&mut self) -> bool {
+        let mut delivered = false;
         for &peer in &self.busy {
             if self.routes.get_mut(&peer).is_some_and(Route::flush) {
                 let seat = self.roster.seat(peer);
                 seat.senders[self.slot / 64].fetch_or(1 << (self.slot % 64), Ordering::AcqRel);
                 seat.ring();
+                delivered = true;
             }
         }
         for peer in self.unreleased.drain(..) {
             self.inboxes.entry(peer).and_modify(Reader::release);
         }
+        delivered
     }
 
     /// Looks at the peers that have packets to read, and gives up on those that are dead.

@@ -153,7 +153,7 @@ impl Adapter {
         outbox.clear();
         // A reply must not get into the capture before its request.
         self.recorder.flush(&mut self.nic);
-        self.link.flush();
+        worked |= self.link.flush();
         outcome.map(|()| worked)
     }
 

@@ -1,6 +1,7 @@
 //! Each option of `mlx5-emu run`, its exit statuses, and what it leaves behind.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
@@ -12,10 +13,11 @@ use tempfile::{NamedTempFile, tempdir};
 use super::verbs::{pair, scenarios};
 use super::{Check, Context};
 use crate::pair::Pair;
-use crate::peers::RdmaCore::V44;
+use crate::peers::RdmaCore::{V44, V65};
 use crate::process::{Cmd, Output};
 
 const LIBRARY: &str = "libmlx5_emu_preload.so";
+const SIGSYS: i32 = 31;
 
 pub fn checks() -> Vec<Check> {
     let mut checks = vec![
@@ -25,6 +27,9 @@ pub fn checks() -> Vec<Check> {
         Check::new("launcher/faults", faults),
         Check::new("launcher/seed", seed),
         Check::new("launcher/stats-and-trace", stats_and_trace),
+        Check::new("launcher/manual-step", manual_step),
+        Check::new("launcher/host-with-rdma", host_with_rdma),
+        Check::new("launcher/unprivileged", unprivileged),
         Check::new("launcher/violation", violation),
         Check::new("launcher/exit-status", exit_status),
         Check::new("launcher/signals", signals),
@@ -169,6 +174,38 @@ fn stats_and_trace(cx: &Context) -> Result<()> {
     Ok(())
 }
 
+fn manual_step(cx: &Context) -> Result<()> {
+    let stepped = scenarios(cx, V44)?.arg("manual_step");
+    cx.emu().options("--manual-step").run(&stepped)?;
+    exits_with(1, &cx.emu().wrap(&stepped))?.expect("!ibv_poll_cq")
+}
+
+/// The mounts are private to the check, and stand in for the sysfs of a kernel with an adapter.
+fn host_with_rdma(cx: &Context) -> Result<()> {
+    let mock = "mount -t tmpfs none /sys/class && cd /sys/class && \
+                mkdir -p infiniband/mlx5_7 infiniband_verbs/uverbs7 && ls infiniband";
+    shell(mock).run()?.expect("mlx5_7")?;
+    let (output, _) = cx.emu().run(&shell("ls /sys/class/infiniband*/"))?;
+    output.expect("mlx5_0")?;
+    output.reject("_7")?;
+    for release in [V44, V65] {
+        let discovery = scenarios(cx, release)?.arg("no_rdma_netlink");
+        cx.emu().run(&discovery)?;
+        let unaided = discovery.output()?;
+        ensure!(unaided.status().signal() == Some(SIGSYS), "{unaided}");
+    }
+    Ok(())
+}
+
+fn unprivileged(cx: &Context) -> Result<()> {
+    let transfer = shell(r#"grep CapEff /proc/self/status; ulimit -l 0; "$@""#)
+        .arg("sh")
+        .wrapping(&scenarios(cx, V44)?.arg("killed_peer"));
+    let nobody = Cmd::new("unshare").words("--map-user=65534 --map-group=65534");
+    let output = nobody.wrapping(&cx.emu().wrap(&transfer)).run()?;
+    output.expect("CapEff:\t0000000000000000")
+}
+
 fn violation(cx: &Context) -> Result<()> {
     let overrun = scenarios(cx, V44)?.arg("overrun");
     let output = exits_with(99, &cx.emu().wrap(&overrun))?;
@@ -265,7 +302,7 @@ fn pcap(cx: &Context, link: &str) -> Result<()> {
             "ib_read_bw -s 64",
             &["RC RDMA Read Request", "RC RDMA Read Response Only"],
         ),
-        ("ib_atomic_bw", &["RC FetchAdd", "RC Atomic Acknowledge"]),
+        ("ib_atomic_bw", &["RC Fetch Add", "RC Atomic Acknowledge"]),
     ];
     for (program, operations) in programs {
         let (_, stats) = emu.run_pair(&pair(cx, V44, program, link))?;

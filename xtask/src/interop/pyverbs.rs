@@ -25,7 +25,9 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
     Cmd::new("gunzip").arg("-r").arg(&tests).run()?;
     let runner = Cmd::new("/usr/bin/python3").arg(tests.join("run_tests.py"));
     let runner = runner.words("--dev mlx5_0 -v").words(FILES);
-    let (output, _) = cx.emu().options("--link").arg(link).run(&runner)?;
+    // Some tests use a wrong key on purpose.
+    let emu = cx.emu().options("--expect-errors --link").arg(link);
+    let (output, _) = emu.run(&runner)?;
 
     let passed = passed(&output.stderr);
     let applies = |line: &'static str| match line.split_once(' ') {

@@ -82,9 +82,11 @@ pub fn checks() -> Vec<Check> {
             checks.push(Check::new(name("scenarios"), move |cx| {
                 let program = scenarios(cx, release)?;
                 SCENARIOS.iter().try_for_each(|name| {
-                    let (output, _) = emu(cx)
-                        .options("--nics 2")
-                        .run(&program.clone().arg(name))?;
+                    let options = match *name {
+                        "refusals" => "--expect-errors",
+                        _ => "--nics 2",
+                    };
+                    let (output, _) = emu(cx).options(options).run(&program.clone().arg(name))?;
                     output.expect(&format!("{name}: ok"))
                 })
             }));

@@ -34,6 +34,8 @@ table! {
         /// KSM keys.
         FIXED_BUFFER_SIZE: 0x108, 1;
         LOG_MAX_KLM_LIST_SIZE: 0x11a, 6;
+        /// Transitions take a [`modify_ext_in`](crate::cmd::qp::modify_ext_in).
+        QPC_EXTENSION: 0x122, 1;
         LOG_MAX_RA_REQ_DC: 0x12a, 6;
         LOG_MAX_RA_RES_DC: 0x13a, 6;
         LOG_MAX_RA_REQ_QP: 0x14a, 6;

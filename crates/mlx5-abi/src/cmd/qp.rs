@@ -23,6 +23,17 @@ table! {
 }
 
 table! {
+    /// `rts2rts_qp_in` with its `qpc_ext`. It starts as a [`modify_in`](super::modify_in).
+    modify_ext_in[0x1d0] {
+        /// The extension is present.
+        QPC_EXT: 0x40, 1;
+        /// The bit of `opt_param_mask_95_32` that resets a stream channel.
+        RESET_STREAM: 0x87f, 1;
+        DCI_STREAM_CHANNEL_ID: 0x890, 16;
+    }
+}
+
+table! {
     /// `query_qp_out`.
     query_out[0x110] {
         +

@@ -103,6 +103,13 @@ layouts! {
         access_flags: u32,
     }
 
+    /// `ib_uverbs_rereg_mr`.
+    ReregisterMemory, 40 {
+        mr_handle: u32,
+        flags: u32,
+        wanted: RegisterMemory,
+    }
+
     /// `ib_uverbs_ex_create_cq`.
     CreateCq, 32 {
         user_handle: u64,

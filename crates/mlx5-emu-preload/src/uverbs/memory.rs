@@ -3,7 +3,7 @@
 use mlx5_emu::{Access, KeyAttr, Nic};
 
 use super::Command;
-use super::layout::RegisterMemory;
+use super::layout::{RegisterMemory, ReregisterMemory};
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
 use crate::pin::{Pinned, page_size};
@@ -16,6 +16,7 @@ const OPTIONAL: u32 = 0x3ff << 20;
 
 pub struct Mr {
     pub key: u32,
+    request: RegisterMemory,
     _memory: Pinned,
 }
 
@@ -39,37 +40,81 @@ pub fn dealloc_pd(context: &mut Context, nic: &mut Nic, command: &mut Command) -
     context.pds.remove(handle).map(drop)
 }
 
-pub fn register(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
-    let request: RegisterMemory = command.request()?;
+/// The key that a request asks for, if the kernel would allow it.
+fn key_attr(context: &Context, request: &RegisterMemory, tag: Option<u8>) -> Result<KeyAttr> {
     let flags = request.access_flags & !(MW_BIND | ZERO_BASED | HUGETLB | OPTIONAL);
     let access = Access::from_bits(flags).ok_or(Errno::INVALID)?;
-    let writable = access.contains(Access::LOCAL_WRITE);
-    require(writable || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC))?;
+    let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+    require(!peers_write || access.contains(Access::LOCAL_WRITE))?;
     require(request.start % page_size() == request.hca_va % page_size())?;
     if access.contains(Access::ON_DEMAND) {
         return Err(Errno::UNSUPPORTED);
     }
-    let pd = *context.pds.get(request.pd_handle)?;
-    let memory = Pinned::new(request.start, request.length, writable)?;
-    let (addr, len) = (request.start as usize, request.length as usize);
-    let attr = KeyAttr {
-        pd,
-        addr,
-        len,
+    Ok(KeyAttr {
+        pd: *context.pds.get(request.pd_handle)?,
+        addr: request.start as usize,
+        len: request.length as usize,
         iova: request.hca_va,
         access,
-        tag: None,
-    };
+        tag,
+    })
+}
+
+fn pin(attr: &KeyAttr) -> Result<Pinned> {
+    let writable = attr.access.contains(Access::LOCAL_WRITE);
+    Pinned::new(attr.addr as u64, attr.len as u64, writable)
+}
+
+pub fn register(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
+    let request = command.request()?;
+    let attr = key_attr(context, &request, None)?;
+    let _memory = pin(&attr)?;
     // SAFETY: the memory is accessible now, and the application keeps it so while it is in use.
     let key = unsafe { nic.create_key(&attr) }?;
-    command.respond(&[
-        context.mrs.insert(Mr {
-            key,
-            _memory: memory,
-        }),
+    let handle = context.mrs.insert(Mr {
         key,
+        request,
+        _memory,
+    });
+    command.respond(&[handle, key, key])
+}
+
+/// The key keeps its number, as it does when the kernel changes it with a UMR.
+pub fn reregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
+    const RANGE: u32 = 1;
+    const PD: u32 = 1 << 1;
+    const ACCESS: u32 = 1 << 2;
+    let ReregisterMemory {
+        mr_handle,
+        flags,
+        wanted,
+    } = command.request()?;
+    require(flags != 0 && flags & !(RANGE | PD | ACCESS) == 0)?;
+    let old = context.mrs.get(mr_handle)?;
+    let source = |flag| {
+        if flags & flag != 0 {
+            wanted
+        } else {
+            old.request
+        }
+    };
+    let request = RegisterMemory {
+        pd_handle: source(PD).pd_handle,
+        access_flags: source(ACCESS).access_flags,
+        ..source(RANGE)
+    };
+    let attr = key_attr(context, &request, Some(old.key as u8))?;
+    let _memory = pin(&attr)?;
+    // The NIC gives out the index that was freed last.
+    nic.destroy_key(old.key)?;
+    // SAFETY: the memory is accessible now, and the application keeps it so while it is in use.
+    let key = unsafe { nic.create_key(&attr) }?;
+    *context.mrs.get_mut(mr_handle)? = Mr {
         key,
-    ])
+        request,
+        _memory,
+    };
+    command.respond(&[key, key])
 }
 
 pub fn deregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {

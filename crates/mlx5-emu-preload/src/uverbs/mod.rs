@@ -51,6 +51,7 @@ const DEALLOC_PD: u32 = 4;
 const CREATE_AH: u32 = 5;
 const DESTROY_AH: u32 = 8;
 const REG_MR: u32 = 9;
+const REREG_MR: u32 = 11;
 const DEREG_MR: u32 = 13;
 const CREATE_COMP_CHANNEL: u32 = 17;
 const CREATE_CQ: u32 = 18;
@@ -153,6 +154,7 @@ fn execute(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Resul
         ALLOC_PD => memory::alloc_pd,
         DEALLOC_PD => memory::dealloc_pd,
         REG_MR => memory::register,
+        REREG_MR => memory::reregister,
         DEREG_MR => memory::deregister,
         CREATE_AH => path::create_ah,
         DESTROY_AH => return context.ahs.remove(command.request()?).map(drop),

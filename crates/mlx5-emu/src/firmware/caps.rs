@@ -68,6 +68,7 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::RC, 1),
         (general::UD, 1),
         (general::DCT, 1),
+        (general::QPC_EXTENSION, 1),
         (general::ATOMIC, 1),
         (general::CQE_VERSION, 1),
         (general::SCTR_DATA_CQE, 1),

@@ -3,7 +3,7 @@
 //! A command carries a whole context, of which each transition reads a fixed part, and whatever
 //! `opt_param_mask` adds.
 
-use mlx5_abi::cmd::qp::{ads, modify_in, optional, qpc};
+use mlx5_abi::cmd::qp::{ads, modify_ext_in, modify_in, optional, qpc};
 use mlx5_abi::cmd::{Field, Status, header, opcode};
 
 use super::mailbox::Mailbox;
@@ -29,6 +29,12 @@ pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
     if qp.state != from {
         let reason = format!("QP {qpn:#x} is in state {:?}, not {from:?}", qp.state);
         return refuse(Status::BAD_QP_STATE, reason);
+    }
+    if from == Rts && command.flag(modify_ext_in::QPC_EXT) {
+        let command = command.sized(modify_ext_in::SIZE)?;
+        if command.flag(modify_ext_in::RESET_STREAM) {
+            nic.reset_stream(qpn, command.u16(modify_ext_in::DCI_STREAM_CHANNEL_ID))?;
+        }
     }
     let mut change = match (from, to) {
         (Reset, Init) => to_init(qp.attr.kind, context),

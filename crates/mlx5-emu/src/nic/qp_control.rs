@@ -242,12 +242,15 @@ impl Nic {
             info.state == QpState::Rts && info.attr.streams.log_concurrent > 0,
             || format!("QP {qpn:#x} is not a DCI with stream channels that is ready to send"),
         )?;
+        let mut had_failed = false;
         self.queues.with_qp(qpn, |qp| {
-            qp.requester
-                .errored_streams
-                .retain(|&errored| errored != stream)
+            let errored = &mut qp.requester.errored_streams;
+            had_failed = errored.contains(&stream);
+            errored.retain(|&errored| errored != stream);
         });
-        Ok(())
+        require(had_failed, || {
+            format!("stream channel {stream} of QP {qpn:#x} has not failed")
+        })
     }
 
     /// Creates a DCT, and returns its number, which is also a QP number.

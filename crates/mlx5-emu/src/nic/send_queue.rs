@@ -13,7 +13,7 @@ use super::wqe::{Flaw, Layout};
 use crate::dma::Region;
 use crate::fifo::ByteFifo;
 use crate::trace::Record;
-use crate::{QpAttr, QpKind, Violation};
+use crate::{QpAttr, Violation};
 
 #[derive(Clone, Copy)]
 pub(super) struct Wqe {
@@ -113,7 +113,7 @@ impl SendQueue {
             fault: None,
         };
         let bytes = self.bytes(&wqe);
-        let decoded = match self.check_control(&ctrl, &wqe, attr) {
+        let decoded = match self.check_control(&ctrl, &wqe) {
             Some(problem) => Err(Flaw::Malformed(problem)),
             None => Layout::decode(ctrl, bytes, attr.kind, &engine.config),
         };
@@ -133,19 +133,13 @@ impl SendQueue {
     }
 
     #[inline]
-    fn check_control(&self, ctrl: &CtrlSeg, wqe: &Wqe, attr: &QpAttr) -> Option<&'static str> {
-        let log_streams = attr.streams.log_concurrent;
+    fn check_control(&self, ctrl: &CtrlSeg, wqe: &Wqe) -> Option<&'static str> {
         if ctrl.qpn() != self.owner.qpn {
             Some("it has another QP's number")
         } else if ctrl.index() != wqe.index {
             Some("its index is not its place in the ring")
         } else if ctrl.blocks() != wqe.blocks {
             Some("its size is zero, or more than the doorbell record covers")
-        } else if attr.kind == QpKind::Dci
-            && log_streams > 0
-            && u32::from(ctrl.dci_stream_channel_id) >> log_streams != 0
-        {
-            Some("the DCI has no such stream channel")
         } else {
             None
         }
