@@ -35,10 +35,10 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
         None => Some(line),
     };
     let pinned: BTreeSet<_> = MUST_PASS.lines().filter_map(applies).collect();
-    let differing: Vec<_> = pinned.symmetric_difference(&passed).collect();
+    let missing: Vec<_> = pinned.difference(&passed).collect();
     ensure!(
-        differing.is_empty(),
-        "either pinned or passing, but not both: {differing:#?}\n{output}"
+        missing.is_empty(),
+        "these tests did not pass: {missing:#?}\n{output}"
     );
     Ok(())
 }

@@ -16,6 +16,9 @@ const TYPE_RC: u8 = 2;
 const TYPE_UD: u8 = 4;
 const TYPE_DRIVER: u8 = 0xff;
 
+/// There is no multicast, so none loops back.
+const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
+
 const SCATTER_TO_CQE: u32 = 1 << 1;
 const IS_DCT: u32 = 1 << 4;
 const IS_DCI: u32 = 1 << 5;
@@ -61,7 +64,8 @@ impl Qp {
 pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     let request: CreateQp = command.request()?;
     let driver: Mlx5CreateQp = command.driver_request()?;
-    if request.comp_mask != 0 || request.create_flags != 0 || driver.flags & !KNOWN_FLAGS != 0 {
+    let create_flags = request.create_flags & !BLOCK_MULTICAST_LOOPBACK;
+    if request.comp_mask != 0 || create_flags != 0 || driver.flags & !KNOWN_FLAGS != 0 {
         return Err(Errno::UNSUPPORTED);
     }
     let mut qp = Qp {
