@@ -53,6 +53,13 @@ pub enum Cause {
         "the adapter stopped the queue with an error; see the kernel log, and connect a new endpoint"
     )]
     Adapter,
+    /// A queue that the endpoint shared with others was stopped, through no fault of its peer.
+    #[error(
+        "a shared DCI was stopped because of another endpoint, so work that was in flight may or \
+         may not have run; connect a new endpoint (after a check, just check again), or use the \
+         dcs_quota policy, which shares none"
+    )]
+    Interrupted,
     /// The device is gone.
     #[error("the device has failed or was removed; see the kernel log, and open it again")]
     DeviceLost,

@@ -30,4 +30,4 @@ pub use memory::{
 };
 pub use message::{Message, RecvBuf};
 pub use setup_error::SetupError;
-pub use snapshot::{Counters, EpSnapshot, EpState, Gauge, Snapshot};
+pub use snapshot::{Counters, EpSnapshot, EpState, Gauge, PoolSnapshot, Snapshot};

@@ -12,6 +12,8 @@ pub struct Snapshot {
     pub gauges: Vec<Gauge>,
     /// Each open endpoint.
     pub endpoints: Vec<EpSnapshot>,
+    /// On DC, each pool of DCIs.
+    pub pools: Vec<PoolSnapshot>,
 }
 
 impl Snapshot {
@@ -70,6 +72,24 @@ impl Gauge {
             capacity,
         }
     }
+}
+
+/// The state of one pool of DCIs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolSnapshot {
+    /// The path that it serves.
+    pub path: u8,
+    /// The most DCIs that it may have.
+    pub limit: usize,
+    /// DCIs that exist.
+    pub created: usize,
+    /// Those with work in flight, or recovering.
+    pub busy: usize,
+    /// Those that have failed and are being drained.
+    pub recovering: usize,
+    /// Endpoints in line for a DCI, or for room on one.
+    pub waiting: usize,
 }
 
 /// The state of one endpoint.

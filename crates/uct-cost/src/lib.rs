@@ -7,7 +7,7 @@ mod bench;
 use std::ffi::{CStr, c_char, c_void};
 
 use anyhow::{Result, bail};
-use uct::{Config, Device, Iface, RcIface, Transport};
+use uct::{Config, DcIface, Device, Iface, RcIface, Transport};
 
 use bench::Bench;
 
@@ -51,6 +51,7 @@ fn open(case: &Case, device: &str, transport: &str, operation: &str) -> Result<D
     let (device, config) = (Device::open(device)?, Config::default());
     match transport.parse()? {
         Transport::Rc => driver(case, operation, || RcIface::open(&device, &config.rc)),
+        Transport::Dc => driver(case, operation, || DcIface::open(&device, &config.dc)),
         other => bail!("there is no driver for {other}"),
     }
 }

@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 
 use crate::{
-    Address, AmId, Armed, Atomic, Buf, Capabilities, Config, Device, Domain, Ep, EpId, Error,
-    Handler, Iface, RcIface, Refused, Remote, Sender, SetupError, Snapshot, Source, Span,
+    Address, AmId, Armed, Atomic, Buf, Capabilities, Config, DcIface, Device, Domain, Ep, EpId,
+    Error, Handler, Iface, RcIface, Refused, Remote, Sender, SetupError, Snapshot, Source, Span,
     Transport, View, Wake,
 };
 
@@ -19,10 +19,13 @@ use crate::{
 pub enum AnyIface {
     /// `rc_mlx5`.
     Rc(RcIface),
+    /// `dc_mlx5`.
+    Dc(DcIface),
 }
 
-enum AnyEp<R> {
+enum AnyEp<R, D> {
     Rc(View<R>),
+    Dc(View<D>),
 }
 
 /// Evaluates `$body` on whichever variant of `$enum` is in `$value`.
@@ -30,6 +33,7 @@ macro_rules! each {
     ($enum:ident, $value:expr, $inner:ident => $body:expr) => {
         match $value {
             $enum::Rc($inner) => $body,
+            $enum::Dc($inner) => $body,
         }
     };
 }
@@ -66,6 +70,7 @@ impl AnyIface {
     ) -> Result<AnyIface, SetupError> {
         match transport {
             Transport::Rc => RcIface::open(device, &config.rc).map(AnyIface::Rc),
+            Transport::Dc => DcIface::open(device, &config.dc).map(AnyIface::Dc),
         }
     }
 }
@@ -75,6 +80,7 @@ impl Sender for AnyIface {
     fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error> {
         Ok(View::new(match self {
             AnyIface::Rc(iface) => AnyEp::Rc(iface.ep(id)?),
+            AnyIface::Dc(iface) => AnyEp::Dc(iface.ep(id)?),
         }))
     }
 
@@ -120,7 +126,7 @@ impl Iface for AnyIface {
     }
 }
 
-impl<R: Ep> Ep for AnyEp<R> {
+impl<R: Ep, D: Ep> Ep for AnyEp<R, D> {
     forward! { AnyEp:
         fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error>;
         fn am_bcopy(&mut self, id: AmId, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<usize, Error>;

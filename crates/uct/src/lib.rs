@@ -13,9 +13,10 @@ pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Counters, Domain,
     Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Limit, Message,
-    Output, Performance, RecvBuf, Refused, Registration, Remote, RemoteKey, Sender, SetupError,
-    SharedBuf, Snapshot, Source, Span, Turn, View, Wake, Window,
+    Output, Performance, PoolSnapshot, RecvBuf, Refused, Registration, Remote, RemoteKey, Sender,
+    SetupError, SharedBuf, Snapshot, Source, Span, Turn, View, Wake, Window,
 };
+pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 pub use uct_ib_mlx5::ring::DoorbellMode;
 pub use uct_ib_mlx5::{

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{RcConfig, SetupError};
+use crate::{DcConfig, RcConfig, SetupError};
 
 /// A transport. It parses from UCX's names, in any case: `rc_mlx5`, `rc_x` or `rc`, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,16 +11,19 @@ use crate::{RcConfig, SetupError};
 pub enum Transport {
     /// `rc_mlx5`: see [`RcIface`](crate::RcIface).
     Rc,
+    /// `dc_mlx5`: see [`DcIface`](crate::DcIface).
+    Dc,
 }
 
 impl Transport {
     /// Every transport.
-    pub const ALL: &[Transport] = &[Transport::Rc];
+    pub const ALL: &[Transport] = &[Transport::Rc, Transport::Dc];
 
     /// Its name in UCX.
     pub const fn name(self) -> &'static str {
         match self {
             Transport::Rc => "rc_mlx5",
+            Transport::Dc => "dc_mlx5",
         }
     }
 }
@@ -56,6 +59,8 @@ impl FromStr for Transport {
 pub struct Config {
     /// Those of `rc_mlx5`.
     pub rc: RcConfig,
+    /// Those of `dc_mlx5`.
+    pub dc: DcConfig,
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
         resources.reading -= op.read_len as usize;
         let mut result = op.failure.map_or(Ok(()), |cause| Err(Error::Failed(cause)));
         let output = match op.ending {
-            Ending::Notify | Ending::FreeBounce => op.held.into_output(),
+            Ending::Notify | Ending::Probe | Ending::FreeBounce => op.held.into_output(),
             Ending::Fetch if result.is_ok() => {
                 // SAFETY: the slot is in the arena, and its atomic is over. A device with atomics
                 // replies in host order.
@@ -118,15 +118,12 @@ fn end_turn<T: Transport>(tx: &mut T, ep: EpId, again: Option<u64>) {
             let Some((_, waiters, resources)) = tx.waiters(ep.index()) else {
                 return;
             };
+            let blocked = resources.blocked;
             match again {
-                Some(token) => {
-                    resources
-                        .arbiter
-                        .retry(ep.index(), waiters, token, resources.blocked)
-                }
+                Some(token) => resources.arbiter.retry(ep.index(), waiters, token, blocked),
                 None => resources.arbiter.schedule(ep.index(), waiters),
             }
-            return;
+            return tx.on_turn_end(ep, again.map(|_| blocked));
         }
     };
     tx.resources()

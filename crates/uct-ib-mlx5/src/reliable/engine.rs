@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uct_api::transport::{Finally, Waiters};
+use uct_api::transport::{Blocked, Finally, Waiters};
 use uct_api::{
     Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
 };
@@ -38,6 +38,9 @@ pub trait Transport: Sender + Send {
 
     /// The open endpoint at `index`, with its waiters.
     fn waiters(&mut self, index: u32) -> Option<(EpId, &mut Waiters, &mut Resources)>;
+
+    /// A turn of a working endpoint is over, with the reason if its waiter goes again.
+    fn on_turn_end(&mut self, _ep: EpId, _blocked: Option<Blocked>) {}
 
     /// A send has completed or failed. Nothing may be posted from here: the CQE's entry is not free yet.
     fn on_send_completion(&mut self, cqe: Cqe<'_>);

@@ -567,7 +567,7 @@ impl<R: Route> Ep for Operations<R> {
         let mut post = self.admit_tracked(need)?;
         post.send_probe();
         post.queue
-            .track(post.resources, ep, Op::new(Ending::Notify, token));
+            .track(post.resources, ep, Op::new(Ending::Probe, token));
         Ok(())
     }
 

@@ -15,6 +15,8 @@ pub(super) enum Ending {
     /// A completion, with what is held.
     #[default]
     Notify,
+    /// The same, for a keepalive check.
+    Probe,
     /// No completion; only the bounce buffer returns.
     FreeBounce,
     /// A completion that lends the bounce buffer.
@@ -48,6 +50,15 @@ impl Op {
             token,
             ..Op::default()
         }
+    }
+
+    pub(super) fn flush(token: u64, canceled: bool) -> Op {
+        let ending = if canceled {
+            Ending::Canceled
+        } else {
+            Ending::Notify
+        };
+        Op::new(ending, token)
     }
 }
 

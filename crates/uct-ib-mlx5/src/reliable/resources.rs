@@ -125,6 +125,12 @@ impl Resources {
         self.doorbell.begin_batch()
     }
 
+    /// Whether the send CQ is far from full.
+    #[inline(always)]
+    pub fn has_spare_credits(&self) -> bool {
+        self.spare_credits > 0
+    }
+
     /// Counts the fences on the whole interface.
     #[inline(always)]
     pub fn fence_epoch(&self) -> u32 {

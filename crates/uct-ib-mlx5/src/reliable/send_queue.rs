@@ -52,6 +52,8 @@ pub struct SendQueue {
     signaled: u16,
     size: u16,
     interval: u16,
+    /// Credits of the CQ that this queue leaves to others.
+    headroom: u16,
     /// Where an interface flush waits for this queue to get to.
     flush_mark: Option<u16>,
     has_address: bool,
@@ -89,11 +91,17 @@ impl SendQueue {
             signaled: 0,
             size: size as u16,
             interval: config.signal_interval.min(size / 4) as u16,
+            headroom: 0,
             flush_mark: None,
             has_address,
             ops: OpList::default(),
             qp,
         })
+    }
+
+    /// Never takes the last `credits` of the CQ, which must be at most 4.
+    pub fn leave_credits(&mut self, credits: u16) {
+        self.headroom = credits;
     }
 
     /// The QP.
@@ -117,6 +125,18 @@ impl SendQueue {
     #[inline(always)]
     pub fn in_flight(&self) -> u16 {
         self.produced().wrapping_sub(self.completed)
+    }
+
+    /// Blocks that are free.
+    #[inline(always)]
+    pub fn room(&self) -> u16 {
+        self.size - self.in_flight()
+    }
+
+    /// Whether the block at `position` is in flight.
+    #[inline(always)]
+    pub fn holds(&self, position: u16) -> bool {
+        position.wrapping_sub(self.completed) < self.in_flight()
     }
 
     /// Whether the last WQEs would complete without a word.
@@ -146,21 +166,38 @@ impl SendQueue {
     /// [`reserve`](SendQueue::reserve) for a WQE that [`is_clear`](SendQueue::is_clear).
     #[inline(always)]
     pub fn reserve_if_clear(&mut self, resources: &Resources, need: Need) -> Option<Permit> {
-        if !self.is_clear(resources, need) {
-            return None;
-        }
+        self.is_clear(resources, need)
+            .then(|| self.reserve_clear(need))
+    }
+
+    /// The same, for a caller that has just asked.
+    #[inline(always)]
+    pub fn reserve_clear(&mut self, need: Need) -> Permit {
         if need.signaled {
             self.signaled = self.produced().wrapping_add(need.blocks);
         }
-        Some(Permit::new(need.blocks, need.signaled))
+        Permit::new(need.blocks, need.signaled)
+    }
+
+    /// [`reserve`](SendQueue::reserve) for a signalled WQE on an empty queue, while the CQ
+    /// [`has_spare_credits`](Resources::has_spare_credits).
+    #[inline(always)]
+    pub fn reserve_first(&mut self, blocks: u16, open: bool) -> Permit {
+        debug_assert_eq!(self.in_flight(), 0);
+        self.signaled = self.produced().wrapping_add(blocks);
+        // A WQE takes at most half of the queue, and the interval a quarter.
+        self.limit = self
+            .signaled
+            .wrapping_add(if open { self.interval - 1 } else { 0 });
+        Permit::new(blocks, true)
     }
 
     /// Whether `blocks` fit, in this queue and in the CQ.
     #[inline(always)]
     pub fn check_room(&self, resources: &Resources, blocks: u16) -> Result<(), Blocked> {
-        if self.size - self.in_flight() < blocks {
+        if self.room() < blocks {
             Err(Blocked::Own)
-        } else if resources.credits() < i32::from(blocks) {
+        } else if resources.credits() < i32::from(blocks + self.headroom) {
             Err(Blocked::Shared)
         } else {
             Ok(())
@@ -237,18 +274,47 @@ impl SendQueue {
         if self.in_flight() == 0 {
             return resources.complete_idle(ep, token);
         }
-        self.track(
-            resources,
-            ep,
-            Op::new(
-                if canceled {
-                    Ending::Canceled
-                } else {
-                    Ending::Notify
-                },
-                token,
-            ),
-        );
+        self.track(resources, ep, Op::flush(token, canceled));
+    }
+
+    /// [`flush`](SendQueue::flush) of no more than the signalled WQE in flight at `last`, and
+    /// those before it.
+    pub fn flush_through(
+        &mut self,
+        last: u16,
+        resources: &mut Resources,
+        ep: EpId,
+        token: u64,
+        canceled: bool,
+    ) {
+        let mut op = Op::flush(token, canceled);
+        (op.end, op.ep) = (last.wrapping_add(self.blocks_at(last)), Some(ep));
+        let distance = |op: &Op| op.end.wrapping_sub(self.completed);
+        let (ops, mut rest) = (&mut resources.ops, std::mem::take(&mut self.ops));
+        while ops
+            .first(&rest)
+            .is_some_and(|first| distance(first) <= distance(&op))
+        {
+            ops.move_first(&mut rest, &mut self.ops);
+        }
+        ops.add(&mut self.ops, op);
+        while !rest.is_empty() {
+            ops.move_first(&mut rest, &mut self.ops);
+        }
+    }
+
+    /// Ends the keepalive checks of `ep` now. Their WQEs name no memory, so they may run on.
+    pub fn withdraw_probes(&mut self, resources: &mut Resources, ep: EpId, cause: Cause) {
+        let mut rest = std::mem::take(&mut self.ops);
+        while let Some(op) = resources.ops.first(&rest) {
+            if op.ending == Ending::Probe && op.ep == Some(ep) {
+                op.failure = Some(cause);
+                resources.ops.move_first(&mut rest, &mut resources.done);
+                resources.attend();
+            } else {
+                resources.ops.move_first(&mut rest, &mut self.ops);
+            }
+        }
     }
 
     /// Records an operation that ends with the last WQE.
@@ -277,7 +343,15 @@ impl SendQueue {
     /// Whether `cqe` names a WQE in flight. One from before [`abandon`](SendQueue::abandon) does not.
     #[inline(always)]
     pub fn owns(&self, cqe: Cqe<'_>) -> bool {
-        cqe.wqe_counter.get().wrapping_sub(self.completed) < self.in_flight()
+        self.holds(cqe.wqe_counter.get())
+    }
+
+    /// Ends, as successes, the unsignalled WQEs before the failed one that `cqe` names.
+    pub fn complete_before(&mut self, resources: &mut Resources, cqe: Cqe<'_>) {
+        if self.owns(cqe) {
+            let count = cqe.wqe_counter.get().wrapping_sub(self.completed);
+            self.advance(resources, count, |_| None);
+        }
     }
 
     /// Ends the WQE that `cqe` names, and the unsignalled ones before it. `failure` gives the

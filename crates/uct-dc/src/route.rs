@@ -1,0 +1,169 @@
+//! A borrowed DC endpoint: the fast path, and the calls that post no data.
+
+use mlx5_abi::{AddressVector, BaseAv};
+use uct_api::{Cause, EpId, Error};
+use uct_ib_mlx5::reliable::{Destination, Kind, Need, Post, Resources, Route};
+
+use crate::dci::KEEPALIVE;
+use crate::endpoint::Endpoint;
+use crate::sender::Shared;
+
+pub(crate) struct DcRoute<'a> {
+    id: EpId,
+    /// Read once, so that the compiler knows the layout of a WQE from its size.
+    extended: bool,
+    ep: &'a mut Endpoint,
+    shared: &'a mut Shared,
+}
+
+impl<'a> DcRoute<'a> {
+    #[inline(always)]
+    pub(crate) fn new(id: EpId, ep: &'a mut Endpoint, shared: &'a mut Shared) -> DcRoute<'a> {
+        DcRoute {
+            id,
+            extended: ep.vector.is_extended(),
+            ep,
+            shared,
+        }
+    }
+
+    /// Whether the endpoint holds a DCI on which it may plainly post.
+    #[inline(always)]
+    fn is_clear(&self, need: Need) -> bool {
+        let dci = self.shared.initiators.dcis.get(usize::from(self.ep.dci));
+        self.ep.is_plain(need.kind)
+            && dci.is_some_and(|dci| {
+                dci.holder_index == self.id.index()
+                    && dci.queue.is_clear(&self.shared.resources, need)
+            })
+    }
+
+    fn close_gate(&mut self) {
+        if let Some(dci) = self.shared.initiators.carrier(self.id, self.ep) {
+            dci.queue.close_gate();
+        }
+    }
+
+    /// Completes `token` after the endpoint's last WQE.
+    fn follow(&mut self, token: u64, canceled: bool) {
+        let DcRoute { id, ep, shared, .. } = self;
+        let resources = &mut shared.resources;
+        match shared.initiators.carrier(*id, ep) {
+            None => resources.complete_idle(*id, token),
+            Some(dci) if dci.is_exclusive() => {
+                dci.queue.flush(resources, *id, token, canceled);
+                shared.signal_tail(ep.dci);
+            }
+            Some(dci) => dci
+                .queue
+                .flush_through(ep.last, resources, *id, token, canceled),
+        }
+    }
+
+    fn check_working(&self) -> Result<(), Error> {
+        self.ep
+            .cause
+            .map_or(Ok(()), |cause| Err(Error::Failed(cause)))
+    }
+}
+
+impl Route for DcRoute<'_> {
+    const MAX_ADDRESS: usize = size_of::<AddressVector>();
+
+    #[inline(always)]
+    fn id(&self) -> EpId {
+        self.id
+    }
+
+    #[inline(always)]
+    fn address_size(&self) -> usize {
+        if self.extended {
+            size_of::<AddressVector>()
+        } else {
+            size_of::<BaseAv>()
+        }
+    }
+
+    #[inline(always)]
+    fn resources(&mut self) -> &mut Resources {
+        &mut self.shared.resources
+    }
+
+    #[inline(always)]
+    fn probe(&mut self, need: Need) -> Result<(), Error> {
+        if self.is_clear(need) {
+            return Ok(());
+        }
+        self.shared.plan(self.id, self.ep, need).map(drop)
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
+        let is_clear = self.is_clear(need);
+        let DcRoute { ep, shared, .. } = self;
+        let (queue, permit, stream) = if is_clear {
+            if need.kind == Kind::Am {
+                ep.window.take_plain();
+            }
+            let queue = &mut shared.initiators.dci(ep.dci).queue;
+            let permit = queue.reserve_clear(need);
+            (queue, permit, 0)
+        } else {
+            let permit = shared.admit(self.id, ep, need)?;
+            let (dci, stream) = match need.kind {
+                Kind::Check => (KEEPALIVE, 0),
+                _ => (ep.dci, ep.stream),
+            };
+            (&mut shared.initiators.dci(dci).queue, permit, stream)
+        };
+        let destination = Destination {
+            stream: stream.into(),
+            atomic_offset: 8 * u16::from(ep.atomic_shift),
+            ..shared.vectors.destination(&ep.vector, self.extended)
+        };
+        Ok(Post {
+            queue,
+            resources: &mut shared.resources,
+            permit,
+            destination,
+        })
+    }
+
+    fn fence(&mut self) {
+        self.ep.fence.raise();
+        self.close_gate();
+    }
+
+    fn flush(&mut self, token: u64) -> Result<(), Error> {
+        self.check_working()?;
+        let resources = &mut self.shared.resources;
+        resources.check_order(self.id, &self.ep.waiters)?;
+        resources.admit_flush()?;
+        self.follow(token, false);
+        Ok(())
+    }
+
+    fn cancel(&mut self, token: u64) -> Result<(), Error> {
+        self.shared.resources.admit_cancel()?;
+        self.shared.stop(self.id, self.ep, Cause::Canceled);
+        self.follow(token, true);
+        Ok(())
+    }
+
+    fn invalidate(&mut self) {
+        let detail = "on request".to_owned();
+        self.shared
+            .fail(self.id, self.ep, Cause::Invalidated, detail);
+    }
+
+    fn wait_turn(&mut self, token: u64) -> Result<(), Error> {
+        self.check_working()?;
+        self.close_gate();
+        let resources = &mut self.shared.resources;
+        resources.wait_turn(self.id, &mut self.ep.waiters, token)
+    }
+
+    fn pop_waiter(&mut self) -> Option<u64> {
+        self.shared.resources.arbiter.pop(&mut self.ep.waiters)
+    }
+}

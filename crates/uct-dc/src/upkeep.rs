@@ -1,0 +1,230 @@
+//! How a DC interface reacts to completions, turns, device events and time.
+
+use std::time::Duration;
+
+use uct_api::transport::{Blocked, Waiters};
+use uct_api::{EpId, EpState};
+use uct_ib_mlx5::Events;
+use uct_ib_mlx5::reliable::{Packet, Resources, SendQueue, Transport, Upkeep};
+use uct_ib_mlx5::ring::{CompletionRing, Cqe};
+
+use crate::dci::{Health, KEEPALIVE, NOBODY};
+use crate::endpoint::Endpoint;
+use crate::line::LineId;
+use crate::pool::Choice;
+use crate::sender::{DcSender, Shared};
+
+/// The blocks of the largest WQE and of a request ahead of it.
+const MOST_BLOCKS: u16 = 6;
+
+/// Tests deadlines, and keeps the first of those to come.
+pub(crate) struct Alarm {
+    now: Duration,
+    next: Option<Duration>,
+}
+
+impl Alarm {
+    pub(crate) fn is_due(&mut self, deadline: Duration) -> bool {
+        if deadline > self.now {
+            self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
+        }
+        deadline <= self.now
+    }
+}
+
+impl Shared {
+    /// Asks for a completion now. If there is no room for that, the next completion does.
+    pub(crate) fn signal_tail(&mut self, index: u16) {
+        let dci = self.initiators.dci(index);
+        if dci.health == Health::Ready {
+            dci.queue.signal_tail(&mut self.resources, dci.last);
+        }
+    }
+
+    /// Returns whether the chores are done.
+    fn do_chores(&mut self, index: u16) -> bool {
+        let dci = self.initiators.dci(index);
+        match dci.health {
+            Health::Broken => {}
+            Health::Doomed | Health::Stopping | Health::Draining if dci.queue.in_flight() == 0 => {
+                self.recover(index);
+            }
+            // A failed DCI completes every later WQE unasked.
+            Health::Draining => {}
+            _ if dci.queue.expects_completion() => {}
+            _ => return dci.queue.signal_tail(&mut self.resources, dci.last),
+        }
+        true
+    }
+
+    fn has_something_for(&mut self, line: LineId) -> bool {
+        match line {
+            _ if self.device_lost => true,
+            LineId::Pool(pool) => self.initiators.pool(pool).pool.choose() != Choice::Wait,
+            LineId::Dci(index) => {
+                let dci = self.initiators.dci(index);
+                matches!(dci.health, Health::Ready | Health::Broken)
+                    && dci.queue.room() >= MOST_BLOCKS
+            }
+        }
+    }
+}
+
+impl DcSender {
+    /// Calls the first in line that still has a waiter, if there is something for it.
+    fn serve(&mut self, id: LineId) {
+        let shared = &mut self.shared;
+        loop {
+            let called = match shared.initiators.line(id).called() {
+                None if shared.has_something_for(id) => shared.initiators.line(id).call(),
+                called => called,
+            };
+            let Some(called) = called else {
+                return;
+            };
+            if let Ok(ep) = self.endpoints.get_mut(called) {
+                if !ep.waiters.is_empty() {
+                    return shared.resources.wake(called.index(), &mut ep.waiters);
+                }
+                ep.line = None;
+            }
+            shared.initiators.line(id).end_call();
+        }
+    }
+
+    fn serve_lines(&mut self) {
+        let mut lines = std::mem::take(&mut self.shared.initiators.busy_lines);
+        lines.retain(|&line| {
+            self.serve(line);
+            !self.shared.initiators.line(line).is_empty()
+        });
+        self.shared.initiators.busy_lines = lines;
+    }
+}
+
+impl Transport for DcSender {
+    #[inline(always)]
+    fn resources(&mut self) -> &mut Resources {
+        &mut self.shared.resources
+    }
+
+    /// Grants are not the caller's operations, so no flush waits for them.
+    fn queue_tags(&self) -> std::ops::Range<u32> {
+        KEEPALIVE.into()..self.shared.initiators.dcis.len() as u32
+    }
+
+    #[inline]
+    fn queue(&mut self, tag: u32) -> Option<(&mut SendQueue, &mut Resources)> {
+        let dci = self.shared.initiators.dcis.get_mut(tag as usize)?;
+        Some((&mut dci.queue, &mut self.shared.resources))
+    }
+
+    fn signal_tail(&mut self, tag: u32) {
+        self.shared.signal_tail(tag as u16);
+    }
+
+    fn state(&self, ep: EpId) -> Option<EpState> {
+        self.endpoints.get(ep).ok().map(Endpoint::state)
+    }
+
+    fn waiters(&mut self, index: u32) -> Option<(EpId, &mut Waiters, &mut Resources)> {
+        let id = self.endpoints.id_at(index)?;
+        let ep = self.endpoints.at(index)?;
+        Some((id, &mut ep.waiters, &mut self.shared.resources))
+    }
+
+    /// A called endpoint keeps its place while it waits for something that all endpoints need.
+    fn on_turn_end(&mut self, id: EpId, blocked: Option<Blocked>) {
+        if let Ok(ep) = self.endpoints.get_mut(id)
+            && let Some(line) = ep.line
+        {
+            let queue = self.shared.initiators.line(line);
+            if queue.called() == Some(id) && blocked != Some(Blocked::Shared) {
+                queue.end_call();
+                ep.line = None;
+            }
+            self.serve(line);
+        }
+    }
+
+    #[inline(always)]
+    fn on_send_completion(&mut self, cqe: Cqe<'_>) {
+        let Shared {
+            initiators,
+            resources,
+            ..
+        } = &mut self.shared;
+        let Some(index) = initiators.by_qpn.get(cqe.qpn()) else {
+            return;
+        };
+        let (index, dci) = (index as u16, initiators.dci(index as u16));
+        if cqe.is_error() || dci.holder_index == NOBODY {
+            return self.on_other_completion(index, cqe);
+        }
+        dci.queue.complete(resources, cqe, |_| None);
+        if dci.queue.in_flight() == 0 {
+            dci.holder_index = NOBODY;
+            let pool = dci.pool;
+            initiators.pool(pool).pool.take_back(index);
+        } else if !dci.queue.expects_completion() {
+            initiators.schedule_chores(index, resources);
+        }
+    }
+
+    fn on_flow_control(&mut self, packet: Packet<'_>) -> bool {
+        self.on_control(&packet)
+    }
+
+    /// An error event on a DCI says no more than its CQEs, and one on the DCT concerns only the
+    /// peer that caused it.
+    fn on_device_events(&mut self, events: Events) {
+        if events.port_changed {
+            self.shared.vectors.forget_replies();
+        }
+        if events.fatal {
+            self.on_device_lost();
+        }
+    }
+
+    fn tick(&mut self, now: Duration) -> Option<Duration> {
+        let mut alarm = Alarm { now, next: None };
+        self.time_flow(now, &mut alarm);
+        self.shared.time_casualties(now, &mut alarm);
+        for pool in &mut self.shared.initiators.pools {
+            pool.pool.cap(false);
+        }
+        alarm.next.map(|next| next - now)
+    }
+
+    fn maintain(&mut self, _received: &CompletionRing) -> Upkeep {
+        let shared = &mut self.shared;
+        for _ in 0..shared.initiators.chores.len() {
+            let Some(index) = shared.initiators.chores.pop_front() else {
+                break;
+            };
+            if shared.do_chores(index) {
+                shared.initiators.dci(index).in_chores = false;
+            } else {
+                shared.initiators.chores.push_back(index);
+            }
+        }
+        let mut runnable = false;
+        if shared.flow.awaits_sends() {
+            shared.post_grants();
+            runnable = self.resend_requests();
+        }
+        if !self.shared.initiators.busy_lines.is_empty() {
+            self.serve_lines();
+        }
+        let Shared {
+            initiators, flow, ..
+        } = &self.shared;
+        Upkeep {
+            runnable,
+            awaits_sends: flow.awaits_sends()
+                || !initiators.chores.is_empty()
+                || !initiators.busy_lines.is_empty(),
+            awaits_events: false,
+        }
+    }
+}
