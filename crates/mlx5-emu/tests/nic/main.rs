@@ -1,0 +1,11 @@
+//! The adapter, driven as libmlx5 drives one: by hand-built WQEs, records and doorbells.
+
+mod dc;
+mod events;
+mod fabric;
+mod faults;
+mod rc;
+mod rig;
+mod ud;
+mod violations;
+mod wqe;
