@@ -6,9 +6,11 @@
 mod any;
 #[cfg(feature = "emu")]
 pub mod emu;
+mod env;
 mod transport;
 
 pub use any::AnyIface;
+pub use env::{BadVariable, Environment, Setting};
 pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Counters, Domain,

@@ -1,0 +1,111 @@
+//! The tests by name. The names and their defaults are `ucx_perftest`'s.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[value(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Test {
+    /// Active message latency
+    AmLat,
+    /// Active message bandwidth and rate
+    AmBw,
+    /// Put latency
+    PutLat,
+    /// Put bandwidth and rate
+    PutBw,
+    /// Get latency
+    Get,
+    /// Get bandwidth and rate
+    GetBw,
+    /// Atomic add latency
+    AddLat,
+    /// Atomic add rate
+    AddMr,
+    /// Atomic fetch-and-add latency
+    Fadd,
+    /// Atomic compare-and-swap latency
+    Cswap,
+}
+
+/// What each iteration posts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Am,
+    Put,
+    Get,
+    Add,
+    FetchAdd,
+    CompareSwap,
+}
+
+/// How iterations follow each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// The two sides take turns.
+    PingPong,
+    /// The client waits for each reply of the server's adapter.
+    RoundTrip,
+    /// The client posts as fast as it may.
+    Stream,
+}
+
+impl Test {
+    pub fn operation(self) -> Operation {
+        match self {
+            Test::AmLat | Test::AmBw => Operation::Am,
+            Test::PutLat | Test::PutBw => Operation::Put,
+            Test::Get | Test::GetBw => Operation::Get,
+            Test::AddLat | Test::AddMr => Operation::Add,
+            Test::Fadd => Operation::FetchAdd,
+            Test::Cswap => Operation::CompareSwap,
+        }
+    }
+
+    pub fn pace(self) -> Pace {
+        match self {
+            Test::AmLat | Test::PutLat | Test::AddLat => Pace::PingPong,
+            Test::Get | Test::Fadd | Test::Cswap => Pace::RoundTrip,
+            Test::AmBw | Test::PutBw | Test::GetBw | Test::AddMr => Pace::Stream,
+        }
+    }
+
+    pub fn default_outstanding(self) -> u32 {
+        match self {
+            Test::PutBw | Test::GetBw => 32,
+            _ => 1,
+        }
+    }
+}
+
+/// How the data reaches the adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layout {
+    /// Inside the work request
+    #[value(alias = "shortiov")]
+    Short,
+    /// Copied through a bounce buffer
+    Bcopy,
+    /// In place
+    Zcopy,
+}
+
+fn name(value: &impl ValueEnum, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    f.pad(value.to_possible_value().ok_or(fmt::Error)?.get_name())
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        name(self, f)
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        name(self, f)
+    }
+}

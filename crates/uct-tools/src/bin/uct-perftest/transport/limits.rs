@@ -1,0 +1,64 @@
+//! Fitting a test to what an interface offers.
+
+use anyhow::{Result, bail, ensure};
+use uct::{Capabilities, Features};
+
+use crate::catalog::{Layout, Operation};
+use crate::spec::Spec;
+
+/// Each zero-copy operation in flight has a buffer of its own. This bounds their sum.
+const MOST_BYTES_IN_FLIGHT: usize = 256 << 20;
+
+/// Chooses a layout if there is none, and refuses what the interface cannot do.
+pub fn settle(spec: &mut Spec, offer: &Capabilities) -> Result<()> {
+    let Spec { test, size, .. } = *spec;
+    let transport = offer.transport;
+    let atomic = 8 * usize::from(offer.features.contains(Features::ATOMIC_64));
+    let (largest, exact) = match test.operation() {
+        Operation::Am => (
+            [offer.max_am_short, offer.max_am_bcopy, offer.max_am_zcopy],
+            false,
+        ),
+        Operation::Put => (
+            [
+                offer.max_put_short,
+                offer.max_put_bcopy,
+                offer.max_put_zcopy,
+            ],
+            false,
+        ),
+        Operation::Get => ([0, offer.max_get_bcopy, offer.max_get_zcopy], false),
+        Operation::Add | Operation::FetchAdd | Operation::CompareSwap => ([atomic, 0, 0], true),
+    };
+    let layouts = [Layout::Short, Layout::Bcopy, Layout::Zcopy].into_iter();
+    let offered: Vec<_> = layouts.zip(largest).filter(|(_, max)| *max > 0).collect();
+    ensure!(
+        !offered.is_empty(),
+        "{transport} on {} does not offer the operation of {test}; choose another transport with \
+         -x, or see `uct-info`",
+        offer.device
+    );
+    ensure!(
+        !exact || size == 8,
+        "{test} works on 8-byte words, not {size}; use -s 8"
+    );
+
+    let allowed = |layout| spec.layout.is_none_or(|asked| asked == layout);
+    let Some(&(layout, _)) = offered.iter().find(|(l, max)| allowed(*l) && size <= *max) else {
+        let asked = spec
+            .layout
+            .map_or(String::new(), |l| format!(" with -D {l}"));
+        let choices = offered.iter().map(|(l, max)| format!("-D {l} up to {max}"));
+        bail!(
+            "{test} on {transport} cannot move {size} bytes{asked}; it has {}",
+            choices.collect::<Vec<_>>().join(", ")
+        );
+    };
+    spec.layout = Some(layout);
+    if layout == Layout::Zcopy {
+        spec.outstanding = spec
+            .outstanding
+            .min((MOST_BYTES_IN_FLIGHT / size).max(1) as u32);
+    }
+    Ok(())
+}

@@ -1,0 +1,364 @@
+//! What one operation carries, and the checks of what arrives.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use uct::{
+    AmId, AnyIface, Atomic, Buf, Completion, Domain, Ep, EpId, Error, Failure, Handler, Message,
+    Output, Refused, Remote, Sender, Window,
+};
+
+use crate::catalog::{Layout, Operation, Pace};
+use crate::pattern::{Checker, Pattern, check_word};
+use crate::spec::{Role, Spec};
+
+/// The token of a flush. Any other is the number of an operation in its run.
+pub const FLUSH: u64 = u64::MAX;
+/// `UCT_PERF_TEST_AM_ID`.
+const AM_ID: AmId = AmId::from_low_bits(5);
+const AM_HEADER: usize = 8;
+/// What a ping-pong polls before the first message, whose sequence number is 0.
+const NOTHING_YET: u8 = u8::MAX;
+/// Verified puts and gets go round this much memory, so that none hides the one before.
+const RING_BYTES: usize = 4 << 20;
+const RING_SLOTS: usize = 1024;
+/// An adapter may place the bytes of a put in any order, and after it has acknowledged them.
+const PLACEMENT_TIME: Duration = Duration::from_millis(200);
+
+pub struct Traffic {
+    pub spec: Spec,
+    pub role: Role,
+    /// What the other end puts to, gets from or applies atomics to.
+    pub window: Window,
+    pub slots: u64,
+    /// Operations accepted in this run.
+    pub posted: u64,
+    /// Active messages of this run.
+    pub received: u64,
+    /// The first byte of the last of them.
+    pub last_sequence: u8,
+    pub in_flight: u32,
+    pub failure: Option<anyhow::Error>,
+    operation: Operation,
+    layout: Layout,
+    most_in_flight: u32,
+    target: Option<(EpId, Remote)>,
+    pattern: Pattern,
+    checker: Checker,
+    /// The source of copied sends, and the destination of copied gets.
+    message: Vec<u8>,
+    buffers: Vec<Buf>,
+    /// Bytes of a zero-copy message that are copied from `message`.
+    header: usize,
+}
+
+impl Traffic {
+    pub fn new(spec: &Spec, role: Role, domain: &Domain) -> Result<Traffic> {
+        let (operation, size) = (spec.test.operation(), spec.size);
+        let layout = spec.layout.context("the layout is not settled")?;
+        let ping_pong = spec.test.pace() == Pace::PingPong;
+        let stride = size.next_multiple_of(8);
+        let slots = match operation {
+            Operation::Put | Operation::Get if spec.verify && !ping_pong => {
+                (RING_BYTES / stride).clamp(1, RING_SLOTS)
+            }
+            _ => 1,
+        };
+        // A reply can overtake the completion of what it answers.
+        let most_in_flight = spec.outstanding.max(1 + u32::from(ping_pong));
+        let header = if operation == Operation::Am {
+            AM_HEADER.min(size)
+        } else {
+            0
+        };
+        let posts = role != Role::Server || ping_pong || operation == Operation::Am;
+        Ok(Traffic {
+            spec: spec.clone(),
+            role,
+            window: domain.window(slots * stride)?,
+            slots: slots as u64,
+            posted: 0,
+            received: 0,
+            last_sequence: 0,
+            in_flight: 0,
+            failure: None,
+            operation,
+            layout,
+            most_in_flight,
+            target: None,
+            pattern: Pattern::new(spec.seed),
+            checker: Checker::new(size),
+            message: vec![0; size],
+            buffers: match layout {
+                Layout::Zcopy if posts => {
+                    domain.alloc_many(most_in_flight as usize, size - header)?
+                }
+                _ => Vec::new(),
+            },
+            header,
+        })
+    }
+
+    pub fn aim(&mut self, ep: EpId, memory: Remote) {
+        self.target = Some((ep, memory));
+    }
+
+    /// Prepares a run. Nothing is in flight in either direction.
+    pub fn reset(&mut self) -> Result<()> {
+        (self.posted, self.received, self.last_sequence) = (0, 0, 0);
+        self.pattern = self.pattern.next();
+        let ping_pong = self.spec.test.pace() == Pace::PingPong;
+        self.window.words()[0].store(0, Ordering::Release);
+        match self.operation {
+            Operation::Am if ping_pong => self.last_sequence = NOTHING_YET,
+            Operation::Put if ping_pong => self.window.write(self.spec.size - 1, &[NOTHING_YET])?,
+            Operation::Add if ping_pong => self.window.write(0, &[NOTHING_YET])?,
+            Operation::Get if self.spec.verify && self.role != Role::Client => {
+                for slot in 0..self.slots {
+                    self.pattern.fill(slot, &mut self.message);
+                    self.window.write(self.offset(slot), &self.message)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Posts the next operation, and returns false if it has to wait. `sequence` is what the other
+    /// end watches for: the first byte of a message, the last of a put in a ping-pong.
+    #[inline]
+    pub fn post(&mut self, iface: &mut AnyIface, sequence: u8) -> Result<bool> {
+        if self.in_flight >= self.most_in_flight {
+            return Ok(false);
+        }
+        let (id, memory) = self.target.context("the endpoint is not connected")?;
+        let ep = &mut *iface.ep(id)?;
+        let accepted = match self.operation {
+            Operation::Am | Operation::Put => self.post_data(ep, memory, sequence),
+            Operation::Get => self.post_get(ep, memory.offset(self.offset(self.posted))),
+            Operation::Add => ep.atomic(self.atomic(sequence), memory),
+            Operation::FetchAdd | Operation::CompareSwap => {
+                let accepted = ep.fetch_atomic(self.atomic(sequence), memory, self.posted);
+                accepted.map(|()| self.in_flight += 1)
+            }
+        };
+        match accepted {
+            Ok(()) => self.posted += 1,
+            Err(Error::NoResource) => return Ok(false),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn post_data(&mut self, ep: &mut impl Ep, memory: Remote, sequence: u8) -> Result<(), Error> {
+        let (index, size, is_am) = (self.posted, self.spec.size, self.operation == Operation::Am);
+        let to = memory.offset(self.offset(index));
+        if self.spec.verify {
+            self.pattern.fill(index, &mut self.message);
+        }
+        let sequence_at = match self.spec.test.pace() {
+            Pace::PingPong if !is_am => Some(size - 1),
+            _ if !is_am && self.spec.verify => None,
+            _ => Some(0),
+        };
+        if let Some(at) = sequence_at {
+            self.message[at] = sequence;
+        }
+        let message = &self.message[..];
+        let pack = |into: &mut [u8]| {
+            into[..size].copy_from_slice(message);
+            size
+        };
+        match (self.layout, is_am) {
+            (Layout::Short, true) => ep.am_short(AM_ID, message),
+            (Layout::Short, false) => ep.put_short(message, to),
+            (Layout::Bcopy, true) => ep.am_bcopy(AM_ID, pack).map(drop),
+            (Layout::Bcopy, false) => ep.put_bcopy(pack, to).map(drop),
+            (Layout::Zcopy, _) => {
+                let mut buf = self.buffers.pop().ok_or(Error::NoResource)?;
+                let (header, payload) = message.split_at(self.header);
+                match sequence_at {
+                    _ if self.spec.verify => buf.copy_from_slice(payload),
+                    Some(at) if !is_am => buf[at] = sequence,
+                    _ => {}
+                }
+                let lent = match is_am {
+                    true => ep.am_zcopy(AM_ID, header, buf, index),
+                    false => ep.put_zcopy(buf, to, index),
+                };
+                self.count_loan(lent)
+            }
+        }
+    }
+
+    #[inline]
+    fn post_get(&mut self, ep: &mut impl Ep, from: Remote) -> Result<(), Error> {
+        if self.layout != Layout::Zcopy {
+            let accepted = ep.get_bcopy(self.spec.size, from, self.posted);
+            return accepted.map(|()| self.in_flight += 1);
+        }
+        let mut buf = self.buffers.pop().ok_or(Error::NoResource)?;
+        if self.spec.verify {
+            buf.fill(0);
+        }
+        let lent = ep.get_zcopy(buf, from, self.posted);
+        self.count_loan(lent)
+    }
+
+    fn count_loan(&mut self, lent: Result<(), Refused>) -> Result<(), Error> {
+        lent.map(|()| self.in_flight += 1).map_err(|refused| {
+            self.buffers.push(refused.buf);
+            refused.error
+        })
+    }
+
+    #[inline]
+    fn atomic(&self, sequence: u8) -> Atomic {
+        let (before, after) = match self.spec.test.pace() {
+            _ if self.spec.verify => (self.sum(self.posted), self.sum(self.posted + 1)),
+            Pace::PingPong => (0, 1),
+            _ => (0, sequence.into()),
+        };
+        match self.operation {
+            Operation::CompareSwap => Atomic::CompareSwap64 {
+                compare: before,
+                swap: after,
+            },
+            _ => Atomic::Add64(after.wrapping_sub(before)),
+        }
+    }
+
+    /// What `count` verified atomics add to the word. Each touches all of it, and adds 1 to its low
+    /// byte, which a ping-pong polls.
+    fn sum(&self, count: u64) -> u64 {
+        (self.pattern.word(0) << 8 | 1).wrapping_mul(count)
+    }
+
+    #[inline]
+    fn offset(&self, index: u64) -> usize {
+        match self.slots {
+            1 => 0,
+            slots => (index % slots) as usize * self.spec.size.next_multiple_of(8),
+        }
+    }
+
+    /// The sequence number of the other end's last turn in a ping-pong.
+    #[inline]
+    pub fn peer_turn(&self) -> u8 {
+        let at = match self.operation {
+            Operation::Am => return self.last_sequence,
+            Operation::Put => self.spec.size - 1,
+            _ => 0,
+        };
+        self.window.words()[at / 8]
+            .load(Ordering::Acquire)
+            .to_ne_bytes()[at % 8]
+    }
+
+    /// Checks what the other end's operation `index` left in the window.
+    pub fn check_window(&mut self, index: u64) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            match self.check_window_now(index) {
+                Err(_) if started.elapsed() < PLACEMENT_TIME => std::thread::yield_now(),
+                // The last look comes after the deadline, however long this thread was not running.
+                Err(_) => return self.check_window_now(index),
+                Ok(()) => return Ok(()),
+            }
+        }
+    }
+
+    fn check_window_now(&mut self, index: u64) -> Result<()> {
+        let ping_pong = self.spec.test.pace() == Pace::PingPong;
+        match self.operation {
+            Operation::Am | Operation::Get => Ok(()),
+            Operation::Put => {
+                self.window.read(self.offset(index), &mut self.message)?;
+                let range = 0..self.spec.size - usize::from(ping_pong);
+                self.checker
+                    .check(self.pattern, index, &self.message, range)
+            }
+            Operation::Add | Operation::FetchAdd | Operation::CompareSwap => {
+                let first = if ping_pong { NOTHING_YET.into() } else { 0 };
+                let found = self.window.words()[0].load(Ordering::Acquire);
+                check_word(
+                    "the result",
+                    index,
+                    found,
+                    self.sum(index + 1).wrapping_add(first),
+                )
+            }
+        }
+    }
+
+    fn check_message(&mut self, data: &[u8]) -> Result<()> {
+        let index = self.received;
+        self.checker
+            .check(self.pattern, index, data, 1..self.spec.size)?;
+        let expected = match self.spec.test.pace() {
+            Pace::PingPong => index,
+            // An answer to a stream numbers what the server has seen; the stream's loop checks it.
+            _ if self.role == Role::Client => return Ok(()),
+            _ => index + 1,
+        };
+        check_word("the sequence number", index, data[0].into(), expected % 256)
+    }
+
+    fn check_output(&mut self, index: u64, output: &Output<'_>) -> Result<()> {
+        let data = match (self.operation, output) {
+            (Operation::Am | Operation::Put, _) => return Ok(()),
+            (Operation::Get, Output::Buf(buf)) => &buf[..],
+            (Operation::Get, Output::Bytes(bytes)) => bytes,
+            (_, Output::Value(old)) => {
+                return check_word("the old value", index, *old, self.sum(index));
+            }
+            _ => {
+                return Err(anyhow!(
+                    "verification failed: operation {index} returned nothing"
+                ));
+            }
+        };
+        self.checker
+            .check(self.pattern, index % self.slots, data, 0..self.spec.size)
+    }
+
+    fn note(&mut self, result: Result<()>) {
+        self.failure = self.failure.take().or(result.err());
+    }
+}
+
+impl Handler for Traffic {
+    #[inline]
+    fn on_am(&mut self, _: &mut impl Sender, message: Message<'_>) {
+        if self.spec.verify {
+            let checked = self.check_message(message.data());
+            self.note(checked);
+        }
+        self.received += 1;
+        self.last_sequence = message.data().first().copied().unwrap_or_default();
+    }
+
+    #[inline]
+    fn on_complete(&mut self, _: &mut impl Sender, done: Completion<'_>) {
+        self.in_flight -= 1;
+        if let Err(error) = done.result {
+            return self.note(Err(error.into()));
+        }
+        if self.spec.verify && done.token != FLUSH {
+            let checked = self.check_output(done.token, &done.output);
+            self.note(checked);
+        }
+        match done.output {
+            Output::Buf(buf) => self.buffers.push(buf),
+            Output::Bytes(bytes) => bytes.clone_into(&mut self.message),
+            _ => {}
+        }
+    }
+
+    fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
+        // It says more than the completions that it caused.
+        self.failure = Some(failure.into());
+    }
+}

@@ -1,0 +1,125 @@
+//! Which variable sets which field. The prefixes follow the nesting of UCX 1.22's tables, which
+//! `cargo xtask interop settings` compares with `ucx_info -c`.
+
+use std::time::Duration;
+
+use super::reader::{Reader, Scope};
+use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Words};
+use crate::{Config, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig, RetryConfig};
+
+const LONGEST_QUEUE: usize = 1 << 14;
+const LARGEST_POOL: usize = 1 << 20;
+
+const MTU: Words<Option<Mtu>> = Words(&[
+    ("default", None),
+    ("auto", None),
+    ("512", Some(Mtu::B512)),
+    ("1024", Some(Mtu::B1024)),
+    ("2048", Some(Mtu::B2048)),
+    ("4096", Some(Mtu::B4096)),
+    ("1k", Some(Mtu::B1024)),
+    ("2k", Some(Mtu::B2048)),
+    ("4k", Some(Mtu::B4096)),
+]);
+
+/// An interface has one owner, so UCX's locking modes need no lock here.
+const DOORBELL: Words<DoorbellMode> = Words(&[
+    ("auto", DoorbellMode::Auto),
+    ("bf_post", DoorbellMode::Auto),
+    ("bf_post_mt", DoorbellMode::Auto),
+    ("db", DoorbellMode::Plain),
+    ("db_lock", DoorbellMode::Plain),
+]);
+
+pub fn read_all(reader: &mut Reader, config: &mut Config) {
+    let Config { rc } = config;
+
+    let mut gid_index = None;
+    let meaning = "Row of the port's GID table to send from";
+    (reader.under(&["IB_"])).read("GID_INDEX", meaning, &mut gid_index, Auto(Number(0..=255)));
+    rc.port.gid_index = gid_index;
+
+    let mut scope = reader.under(&["RC_MLX5_", "RC_", "IB_"]);
+    port(&mut scope, &mut rc.port);
+    queues(&mut scope, &mut rc.queues);
+    let mut scope = reader.under(&["RC_MLX5_", "RC_"]);
+    reliability(
+        &mut scope,
+        &mut rc.retry,
+        &mut rc.flow_control,
+        &mut rc.queues,
+    );
+    send_completions(&mut scope, &mut rc.queues);
+}
+
+#[rustfmt::skip]
+fn port(scope: &mut Scope<'_>, port: &mut PortConfig) {
+    scope.read("SL", "Service level; on RoCE the Ethernet priority, up to 7",
+        &mut port.service_level, Number(0..=15).or("auto", 0));
+    scope.read("TRAFFIC_CLASS", "Traffic class of the GRH, or DSCP and ECN bits of the IP header",
+        &mut port.traffic_class, Auto(Number(0..=255)));
+    scope.read("HOP_LIMIT", "Hop limit of the GRH, or time to live of the IP header",
+        &mut port.hop_limit, Number(0..=255));
+    scope.read("PKEY", "InfiniBand partition",
+        &mut port.pkey, Auto(Hex));
+    scope.read("PATH_MTU", "Largest payload of a packet, if below the port's",
+        &mut port.path_mtu, MTU);
+    scope.read("IS_GLOBAL", "Whether to send a GRH on InfiniBand where none is needed",
+        &mut port.global, FLAG);
+    scope.read("NUM_PATHS", "Paths to each peer that endpoints can choose among",
+        &mut port.paths, Auto(Number(1..=255)));
+    scope.read("LID_PATH_BITS", "Low LID bits of each InfiniBand path",
+        &mut port.path_bits, PathBits);
+    scope.read("ROCE_PATH_FACTOR", "Step between the UDP source ports of RoCE paths",
+        &mut port.roce_path_factor, Number(0..=u16::MAX));
+}
+
+#[rustfmt::skip]
+fn queues(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
+    scope.read("SEG_SIZE", "Bytes in each receive and bounce buffer; the same at both ends",
+        &mut queues.segment_size, Number(256..=LARGEST_POOL));
+    scope.read("TX_QUEUE_LEN", "64-byte blocks in each send queue",
+        &mut queues.send_queue_len, Number(8..=LONGEST_QUEUE));
+    scope.read("RX_QUEUE_LEN", "Receive buffers posted",
+        &mut queues.recv_queue_len, Number(1..=2 * LONGEST_QUEUE - 1));
+    scope.read("RX_INLINE", "Largest message that arrives inside its completion",
+        &mut queues.inline_recv, Inline);
+    scope.read("TX_INLINE_RESP", "Largest get or atomic reply that arrives inside its completion",
+        &mut queues.inline_reply, Inline);
+    doorbell(scope, &mut queues.doorbell);
+}
+
+fn doorbell(scope: &mut Scope<'_>, mode: &mut DoorbellMode) {
+    scope.read(
+        "MMIO_MODE",
+        "BlueFlame where possible, or plain doorbells",
+        mode,
+        DOORBELL,
+    );
+}
+
+#[rustfmt::skip]
+fn reliability(scope: &mut Scope<'_>, retry: &mut RetryConfig, flow: &mut FlowConfig, queues: &mut QueueConfig) {
+    scope.read("TIMEOUT", "Wait for an acknowledgement before resending",
+        &mut retry.timeout, Time.or("inf", Duration::MAX));
+    scope.read("RETRY_COUNT", "Resends before an endpoint fails",
+        &mut retry.retries, Number(0..=7).or("inf", 7));
+    scope.read("RNR_TIMEOUT", "Pause asked of a sender when no receive buffer is posted",
+        &mut retry.rnr_timeout, Time);
+    scope.read("RNR_RETRY_COUNT", "Resends after such a pause; 7 is for ever",
+        &mut retry.rnr_retries, Number(0..=7).or("inf", 7));
+    scope.read("FC_ENABLE", "Whether active messages are flow-controlled",
+        &mut flow.enabled, FLAG);
+    scope.read("FC_WND_SIZE", "Active messages that an endpoint may send between grants",
+        &mut flow.window, Number(1..=i16::MAX as usize));
+    scope.read("TX_NUM_GET_BYTES", "No get starts while this many bytes are being read",
+        &mut queues.max_get_bytes, Number(1..=1 << 60).or("inf", usize::MAX));
+}
+
+#[rustfmt::skip]
+fn send_completions(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
+    scope.read("TX_CQ_LEN", "Blocks in flight on all send queues together",
+        &mut queues.send_cq_len, Number(16..=LARGEST_POOL));
+    scope.read("TX_CQ_MODERATION", "Blocks sent between requests for a completion",
+        &mut queues.signal_interval, Number(1..=LONGEST_QUEUE).or("0", 1));
+}
