@@ -86,6 +86,8 @@ pub struct NicConfig {
     pub blueflame: BlueFlame,
     /// Whether 16-byte address vectors are accepted on InfiniBand.
     pub compact_av: bool,
+    /// Whether the host layer passes on firmware commands.
+    pub devx: bool,
     /// Whether masked atomics are accepted.
     pub masked_atomics: bool,
     /// Whether 8-byte atomic replies are big-endian, not host order. 4-byte replies always are,
@@ -116,6 +118,7 @@ impl NicConfig {
             key_indices: 0x10..1 << 24,
             blueflame: BlueFlame::default(),
             compact_av: true,
+            devx: true,
             masked_atomics: true,
             big_endian_atomic_replies: false,
             out_of_order_writes: false,

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const CONNECT_TO_IFACE = 1 << 6;
         /// The keepalive `check`.
         const CHECK = 1 << 7;
+        /// Every other [`Atomic`](crate::Atomic): and, or, xor and swap, and all those of 32 bits.
+        const MASKED_ATOMICS = 1 << 16;
     }
 }
 

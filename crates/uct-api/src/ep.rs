@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
-use crate::{AmId, Buf, Error, Remote, Source, Span};
+use crate::{AmId, Atomic, Buf, Error, Remote, Source, Span};
 
 /// An endpoint, borrowed from its interface with [`Sender::ep`](crate::Sender::ep).
 ///
@@ -155,21 +155,6 @@ pub trait Ep {
 
     /// Removes this endpoint's waiters, and gives `each` their tokens in order.
     fn purge_waiters(&mut self, each: impl FnMut(u64));
-}
-
-/// An atomic operation on an aligned word of the peer's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Atomic {
-    /// Adds to a 64-bit word, wrapping.
-    Add64(u64),
-    /// Replaces a 64-bit word if it has the expected value.
-    CompareSwap64 {
-        /// The value that the word must have.
-        compare: u64,
-        /// The value that it then gets.
-        swap: u64,
-    },
 }
 
 /// A refused zero-copy operation, with the buffer that it was given.

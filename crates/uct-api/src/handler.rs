@@ -85,6 +85,6 @@ pub enum Output<'a> {
     Buf(Buf),
     /// The bytes of a successful `get_bcopy`.
     Bytes(&'a [u8]),
-    /// The word that a successful `fetch_atomic` found.
+    /// The word that a successful `fetch_atomic` found, zero-extended.
     Value(u64),
 }

@@ -4,6 +4,7 @@
 //! operations. [`Iface::progress`] delivers whatever has happened to a [`Handler`].
 
 mod address;
+mod atomic;
 mod capabilities;
 mod ep;
 mod error;
@@ -18,8 +19,9 @@ mod snapshot;
 pub mod transport;
 
 pub use address::Address;
+pub use atomic::Atomic;
 pub use capabilities::{Capabilities, Features, Performance};
-pub use ep::{Atomic, Ep, Refused, View};
+pub use ep::{Ep, Refused, View};
 pub use error::{Error, Limit};
 pub use failure::{Cause, Failure};
 pub use handler::{Completion, Handler, Output, Turn};

@@ -15,7 +15,9 @@ pub use control::{
     Cq, Dct, DctSpec, Device, DeviceInfo, Events, Path, Port, Qp, QpKind, QpSpec, Queues,
     RetryConfig, Srq, devices, protect_from_fork,
 };
-pub use driver::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
+pub use driver::{
+    AdapterInfo, CqMemory, ForkState, Limits, Offloads, RqMemory, SqMemory, SrqMemory,
+};
 pub use net::{
     AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
     PortState, RnrDelay, RoceVersion, UCX_KEY,

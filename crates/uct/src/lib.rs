@@ -22,8 +22,8 @@ pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 pub use uct_ib_mlx5::ring::DoorbellMode;
 pub use uct_ib_mlx5::{
-    AdapterInfo, Device, DeviceInfo, ForkState, Gid, GidEntry, Limits, LinkLayer, Mtu, PortConfig,
-    PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
+    AdapterInfo, Device, DeviceInfo, ForkState, Gid, GidEntry, Limits, LinkLayer, Mtu, Offloads,
+    PortConfig, PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
 };
 pub use uct_rc::{RcConfig, RcIface};
 

@@ -34,13 +34,19 @@ pub struct Refusal {
     pub status: Status,
     /// The cause, in words.
     pub reason: String,
+    pub(crate) cause: Error,
 }
 
 type Result<T = ()> = std::result::Result<T, Refusal>;
 
 fn refuse<T>(status: Status, reason: impl Into<String>) -> Result<T> {
     let reason = reason.into();
-    Err(Refusal { status, reason })
+    let cause = Error::Invalid(reason.clone());
+    Err(Refusal {
+        status,
+        reason,
+        cause,
+    })
 }
 
 impl From<Error> for Refusal {
@@ -55,7 +61,11 @@ impl From<Error> for Refusal {
             Error::Invalid(_) | Error::Unreachable(_) | Error::Unsupported(_) => Status::BAD_PARAM,
         };
         let reason = error.to_string();
-        Self { status, reason }
+        Self {
+            status,
+            reason,
+            cause: error,
+        }
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ptr::NonNull;
 
+use super::Offloads;
+
 /// What an adapter can hold and do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -29,12 +31,14 @@ pub struct Limits {
     pub max_log_dci_streams: u8,
     /// Bytes in one message.
     pub max_message: usize,
-    /// Whether 64-bit atomics work, with replies in host byte order.
+    /// Whether 64-bit add and compare-swap work.
     pub atomics: bool,
     /// Whether a WQE may have a 16-byte address vector.
     pub compact_av: bool,
     /// The DC protocol of this generation of adapters: 1 up to ConnectX-4, then 2.
     pub dc_version: u8,
+    /// Its optional features.
+    pub offloads: Offloads,
 }
 
 /// What `fork` does to registered memory.

@@ -4,6 +4,7 @@
 mod attributes;
 #[cfg(feature = "emu")]
 pub mod emu;
+mod firmware;
 pub mod verbs;
 
 use std::any::Any;
@@ -15,6 +16,7 @@ use mlx5_abi::AddressVector;
 use uct_api::{Access, Cause};
 
 pub use attributes::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
+pub use firmware::Offloads;
 
 use crate::QpKind;
 use crate::net::{PathAttr, PortInfo};

@@ -6,6 +6,7 @@ use uct_api::transport::{Blocked, Finally};
 use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output, Turn};
 
 use super::Transport;
+use super::atomics::big_endian_value;
 use super::ops::Ending;
 use super::resources::Notice;
 
@@ -31,11 +32,15 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
         let output = match op.ending {
             Ending::Notify | Ending::Probe | Ending::FreeBounce => op.held.into_output(),
             Ending::Fetch if result.is_ok() => {
-                // SAFETY: the slot is in the arena, and its atomic is over. A device with atomics
-                // replies in host order.
+                // SAFETY: the slot is in the arena, and its atomic is over.
                 Output::Value(unsafe { resources.reply_slot(record as usize).read_volatile() })
             }
-            Ending::Fetch => Output::None,
+            Ending::FetchBig64 | Ending::FetchBig32 if result.is_ok() => {
+                // SAFETY: as above.
+                let slot = unsafe { resources.reply_slot(record as usize).read_volatile() };
+                Output::Value(big_endian_value(slot, op.ending))
+            }
+            Ending::Fetch | Ending::FetchBig64 | Ending::FetchBig32 => Output::None,
             Ending::Canceled => {
                 result = Ok(());
                 Output::None

@@ -3,6 +3,7 @@
 use mlx5_abi::wqe::SEG_SIZE;
 use uct_api::{Capabilities, Features};
 
+use super::atomics::Atomics;
 use super::{AM_HEADER, QueueConfig};
 use crate::Port;
 use crate::ring::{MAX_WQE_SIZE, Wqe};
@@ -15,7 +16,7 @@ pub struct SizeLimits {
     pub(super) segment: usize,
     pub(super) max_message: usize,
     pub(super) min_device_get: usize,
-    pub(super) atomics: bool,
+    pub(super) atomics: Atomics,
 }
 
 /// Limits of a WQE with `address` bytes of address vector. DC states those of its longest vector, as
@@ -48,7 +49,7 @@ impl SizeLimits {
             segment: config.segment_size,
             max_message: port.limits().max_message.min(1 << 30),
             min_device_get: config.inline_reply + 1,
-            atomics: port.limits().atomics,
+            atomics: Atomics::new(port.limits()),
         }
     }
 
@@ -65,7 +66,7 @@ impl SizeLimits {
         all.emulated = port.device().is_emulated();
         all.features =
             Features::AM | Features::PUT_SHORT | Features::PUT | Features::GET | Features::CHECK;
-        all.features.set(Features::ATOMIC_64, self.atomics);
+        all.features |= self.atomics.features();
         all.max_am_short = wqe.am_short;
         all.max_am_bcopy = self.segment - AM_HEADER;
         all.max_am_zcopy = self.segment - AM_HEADER;

@@ -3,6 +3,7 @@
 //! A transport adds policy in safe code. As a [`Route`] it says whether an endpoint may post and on
 //! which queue; as a [`Transport`] it reacts to completions and control messages.
 
+mod atomics;
 mod config;
 mod delivery;
 mod engine;

@@ -1,7 +1,7 @@
 //! Every operation of RC and DC, as the WQE that it posts.
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
-use mlx5_abi::{AtomicSeg, Opcode, RemoteAddrSeg};
+use mlx5_abi::{Opcode, RemoteAddrSeg};
 use uct_api::transport::{Blocked, Held, Lend};
 use uct_api::{AmId, Atomic, Buf, Ep, Error, Limit, Refused, Remote, Source, Span};
 
@@ -10,14 +10,12 @@ use super::ops::{Ending, Op};
 use super::{AM_HEADER, Kind, Need, Post, Route};
 use crate::ring::Wqe;
 
-const ATOMIC_SIZE: usize = size_of::<u64>();
-
 /// The endpoint of a transport whose policy is `R`.
 pub struct Operations<R>(pub R);
 
 /// The key and address of an atomic, or of a put that must be strictly ordered.
 #[inline(always)]
-fn strict_target(at: Remote, atomic_offset: u16) -> RemoteAddrSeg {
+pub(super) fn strict_target(at: Remote, atomic_offset: u16) -> RemoteAddrSeg {
     match at.key().atomic() {
         Some(key) => RemoteAddrSeg::new(at.addr().wrapping_add(atomic_offset.into()), key),
         None => RemoteAddrSeg::new(at.addr(), at.key().direct()),
@@ -74,7 +72,7 @@ impl<R: Route> Operations<R> {
 
     /// What a WQE needs that has `body` bytes after its address vector.
     #[inline(always)]
-    fn need(&self, kind: Kind, body: usize, signaled: bool) -> Need {
+    pub(super) fn need(&self, kind: Kind, body: usize, signaled: bool) -> Need {
         Need {
             kind,
             blocks: Wqe::blocks_for(SEG_SIZE + self.0.address_size() + body),
@@ -96,7 +94,7 @@ impl<R: Route> Operations<R> {
 
     /// Admits a WQE that comes with an operation record.
     #[inline(always)]
-    fn admit_tracked(&mut self, need: Need) -> Result<Post<'_>, Error> {
+    pub(super) fn admit_tracked(&mut self, need: Need) -> Result<Post<'_>, Error> {
         let resources = self.0.resources();
         let has_room = resources.ops.has_room();
         self.require(has_room, need)?;
@@ -327,57 +325,6 @@ impl<R: Route> Operations<R> {
         }
         op.held = held();
         post.queue.track(post.resources, ep, op);
-        Ok(())
-    }
-
-    /// Always signalled, since the reply may come in the CQE.
-    #[inline(always)]
-    fn post_atomic(&mut self, atomic: Atomic, at: Remote, token: Option<u64>) -> Result<(), Error> {
-        let (opcode, operands) = match atomic {
-            _ if !self.0.resources().sizes.atomics => return Err(Error::Unsupported("atomics")),
-            Atomic::Add64(value) => (Opcode::ATOMIC_FA, AtomicSeg::new(value, 0)),
-            Atomic::CompareSwap64 { compare, swap } => {
-                (Opcode::ATOMIC_CS, AtomicSeg::new(swap, compare))
-            }
-            _ => return Err(Error::Unsupported("this atomic operation")),
-        };
-        if !at.addr().is_multiple_of(ATOMIC_SIZE as u64) {
-            return Err(Error::Misaligned {
-                addr: at.addr(),
-                size: ATOMIC_SIZE,
-            });
-        }
-        let (ep, need) = (self.0.id(), self.need(Kind::Read, 3 * SEG_SIZE, true));
-        let mut post = if token.is_some() {
-            self.admit_tracked(need)
-        } else {
-            self.0.admit(need)
-        }?;
-        let ops = &post.resources.ops;
-        let record = if token.is_some() {
-            ops.next_index() as usize
-        } else {
-            ops.capacity()
-        };
-        let (reply, key) = (
-            post.resources.reply_slot(record),
-            post.resources.replies.local_key(),
-        );
-        let target = strict_target(at, post.destination.atomic_offset);
-        // SAFETY: the blocks were counted above. The reply goes to the slot of the record made below,
-        // or to the one that nobody reads.
-        unsafe {
-            post.write(opcode, 0, 0, |wqe| {
-                wqe.push(&target);
-                wqe.push(&operands);
-                wqe.push_data(reply.cast(), ATOMIC_SIZE, key);
-            });
-        }
-        post.resources.counters.atomics += 1;
-        if let Some(token) = token {
-            post.queue
-                .track(post.resources, ep, Op::new(Ending::Fetch, token));
-        }
         Ok(())
     }
 }

@@ -23,6 +23,10 @@ pub(super) enum Ending {
     LendBounce,
     /// A completion with the word in the record's reply slot.
     Fetch,
+    /// The same, where that word is big-endian.
+    FetchBig64,
+    /// The same, where the slot starts with a big-endian word of 32 bits.
+    FetchBig32,
     /// A completion that succeeds whatever became of the queue.
     Canceled,
 }

@@ -5,6 +5,7 @@ use mlx5_abi::{BaseAv, GrhAv, Opcode};
 use uct_api::transport::Blocked;
 use uct_api::{Cause, EpId, SetupError};
 
+use super::atomics::Atomics;
 use super::ops::{Ending, Op, OpList};
 use super::{Destination, Need, Post, QueueConfig, Resources};
 use crate::ring::{Cqe, MAX_WQE_SIZE, SendRing, Wqe};
@@ -370,35 +371,38 @@ impl SendQueue {
         if let Some(reply) = cqe.scattered()
             && !cqe.is_error()
         {
-            self.scatter(index, reply);
+            self.scatter(index, reply, resources.sizes.atomics);
         }
         let count = index.wrapping_sub(self.completed) + self.blocks_at(index);
         self.advance(resources, count.min(self.in_flight()), failure);
     }
 
     #[inline]
-    fn scatter(&self, index: u16, reply: &[u8]) {
+    fn scatter(&self, index: u16, reply: &[u8], atomics: Atomics) {
         let address = if self.has_address {
             self.ring.segment::<BaseAv>(index, 1).wqe_size()
         } else {
             0
         };
-        let word;
-        let (before_data, reply) = match (self.ring.control(index).opcode(), reply.first_chunk()) {
-            (Opcode::RDMA_READ, _) => (2, reply),
-            (Opcode::ATOMIC_FA | Opcode::ATOMIC_CS, Some(&bytes)) => {
-                // In a CQE the old value is big-endian, even where memory gets it in host order.
-                word = u64::from_be_bytes(bytes).to_ne_bytes();
-                (3, &word[..])
+        let (control, word) = (self.ring.control(index), reply.first_chunk());
+        let value;
+        let (first, reply) = match (control.opcode(), word) {
+            (Opcode::RDMA_READ, _) => (2 + address / SEG_SIZE, reply),
+            (
+                Opcode::ATOMIC_FA
+                | Opcode::ATOMIC_CS
+                | Opcode::ATOMIC_MASKED_FA
+                | Opcode::ATOMIC_MASKED_CS,
+                Some(&word),
+            ) => {
+                value = atomics.as_in_memory(word, control.opmod());
+                (usize::from(control.ds()) - 1, &value[..])
             }
             _ => return,
         };
         // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets this
         // short into device memory are refused.
-        unsafe {
-            self.ring
-                .scatter_reply(index, before_data + address / SEG_SIZE, reply)
-        }
+        unsafe { self.ring.scatter_reply(index, first, reply) }
     }
 
     /// Resets the QP, so that the adapter lets go of every buffer, and ends all that was in flight.

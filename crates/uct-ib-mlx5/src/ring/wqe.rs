@@ -21,6 +21,7 @@ pub struct Wqe<'a> {
     first: *mut u8,
     /// Bytes so far, a multiple of the segment size.
     size: usize,
+    opmod: u8,
 }
 
 impl<'a> Wqe<'a> {
@@ -32,6 +33,7 @@ impl<'a> Wqe<'a> {
             index,
             ring,
             size: SEG_SIZE,
+            opmod: 0,
         }
     }
 
@@ -132,6 +134,12 @@ impl<'a> Wqe<'a> {
         self.size += Wqe::inline_size(N + len);
     }
 
+    /// Sets the opcode modifier of its control segment.
+    #[inline(always)]
+    pub fn set_opmod(&mut self, opmod: u8) {
+        self.opmod = opmod;
+    }
+
     /// The control segment for the WQE as it stands.
     #[inline(always)]
     pub fn control(&self, opcode: Opcode, flags: u8) -> CtrlSeg {
@@ -142,6 +150,7 @@ impl<'a> Wqe<'a> {
             (self.size / SEG_SIZE) as u8,
             flags,
         )
+        .with_opmod(self.opmod)
     }
 
     /// Writes the control segment, and rings the doorbell unless a batch is open. `blocks` is a

@@ -67,6 +67,7 @@ pub fn adapter(name: String, config: &NicConfig) -> AdapterInfo {
             atomics: !config.big_endian_atomic_replies,
             compact_av: config.compact_av,
             dc_version: 2,
+            offloads: Offloads::default(),
         },
     }
 }

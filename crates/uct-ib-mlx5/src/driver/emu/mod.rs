@@ -27,10 +27,13 @@ pub fn name(nic: &NicHandle) -> String {
 
 impl Emulator {
     pub fn open(nic: &NicHandle) -> Result<Self> {
-        Ok(Self {
-            context: Context::open(nic).map_err(refusal("opening the adapter"))?,
-            info: convert::adapter(name(nic), &nic.config()),
-        })
+        let context = Context::open(nic).map_err(refusal("opening the adapter"))?;
+        let mut info = convert::adapter(name(nic), &nic.config());
+        info.limits.ask_firmware(|input, output| {
+            let answered = context.command(input, output);
+            answered.map_err(refusal("a firmware command"))
+        });
+        Ok(Self { context, info })
     }
 }
 

@@ -4,12 +4,11 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mlx5_abi::cmd::{Field, caps, header, opcode, reply};
 use mlx5dv_sys::*;
 
 use super::handle::{Handle, Zeroed, check};
 use super::list::{Listed, text};
-use crate::driver::{AdapterInfo, ForkState, Limits, Refusal, Result};
+use crate::driver::{AdapterInfo, ForkState, Limits, Offloads, Refusal, Result};
 use crate::net::{Gid, GidEntry, LinkLayer, Mtu, PortInfo, PortState, RoceVersion};
 
 /// The `board_id` that `mlx5-emu run` gives its adapters.
@@ -54,9 +53,7 @@ impl Context {
             .max_qp_rd_atom
             .min(attr.max_qp_init_rd_atom)
             .clamp(0, 128) as u8;
-        let page = self.capabilities();
-        let capability = |field: Field| page.as_ref().map(|page| field.get(page));
-        Ok(AdapterInfo {
+        let mut info = AdapterInfo {
             name,
             firmware: text(&attr.fw_ver),
             guid: u64::from_be(attr.node_guid),
@@ -75,22 +72,23 @@ impl Context {
                 max_srq: count(attr.max_srq),
                 max_keys: count(attr.max_mr),
                 max_rd_atomic: rd_atomic,
-                max_rd_atomic_dc: capability(caps::general::LOG_MAX_RA_REQ_DC)
-                    .map_or(rd_atomic, |log| 1 << log.min(7)),
-                // A QP's context has four bits for it.
-                max_log_dci_streams: capability(caps::general::LOG_MAX_DCI_STREAM_CHANNELS)
-                    .map_or(0, |log| log.min(15) as u8),
+                max_rd_atomic_dc: rd_atomic,
+                max_log_dci_streams: 0,
                 max_message: self.port_attr(1)?.max_msg_sz as usize,
                 // The kernel reports atomics only where their replies are in host byte order.
                 atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
-                compact_av: capability(caps::general::COMPACT_ADDRESS_VECTOR) == Some(1),
+                compact_av: false,
                 dc_version: if DC_VERSION_1_PARTS.contains(&attr.vendor_part_id) {
                     1
                 } else {
                     2
                 },
+                offloads: Offloads::default(),
             },
-        })
+        };
+        info.limits
+            .ask_firmware(|input, output| self.command(input, output));
+        Ok(info)
     }
 
     pub fn port(&self, number: u8) -> Result<PortInfo> {
@@ -135,14 +133,8 @@ impl Context {
         })
     }
 
-    /// The firmware's general capabilities. libmlx5 opens with DEVX where the kernel allows it;
-    /// elsewhere this is `None`.
-    fn capabilities(&self) -> Option<Vec<u8>> {
-        const CURRENT: u16 = 1;
-        let mut input = [0; header::SIZE];
-        header::OPCODE.set(&mut input, opcode::QUERY_HCA_CAP);
-        header::OP_MOD.set(&mut input, caps::page::GENERAL << 1 | CURRENT);
-        let mut output = [0; caps::query_out::SIZE];
+    /// Runs a general firmware command. libmlx5 opens with DEVX where the kernel allows it.
+    fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
         // SAFETY: the context is open, and each mailbox comes with its length.
         let status = unsafe {
             (self.lib.mlx5dv_devx_general_cmd)(
@@ -153,8 +145,7 @@ impl Context {
                 output.len(),
             )
         };
-        (status == 0 && !reply::STATUS.is_set(&output))
-            .then(|| caps::query_out::CAPABILITY.of(&output).to_vec())
+        check("mlx5dv_devx_general_cmd", status)
     }
 
     fn port_attr(&self, number: u8) -> Result<ibv_port_attr> {
