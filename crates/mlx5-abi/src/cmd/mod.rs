@@ -29,6 +29,7 @@ macro_rules! table {
                 $(#[$field_doc])*
                 pub const $field: $crate::cmd::Field =
                     $crate::cmd::Field::new(stringify!($field), $offset, $width);
+                #[allow(clippy::int_plus_one, reason = "some widths are 1")]
                 const _: () = assert!($offset + $width <= SIZE * 8);
             )*
             $($(
