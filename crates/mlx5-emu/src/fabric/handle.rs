@@ -8,8 +8,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use super::{Runner, Station};
+use crate::error::require;
 use crate::trace::Record;
-use crate::{Limits, NicConfig, Path, Port, Result, Stats, Usage, Violation};
+use crate::{Limits, Nic, NicConfig, Path, Port, Result, Stats, Usage, Violation};
 
 /// Unread trace records that are kept. Later ones are lost.
 const MAX_TRACE: usize = 1 << 16;
@@ -109,6 +110,19 @@ impl NicHandle {
     /// Stops it for good with a device-fatal event. Nothing is flushed.
     pub fn fail_fatally(&self) {
         self.with(|station| station.nic.fail_fatally());
+    }
+
+    /// Puts a new adapter in its place, with the configuration that `change` makes of this one's.
+    /// That also revives a dead one. Nothing may be open on it.
+    pub fn replace(&self, change: impl FnOnce(&mut NicConfig)) -> Result<()> {
+        let mut changed = self.config();
+        change(&mut changed);
+        self.with(|station| {
+            let unused = station.contexts.is_empty() && station.nic.usage() == Usage::default();
+            require(unused, || "the adapter is in use; close it first".into())?;
+            station.nic = Nic::new(changed);
+            Ok(())
+        })
     }
 
     /// Keeps new CQEs out of the CQs that exist now, or writes those kept.

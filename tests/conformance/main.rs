@@ -1,0 +1,41 @@
+//! What every interface must do, on the stepped emulator or on the device that `UCT_DEVICE` names.
+
+mod atomics;
+mod connecting;
+mod counters;
+mod credits;
+mod events;
+mod failure;
+mod fence;
+mod flush;
+mod hardware;
+mod lifetime;
+mod memory;
+mod messages;
+mod pending;
+mod refusals;
+mod rma;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let groups = [
+        connecting::cases(),
+        messages::cases(),
+        rma::cases(),
+        atomics::cases(),
+        refusals::cases(),
+        memory::cases(),
+        fence::cases(),
+        flush::cases(),
+        pending::cases(),
+        credits::cases(),
+        failure::cases(),
+        lifetime::cases(),
+        events::cases(),
+        counters::cases(),
+        hardware::cases(),
+    ];
+    let cases: Vec<_> = groups.into_iter().flatten().collect();
+    uct_tests::run(&uct_tests::variants(), &cases)
+}

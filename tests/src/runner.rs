@@ -1,0 +1,141 @@
+//! Makes a test of each case on each variant and link, under the usual test command line.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use libtest_mimic::{Arguments, Trial};
+use mlx5_emu::LinkLayer;
+use uct::{Iface, SetupError};
+
+use crate::{Bed, Needs, Net, Settings, Variant};
+
+/// A test that needs more adapters makes a bed of its own.
+const NICS: usize = 12;
+
+/// A test, before it has a variant.
+pub struct Case<I> {
+    name: String,
+    needs: Needs,
+    body: Arc<dyn Fn(&mut Net<I>) + Send + Sync>,
+}
+
+impl<I> Case<I> {
+    /// `module` is the caller's `module_path!()`.
+    pub fn new(
+        module: &str,
+        name: &str,
+        needs: Needs,
+        body: impl Fn(&mut Net<I>) + Send + Sync + 'static,
+    ) -> Case<I> {
+        let group = module.rsplit("::").next().unwrap_or(module);
+        Case {
+            name: format!("{group}::{name}"),
+            needs,
+            body: Arc::new(body),
+        }
+    }
+}
+
+/// Defines `cases()` from a list of functions, each with its [`Needs`] after a colon. One with
+/// `[forms]` after its name takes a [`Form`](crate::Form), and is a case for each.
+#[macro_export]
+macro_rules! cases {
+    ($($name:ident $([$forms:expr])? $(: $($need:ident)|+)?,)*) => {
+        pub fn cases<I: ::uct::Iface + 'static>() -> Vec<$crate::Case<I>> {
+            let mut all = Vec::new();
+            $(
+                let needs = $crate::Needs::empty() $($(| $crate::Needs::$need)+)?;
+                $crate::cases!(@add all, needs, $name $(, $forms)?);
+            )*
+            all
+        }
+    };
+    (@add $all:ident, $needs:ident, $name:ident) => {
+        $all.extend([$crate::Case::new(module_path!(), stringify!($name), $needs, $name)])
+    };
+    (@add $all:ident, $needs:ident, $name:ident, $forms:expr) => {
+        $all.extend($forms.into_iter().map(|form: $crate::Form| {
+            let name = format!("{}::{}", stringify!($name), form.name());
+            $crate::Case::new(module_path!(), &name, $needs | form.needs(), move |net| $name(net, form))
+        }))
+    };
+}
+
+/// Runs the tests that the command line selects.
+///
+/// A case is absent from a variant or a link that lacks what it needs. One that needs the stepped
+/// emulator is ignored on a device.
+pub fn run<I: Iface + 'static>(variants: &[Variant<I>], cases: &[Case<I>]) -> ExitCode {
+    let arguments = Arguments::from_args();
+    let device = std::env::var("UCT_DEVICE").ok();
+    let places = match device.filter(|name| !name.trim().is_empty()) {
+        Some(name) => vec![Place::Device(name)],
+        None => [LinkLayer::InfiniBand, LinkLayer::Roce]
+            .map(Place::Stepped)
+            .into(),
+    };
+    let mut trials = Vec::new();
+    for variant in variants {
+        for place in &places {
+            match place.offer(variant) {
+                Ok(offer) => trials.extend(trials_on(*variant, place, offer, cases)),
+                Err(error) => trials
+                    .push(Trial::test(format!("{}::opens", variant.name), move || {
+                        Err(error.into())
+                    })),
+            }
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+#[derive(Clone)]
+enum Place {
+    Stepped(LinkLayer),
+    Device(String),
+}
+
+impl Place {
+    fn bed(&self) -> Bed {
+        match self {
+            Place::Stepped(link) => Bed::stepped(*link, NICS),
+            Place::Device(name) => Bed::on_device(name),
+        }
+    }
+
+    fn offer<I: Iface>(&self, variant: &Variant<I>) -> Result<Needs, SetupError> {
+        let device = self.bed().add_device(|_| {})?;
+        let iface = (variant.open)(&device, Settings::default().config())?;
+        let link = match device.info().port.map(|port| port.link) {
+            Some(uct::LinkLayer::InfiniBand) => Needs::IB,
+            _ => Needs::ROCE,
+        };
+        Ok(variant.is | Needs::met_by(iface.capabilities()) | link)
+    }
+}
+
+fn trials_on<'a, I: Iface + 'static>(
+    variant: Variant<I>,
+    place: &'a Place,
+    offer: Needs,
+    cases: &'a [Case<I>],
+) -> impl Iterator<Item = Trial> + 'a {
+    let link = if offer.contains(Needs::IB) {
+        "ib"
+    } else {
+        "roce"
+    };
+    let applies = move |case: &&Case<I>| (offer | Needs::STEPPED).contains(case.needs);
+    cases.iter().filter(applies).map(move |case| {
+        let ignored = case.needs.contains(Needs::STEPPED) && matches!(place, Place::Device(_));
+        let (body, place) = (Arc::clone(&case.body), place.clone());
+        let name = format!("{}::{link}::{}", variant.name, case.name);
+        let test = move || {
+            let mut net = Net::new(place.bed(), variant, offer);
+            body(&mut net);
+            net.audit();
+            Ok(())
+        };
+        Trial::test(name, test).with_ignored_flag(ignored)
+    })
+}

@@ -1,0 +1,133 @@
+//! The transports and policies that the tests run on.
+
+use std::time::Duration;
+
+use uct::{
+    AnyIface, Capabilities, Config, Device, Features, FlowConfig, PortConfig, QueueConfig,
+    RetryConfig, SetupError, Transport,
+};
+
+bitflags::bitflags! {
+    /// What a test asks of a variant and its adapters.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Needs: u32 {
+        /// `put_short`.
+        const PUT_SHORT = 1 << 0;
+        /// The other puts.
+        const PUT = 1 << 1;
+        /// Gets.
+        const GET = 1 << 2;
+        /// 64-bit atomics.
+        const ATOMICS = 1 << 3;
+        /// The keepalive check.
+        const CHECK = 1 << 4;
+        /// Pairing endpoints.
+        const TO_EP = 1 << 5;
+        /// Connecting to an interface.
+        const TO_IFACE = 1 << 6;
+        /// All puts, gets and atomics.
+        const RMA = Self::PUT_SHORT.bits() | Self::PUT.bits() | Self::GET.bits() | Self::ATOMICS.bits();
+
+        /// `rc_mlx5`.
+        const RC = 1 << 8;
+        /// `dc_mlx5`.
+        const DC = 1 << 9;
+        /// `ud_mlx5`.
+        const UD = 1 << 10;
+        /// The adapter acknowledges and resends, and all of [`Settings`] applies: RC and DC.
+        const RELIABLE = 1 << 11;
+
+        /// An InfiniBand port.
+        const IB = 1 << 16;
+        /// A RoCE port.
+        const ROCE = 1 << 17;
+        /// Control over the adapters and the clock, which `UCT_DEVICE` does not give.
+        const STEPPED = 1 << 18;
+    }
+}
+
+impl Needs {
+    /// Those that an interface's capabilities meet.
+    pub fn met_by(offered: &Capabilities) -> Needs {
+        let table = [
+            (Features::PUT_SHORT, Needs::PUT_SHORT),
+            (Features::PUT, Needs::PUT),
+            (Features::GET, Needs::GET),
+            (Features::ATOMIC_64, Needs::ATOMICS),
+            (Features::CHECK, Needs::CHECK),
+            (Features::CONNECT_TO_EP, Needs::TO_EP),
+            (Features::CONNECT_TO_IFACE, Needs::TO_IFACE),
+        ];
+        let met = |&(feature, _): &(Features, Needs)| offered.features.contains(feature);
+        table.into_iter().filter(met).map(|row| row.1).collect()
+    }
+}
+
+/// Settings in the terms of RC and DC. Another transport takes those that it has.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub port: PortConfig,
+    pub queues: QueueConfig,
+    pub retry: RetryConfig,
+    pub flow: FlowConfig,
+}
+
+impl Settings {
+    /// Gives up on a silent peer within half a second, for tests that may run on the real clock.
+    pub fn impatient(&mut self) {
+        self.retry.timeout = Duration::from_millis(67);
+        self.retry.retries = 4;
+    }
+
+    /// The least time after which a silent peer is given up.
+    pub fn patience(&self) -> Duration {
+        self.retry.timeout * (u32::from(self.retry.retries) + 1)
+    }
+
+    /// The settings of every transport.
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.rc.port = self.port.clone();
+        config.rc.queues = self.queues.clone();
+        config.rc.retry = self.retry;
+        config.rc.flow_control = self.flow.clone();
+        config
+    }
+}
+
+/// A transport under one policy.
+pub struct Variant<I> {
+    /// The first part of its tests' names.
+    pub name: &'static str,
+    /// What it is, beyond what its capabilities say.
+    pub is: Needs,
+    /// Opens an interface.
+    pub open: fn(&Device, Config) -> Result<I, SetupError>,
+}
+
+impl<I> Clone for Variant<I> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<I> Copy for Variant<I> {}
+
+macro_rules! variant {
+    ($name:literal, $transport:ident, $($is:ident)|+ $(, $($field:ident).+ = $value:expr)*) => {
+        Variant {
+            name: $name,
+            is: $(Needs::$is)|+,
+            open: |device, #[allow(unused_mut)] mut config| {
+                $(config.$($field).+ = $value;)*
+                AnyIface::open(device, Transport::$transport, &config)
+            },
+        }
+    };
+}
+
+/// Every variant. A line may go on with settings, as in `dc.policy = DciPolicy::Rand`.
+pub fn variants() -> Vec<Variant<AnyIface>> {
+    vec![variant!("rc", Rc, RC | RELIABLE)]
+}
