@@ -3,6 +3,7 @@
 //! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
 
 mod bindings;
+mod conformance;
 mod launcher;
 mod mpi;
 mod pyverbs;
@@ -37,6 +38,7 @@ fn all_checks() -> Vec<Check> {
         verbs::checks,
         pyverbs::checks,
         launcher::checks,
+        conformance::checks,
         ucx::checks,
         mpi::checks,
     ];
