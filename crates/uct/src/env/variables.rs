@@ -32,7 +32,7 @@ const DOORBELL: Words<DoorbellMode> = Words(&[
 ]);
 
 pub fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { rc } = config;
+    let Config { rc, .. } = config;
 
     let mut gid_index = None;
     let meaning = "Row of the port's GID table to send from";
