@@ -14,7 +14,8 @@ uct_tests::cases! {
     another_link_layer_is_unreachable: STEPPED,
     every_path_works_and_one_more_is_refused,
     a_global_route_and_a_traffic_class_work,
-    ports_of_unequal_mtu_agree: RELIABLE | STEPPED,
+    ports_of_unequal_mtu_agree: RC | STEPPED,
+    a_peer_with_a_lower_mtu_is_unreachable: DC | STEPPED,
     a_small_path_mtu_works: RELIABLE,
     several_endpoints_to_one_peer_are_independent,
     endpoints_come_and_go,
@@ -173,6 +174,20 @@ fn a_global_route_and_a_traffic_class_work(net: &mut Net<impl Iface>) {
 fn ports_of_unequal_mtu_agree(net: &mut Net<impl Iface>) {
     net.add();
     net.add_with(|nic| nic.port.mtu = mlx5_emu::Mtu::B1024);
+    let links = net.connect(A, B);
+    exchange_the_largest_messages(net, links);
+}
+
+fn a_peer_with_a_lower_mtu_is_unreachable(net: &mut Net<impl Iface>) {
+    net.add();
+    net.add_with(|nic| nic.port.mtu = mlx5_emu::Mtu::B1024);
+    let peer = net[B].iface.address().clone();
+    for error in refusals(net, &peer) {
+        assert!(error.to_string().contains("path_mtu to 1024"), "{error}");
+    }
+    net.settings.port.path_mtu = Some(Mtu::B1024);
+    let device = net[A].device.clone();
+    net.restart(A, device);
     let links = net.connect(A, B);
     exchange_the_largest_messages(net, links);
 }

@@ -108,6 +108,7 @@ impl Steady {
 
 fn the_steady_state_allocates_nothing(net: &mut Net<impl Iface>) {
     net.settings.flow.window = 32;
+    net.settings.dcis = Some(2);
     let (link, _) = net.pair();
     for _ in 0..20 {
         net.expect_working(link, B);

@@ -16,7 +16,7 @@ uct_tests::cases! {
     idle_endpoints_do_not_keep_the_cq_to_themselves: RELIABLE,
     idle_endpoints_do_not_keep_the_bounce_buffers: RELIABLE,
     reads_in_flight_are_bounded: GET,
-    few_sends_ask_for_a_completion: RELIABLE | STEPPED,
+    few_sends_ask_for_a_completion: RELIABLE | ISOLATED | STEPPED,
     the_smallest_queues_work: RELIABLE,
 }
 

@@ -15,7 +15,8 @@ const REMOTE: [Form; 4] = [
 uct_tests::cases! {
     a_dead_peer_ends_everything_once[Form::transfers()],
     a_dead_peer_is_found_by_polling_alone,
-    a_dead_peer_disturbs_no_other,
+    a_dead_peer_disturbs_no_other: ISOLATED,
+    a_dead_peer_leaves_an_idle_neighbour_working,
     a_peer_that_dies_owing_a_grant_ends_the_waiters,
     the_report_names_the_port_and_the_syndrome: RELIABLE,
     a_handler_closes_what_failed_and_connects_again,
@@ -93,6 +94,17 @@ fn a_dead_peer_disturbs_no_other(net: &mut Net<impl Iface>) {
     net.flush(live);
     let mut ends = net[A].log.done.iter();
     assert!(ends.all(|done| done.result.is_ok() == (done.ep == Some(live.id))));
+}
+
+fn a_dead_peer_leaves_an_idle_neighbour_working(net: &mut Net<impl Iface>) {
+    net.settings.dcis = Some(1);
+    let dead = bereaved(net);
+    net.add();
+    let (live, _) = net.connect(A, C);
+    net.expect_working(live, C);
+    net.post(dead, Form::AmZcopy);
+    net.failure(dead);
+    net.expect_working(live, C);
 }
 
 fn a_peer_that_dies_owing_a_grant_ends_the_waiters(net: &mut Net<impl Iface>) {

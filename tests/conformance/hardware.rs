@@ -168,8 +168,9 @@ fn messages_arrive_in_cqes_of_either_size(net: &mut Net<impl Iface>) {
             net.post(link, Form::AmShort.of(len).numbered(len as u64));
         }
         net.expect(peer, 8..=70);
-        // The header takes two bytes.
-        (peer, room.saturating_sub(9))
+        // A DCT scatters only to the larger CQE. The header takes two bytes.
+        let scatters = room == 64 || !net.offers(Needs::DC);
+        (peer, room.saturating_sub(9) * u64::from(scatters))
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use uct::DciPolicy::{Dcs, DcsHybrid, DcsQuota, HwDcs, Rand};
 use uct::{
     AnyIface, Capabilities, Config, Device, Features, FlowConfig, PortConfig, QueueConfig,
     RetryConfig, SetupError, Transport,
@@ -36,6 +37,8 @@ bitflags::bitflags! {
         const UD = 1 << 10;
         /// The adapter acknowledges and resends, and all of [`Settings`] applies: RC and DC.
         const RELIABLE = 1 << 11;
+        /// No two endpoints share a queue that a fault stops.
+        const ISOLATED = 1 << 12;
 
         /// An InfiniBand port.
         const IB = 1 << 16;
@@ -71,6 +74,7 @@ pub struct Settings {
     pub queues: QueueConfig,
     pub retry: RetryConfig,
     pub flow: FlowConfig,
+    pub dcis: Option<usize>,
 }
 
 impl Settings {
@@ -92,6 +96,12 @@ impl Settings {
         config.rc.queues = self.queues.clone();
         config.rc.retry = self.retry;
         config.rc.flow_control = self.flow.clone();
+        config.dc.port = self.port.clone();
+        config.dc.queues = self.queues.clone();
+        config.dc.retry = self.retry;
+        config.dc.flow_control = self.flow.clone();
+        config.dc.dcis = self.dcis.unwrap_or(config.dc.dcis);
+        config.dc.request_timeout = self.patience() * 5 / 8;
         config
     }
 }
@@ -127,7 +137,14 @@ macro_rules! variant {
     };
 }
 
-/// Every variant. A line may go on with settings, as in `dc.policy = DciPolicy::Rand`.
+/// Every variant.
 pub fn variants() -> Vec<Variant<AnyIface>> {
-    vec![variant!("rc", Rc, RC | RELIABLE)]
+    vec![
+        variant!("rc", Rc, RC | RELIABLE | ISOLATED),
+        variant!("dc", Dc, DC | RELIABLE | ISOLATED, dc.policy = DcsQuota),
+        variant!("dc_dcs", Dc, DC | RELIABLE | ISOLATED, dc.policy = Dcs),
+        variant!("dc_rand", Dc, DC | RELIABLE, dc.policy = Rand),
+        variant!("dc_hw_dcs", Dc, DC | RELIABLE, dc.policy = HwDcs),
+        variant!("dc_hybrid", Dc, DC | RELIABLE, dc.policy = DcsHybrid),
+    ]
 }

@@ -6,7 +6,7 @@ use uct_api::{
     SetupError, Snapshot, View,
 };
 use uct_ib_mlx5::reliable::{self, Fence, Operations, Resources};
-use uct_ib_mlx5::{Dct, DctSpec};
+use uct_ib_mlx5::{Dct, DctSpec, Path};
 
 use crate::DcConfig;
 use crate::address::IfaceAddress;
@@ -34,6 +34,20 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// A DCI has one MTU for all its peers, so it cannot go down to a peer's as an RC QP does.
+    fn path_to(&self, peer: &Address, index: u8) -> Result<Path, SetupError> {
+        let port = &self.resources.port;
+        let path = port.path(peer.device(), index)?;
+        let (ours, theirs) = (port.mtu(), path.mtu());
+        if theirs < ours {
+            return Err(SetupError::Unreachable(format!(
+                "{path}: its MTU is {theirs} and ours {ours}, which DC cannot lower for one peer; \
+                 set path_mtu to {theirs}"
+            )));
+        }
+        Ok(path)
+    }
+
     pub(crate) fn check_device(&self) -> Result<(), Error> {
         if self.device_lost {
             return Err(Error::Failed(Cause::DeviceLost));
@@ -140,7 +154,7 @@ impl Sender for DcSender {
         let shared = &mut self.shared;
         shared.check_device()?;
         let target = shared.own.unpack_peer(peer.iface())?;
-        let path = shared.resources.port.path(peer.device(), path_index)?;
+        let path = shared.path_to(peer, path_index)?;
         self.endpoints.insert(|id| {
             let resources = &mut shared.resources;
             let av = resources.port.address_vector(&path)?;
@@ -214,6 +228,7 @@ impl Sender for DcSender {
 
     fn check_reachable(&self, peer: &Address) -> Result<(), SetupError> {
         self.shared.own.unpack_peer(peer.iface())?;
+        self.shared.path_to(peer, 0)?;
         self.shared.resources.port.check_reachable(peer.device())
     }
 }

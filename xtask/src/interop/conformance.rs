@@ -7,24 +7,24 @@ use anyhow::{Result, ensure};
 use super::{Check, Context};
 use crate::peers::RdmaCore;
 
-/// Each transport, and a counter that shows that the tests reached the launcher's adapter.
-const TRANSPORTS: [(&str, &str); 1] = [("rc", "wqes.rc.SEND")];
+/// The suite's variants. Each name starts with its transport's.
+const VARIANTS: [&str; 6] = ["rc", "dc", "dc_dcs", "dc_rand", "dc_hw_dcs", "dc_hybrid"];
 
 pub fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
-    for (transport, counter) in TRANSPORTS {
+    for variant in VARIANTS {
         // The link and the release are independent, so two of their four pairs cover both.
         for (link, version, release) in [("ib", 44, RdmaCore::V44), ("roce", 65, RdmaCore::V65)] {
-            let name = format!("conformance/{transport}/{link}/{version}");
+            let name = format!("conformance/{variant}/{link}/{version}");
             let check = Check::new(name, move |cx| {
                 let suite = cx.peers.on_rdma_core(release, suite(cx)?);
                 let suite = suite.env("UCT_DEVICE", "mlx5_0:1");
                 // The tests mostly wait for the adapter's thread.
                 let suite = suite.words("--test-threads 8 --quiet");
                 let emu = cx.emu().options("--link").arg(link);
-                let (output, stats) = emu.run(&suite.arg(format!("{transport}::{link}::")))?;
+                let (output, stats) = emu.run(&suite.arg(format!("{variant}::{link}::")))?;
                 output.reject(" 0 passed")?;
-                stats.expect_at_least(counter, 10_000)
+                stats.expect_at_least(&format!("wqes.{}.SEND", &variant[..2]), 10_000)
             });
             checks.push(check.prepare(|cx| suite(cx).map(drop)));
         }
