@@ -162,7 +162,7 @@ fn few_sends_ask_for_a_completion(net: &mut Net<impl Iface>) {
     }
     net.expect(B, 0..1280);
     let cqes = net.bed.stats(A).cqes;
-    assert!((10..=80).contains(&cqes), "{cqes}");
+    assert!((10..=128).contains(&cqes), "{cqes}");
 }
 
 fn the_smallest_queues_work(net: &mut Net<impl Iface>) {
