@@ -7,7 +7,7 @@ mod bench;
 use std::ffi::{CStr, c_char, c_void};
 
 use anyhow::{Result, bail};
-use uct::{Config, DcIface, Device, Iface, RcIface, Transport};
+use uct::{Config, DcIface, Device, Iface, RcIface, Transport, UdIface};
 
 use bench::Bench;
 
@@ -52,6 +52,7 @@ fn open(case: &Case, device: &str, transport: &str, operation: &str) -> Result<D
     match transport.parse()? {
         Transport::Rc => driver(case, operation, || RcIface::open(&device, &config.rc)),
         Transport::Dc => driver(case, operation, || DcIface::open(&device, &config.dc)),
+        Transport::Ud => driver(case, operation, || UdIface::open(&device, &config.ud)),
         other => bail!("there is no driver for {other}"),
     }
 }

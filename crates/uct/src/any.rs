@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use crate::{
     Address, AmId, Armed, Atomic, Buf, Capabilities, Config, DcIface, Device, Domain, Ep, EpId,
     Error, Handler, Iface, RcIface, Refused, Remote, Sender, SetupError, Snapshot, Source, Span,
-    Transport, View, Wake,
+    Transport, UdIface, View, Wake,
 };
 
 /// Any of the transports. Each call costs one branch more than on the transport's own type, and a
@@ -21,11 +21,14 @@ pub enum AnyIface {
     Rc(RcIface),
     /// `dc_mlx5`.
     Dc(DcIface),
+    /// `ud_mlx5`.
+    Ud(UdIface),
 }
 
-enum AnyEp<R, D> {
+enum AnyEp<R, D, U> {
     Rc(View<R>),
     Dc(View<D>),
+    Ud(View<U>),
 }
 
 /// Evaluates `$body` on whichever variant of `$enum` is in `$value`.
@@ -34,6 +37,7 @@ macro_rules! each {
         match $value {
             $enum::Rc($inner) => $body,
             $enum::Dc($inner) => $body,
+            $enum::Ud($inner) => $body,
         }
     };
 }
@@ -71,6 +75,7 @@ impl AnyIface {
         match transport {
             Transport::Rc => RcIface::open(device, &config.rc).map(AnyIface::Rc),
             Transport::Dc => DcIface::open(device, &config.dc).map(AnyIface::Dc),
+            Transport::Ud => UdIface::open(device, &config.ud).map(AnyIface::Ud),
         }
     }
 }
@@ -81,6 +86,7 @@ impl Sender for AnyIface {
         Ok(View::new(match self {
             AnyIface::Rc(iface) => AnyEp::Rc(iface.ep(id)?),
             AnyIface::Dc(iface) => AnyEp::Dc(iface.ep(id)?),
+            AnyIface::Ud(iface) => AnyEp::Ud(iface.ep(id)?),
         }))
     }
 
@@ -126,7 +132,7 @@ impl Iface for AnyIface {
     }
 }
 
-impl<R: Ep, D: Ep> Ep for AnyEp<R, D> {
+impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
     forward! { AnyEp:
         fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error>;
         fn am_bcopy(&mut self, id: AmId, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<usize, Error>;

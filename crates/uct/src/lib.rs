@@ -26,6 +26,7 @@ pub use uct_ib_mlx5::{
     PortConfig, PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
 };
 pub use uct_rc::{RcConfig, RcIface};
+pub use uct_ud::{UdConfig, UdIface, UdStats};
 
 /// Opens an interface with the default settings, by names as UCX has them: `"mlx5_0:1"` and
 /// `"rc_mlx5"`, for one.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{DcConfig, RcConfig, SetupError};
+use crate::{DcConfig, RcConfig, SetupError, UdConfig};
 
 /// A transport. It parses from UCX's names, in any case: `rc_mlx5`, `rc_x` or `rc`, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,17 +13,20 @@ pub enum Transport {
     Rc,
     /// `dc_mlx5`: see [`DcIface`](crate::DcIface).
     Dc,
+    /// `ud_mlx5`: see [`UdIface`](crate::UdIface).
+    Ud,
 }
 
 impl Transport {
     /// Every transport.
-    pub const ALL: &[Transport] = &[Transport::Rc, Transport::Dc];
+    pub const ALL: &[Transport] = &[Transport::Rc, Transport::Dc, Transport::Ud];
 
     /// Its name in UCX.
     pub const fn name(self) -> &'static str {
         match self {
             Transport::Rc => "rc_mlx5",
             Transport::Dc => "dc_mlx5",
+            Transport::Ud => "ud_mlx5",
         }
     }
 }
@@ -61,6 +64,8 @@ pub struct Config {
     pub rc: RcConfig,
     /// Those of `dc_mlx5`.
     pub dc: DcConfig,
+    /// Those of `ud_mlx5`.
+    pub ud: UdConfig,
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::region::Region;
+use super::writable::Writable;
 use crate::{Buf, Registration, SetupError, Window};
 
 bitflags::bitflags! {
@@ -58,6 +59,7 @@ pub struct Pinned {
 pub struct Domain {
     pub(super) registrar: Arc<dyn Registrar>,
     pub(super) id: DomainId,
+    pub(super) writable: Arc<Writable>,
 }
 
 /// Tells domains apart: a key of one means other memory in another.
@@ -70,6 +72,7 @@ pub fn new_domain(registrar: Arc<dyn Registrar>) -> Domain {
     Domain {
         registrar,
         id: DomainId(NEXT.fetch_add(1, Ordering::Relaxed)),
+        writable: Arc::default(),
     }
 }
 
@@ -135,6 +138,15 @@ impl Domain {
             // SAFETY: the caller promises the same.
             _ => Some(unsafe { self.registrar.register(addr, len, access) }?),
         };
+        let cpu_writes =
+            access & (Access::REMOTE_WRITE | Access::DEVICE_MEMORY) == Access::REMOTE_WRITE;
+        let pinned = pinned.map(|mut pinned| {
+            if cpu_writes {
+                // SAFETY: the caller's promise, which lasts as long as the guard.
+                pinned.guard = Box::new((unsafe { self.writable.grant(addr, len) }, pinned.guard));
+            }
+            pinned
+        });
         Ok(Registration::new(addr, len, access, self.id, pinned))
     }
 }

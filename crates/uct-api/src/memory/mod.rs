@@ -7,6 +7,7 @@ mod region;
 mod registration;
 mod remote;
 mod window;
+pub(crate) mod writable;
 
 pub use buf::{Buf, SharedBuf, Source};
 pub use domain::{Access, Domain};

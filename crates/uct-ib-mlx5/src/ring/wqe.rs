@@ -80,6 +80,18 @@ impl<'a> Wqe<'a> {
         }
     }
 
+    /// Appends the whole segments in `bytes`.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`].
+    #[inline(always)]
+    pub unsafe fn push_segments(&mut self, bytes: &[u8]) {
+        for segment in bytes.as_chunks::<SEG_SIZE>().0 {
+            // SAFETY: the caller's promise.
+            unsafe { self.push(segment) };
+        }
+    }
+
     /// Appends a pointer to `len` bytes, fewer than 2 GiB. Zero bytes append nothing, since a byte
     /// count of 0 means 2 GiB.
     ///

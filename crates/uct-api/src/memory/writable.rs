@@ -1,0 +1,78 @@
+//! The host memory that peers may write, for a transport whose puts are carried out by the CPU.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::Domain;
+
+/// How many registrations there are of each start and end.
+type Ranges = BTreeMap<(usize, usize), usize>;
+
+#[derive(Default)]
+pub(super) struct Writable(Mutex<Ranges>);
+
+/// Keeps a range writable until it is dropped.
+pub(super) struct Grant {
+    writable: Arc<Writable>,
+    range: (usize, usize),
+}
+
+impl Writable {
+    fn lock(&self) -> MutexGuard<'_, Ranges> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// Until the result is dropped, the range must be host memory that may be written at any time.
+    pub(super) unsafe fn grant(self: &Arc<Self>, start: *mut u8, len: usize) -> Grant {
+        let start = start.expose_provenance();
+        let range = (start, start.saturating_add(len));
+        *self.lock().entry(range).or_default() += 1;
+        Grant {
+            writable: Arc::clone(self),
+            range,
+        }
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let mut ranges = self.writable.lock();
+        match ranges.get_mut(&self.range) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(ranges.remove(&self.range)),
+        }
+    }
+}
+
+/// Copies `data` to `address`, if one registration of `domain` lets peers write all of it. As with
+/// an adapter, each aligned word is written whole.
+pub fn write_for_peer(domain: &Domain, address: u64, mut data: &[u8]) -> bool {
+    let mut at = address as usize;
+    let Some(end) = at.checked_add(data.len()) else {
+        return false;
+    };
+    // Held to the end, so that the registration stays.
+    let ranges = domain.writable.lock();
+    let mut before = ranges.range(..=(at, usize::MAX)).rev();
+    if !before.any(|(&(_, range_end), _)| end <= range_end) {
+        return false;
+    }
+    while let Some((&byte, rest)) = data.split_first() {
+        let to: *mut u8 = std::ptr::with_exposed_provenance_mut(at);
+        if let Some((word, rest)) = data.split_first_chunk()
+            && to.cast::<u64>().is_aligned()
+        {
+            // SAFETY: the word is aligned, and inside a granted range.
+            let target = unsafe { AtomicU64::from_ptr(to.cast()) };
+            target.store(u64::from_ne_bytes(*word), Ordering::Release);
+            (at, data) = (at + word.len(), rest);
+        } else {
+            // SAFETY: the byte is inside a granted range.
+            unsafe { AtomicU8::from_ptr(to) }.store(byte, Ordering::Release);
+            (at, data) = (at + 1, rest);
+        }
+    }
+    true
+}

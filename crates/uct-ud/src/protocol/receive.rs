@@ -1,0 +1,91 @@
+//! The receiving side of a connection: what comes next, and when to report a gap.
+
+use super::{MAX_WINDOW, Psn};
+
+/// No sender's window reaches this far.
+const REACH: u16 = 2 * MAX_WINDOW;
+/// A NACK is repeated at every PSN that this divides, in case it was lost.
+const NACK_INTERVAL: u16 = 32;
+
+/// Where a packet falls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arrival {
+    Next,
+    /// Packets before it are missing.
+    Early,
+    Duplicate,
+    /// It cannot belong to this connection.
+    Stale,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ReceiveWindow {
+    /// Every packet up to this one has been accepted.
+    received: Psn,
+    /// How many later ones the peer is known to have sent.
+    missing: u16,
+    /// The gap in front of us has been reported.
+    reported: bool,
+}
+
+impl ReceiveWindow {
+    pub(crate) fn new() -> ReceiveWindow {
+        ReceiveWindow::after(Psn::FIRST.previous())
+    }
+
+    pub(crate) fn after(received: Psn) -> ReceiveWindow {
+        ReceiveWindow {
+            received,
+            missing: 0,
+            reported: false,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn received(&self) -> Psn {
+        self.received
+    }
+
+    #[inline(always)]
+    pub(crate) fn expected(&self) -> Psn {
+        self.received.plus(1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_gap(&self) -> bool {
+        self.missing != 0
+    }
+
+    #[inline]
+    pub(crate) fn classify(&self, psn: Psn) -> Arrival {
+        match psn.since(self.expected()) {
+            0 => Arrival::Next,
+            1..=REACH => Arrival::Early,
+            _ if self.received.since(psn) <= REACH => Arrival::Duplicate,
+            _ => Arrival::Stale,
+        }
+    }
+
+    /// Accepts the expected packet, when there is no gap.
+    #[inline(always)]
+    pub(crate) fn advance_plainly(&mut self) {
+        self.received = self.expected();
+    }
+
+    /// Accepts the expected packet.
+    #[inline]
+    pub(crate) fn advance(&mut self) {
+        self.advance_plainly();
+        self.missing = self.missing.saturating_sub(1);
+        self.reported = false;
+    }
+
+    /// The peer has sent `psn`, which has not been accepted. Returns whether to send a NACK.
+    pub(crate) fn note_sent(&mut self, psn: Psn) -> bool {
+        let missing = psn.since(self.received);
+        let further = missing > self.missing;
+        self.missing = self.missing.max(missing);
+        let repeat = further && psn.0.is_multiple_of(NACK_INTERVAL);
+        !std::mem::replace(&mut self.reported, true) || repeat
+    }
+}

@@ -1,0 +1,216 @@
+//! The receive half of an interface.
+
+use std::ptr::NonNull;
+
+use mlx5_abi::cqe::GRH_SIZE;
+use mlx5_abi::{Cqe64, CqeOpcode, DataSeg, Syndrome};
+use uct_api::transport::{Finally, Origin, RecvPool};
+use uct_api::{Cause, Handler, SetupError};
+use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
+use uct_ib_mlx5::{Cq, Port, RqMemory};
+
+use crate::endpoint::INDEX_MASK;
+use crate::inbound::Taker;
+use crate::protocol::wire::{self, HEADER, Header};
+use crate::sender::UdSender;
+
+/// Packets for one `progress` call.
+pub(crate) const BURST: usize = 32;
+/// The largest MTU. A longer packet than its buffer would stop the QP, so no setting lowers this.
+const MAX_PACKET: usize = 4096;
+const BUFFER: usize = GRH_SIZE + MAX_PACKET;
+const PAYLOAD: usize = GRH_SIZE + HEADER;
+/// The bits of a packet's kind that [`Endpoint::plain_kind`](crate::endpoint::Endpoint) stands for.
+const PLAIN_BITS: u32 = wire::NO_ENDPOINT | wire::AM | wire::ACK_REQUEST;
+
+/// The address that packets must have been sent to. On Ethernet a switch that has not learnt a MAC
+/// address sends a frame to every port, and the adapter may pass it on.
+#[derive(Clone, Copy)]
+struct OwnAddress {
+    gid: u128,
+    /// An IPv4 header fills only the end of the GRH's place.
+    mask: u128,
+}
+
+pub(crate) struct Receiver {
+    pub(crate) cq: CompletionRing,
+    /// Each WQE keeps its buffer, and they complete in order. So posting only moves the record.
+    ring: NonNull<DataSeg>,
+    mask: u32,
+    record: Record,
+    own: Option<OwnAddress>,
+    /// The bytes of the message from the backlog that the handler has.
+    lent: Vec<u8>,
+    pub(crate) pool: RecvPool,
+}
+
+// SAFETY: the ring belongs to no thread, and this is its only writer.
+unsafe impl Send for Receiver {}
+
+impl Receiver {
+    /// Posts every WQE of the receive queue at `memory`.
+    ///
+    /// # Safety
+    /// That queue and `cq`, where only it completes, must be new and have no other receiver. The QP
+    /// must live while this is used, and be destroyed before this is dropped. The CQ must be at
+    /// least as long as the queue.
+    pub(crate) unsafe fn new(
+        port: &Port,
+        memory: RqMemory,
+        cq: Cq,
+        max_kept: usize,
+    ) -> Result<Receiver, SetupError> {
+        let pool = RecvPool::new(
+            port.device().domain(),
+            memory.entries,
+            max_kept as u32,
+            BUFFER,
+        )?;
+        let (ring, arena) = (memory.ring.cast::<DataSeg>(), pool.arena());
+        // SAFETY: the caller's promise; each WQE is one data segment, and has a buffer of its own.
+        let (cq, mut record) = unsafe {
+            for n in 0..memory.entries {
+                let buffer = arena.buffer(n).as_ptr().expose_provenance() as u64;
+                let segment = DataSeg::new(buffer, BUFFER as u32, arena.local_key());
+                ring.add(n as usize).write(segment);
+            }
+            (CompletionRing::new(cq), Record::new(memory.record))
+        };
+        record.publish(memory.entries);
+        let gid = port.gid().gid;
+        let own = OwnAddress {
+            gid: u128::from_le_bytes(gid.0),
+            mask: u128::MAX << if gid.ip().is_ipv4() { 96 } else { 0 },
+        };
+        Ok(Receiver {
+            cq,
+            ring,
+            mask: memory.entries - 1,
+            record,
+            own: port.is_roce().then_some(own),
+            lent: Vec::new(),
+            pool,
+        })
+    }
+
+    /// Takes in a burst of packets, and returns how many. The backlog must be empty if the handler
+    /// is the taker, and the burst ends when it no longer is.
+    #[inline(always)]
+    pub(crate) fn poll(
+        &mut self,
+        tx: &mut UdSender,
+        handler: &mut impl Handler,
+        taker: Taker,
+    ) -> usize {
+        let start = self.cq.consumed();
+        let receiver = Finally(self, |receiver: &mut Receiver| {
+            // In this order, or a packet could find the CQ full.
+            receiver.cq.publish();
+            let posted = receiver.cq.consumed().wrapping_add(receiver.mask + 1);
+            receiver.record.release(posted & 0xffff);
+        });
+        let Receiver {
+            cq,
+            ring,
+            mask,
+            own,
+            pool,
+            ..
+        } = &mut *receiver.0;
+        let mut end = start.wrapping_add(BURST as u32);
+        loop {
+            let index = cq.consumed();
+            if index == end {
+                break;
+            }
+            let Some(cqe) = cq.pop() else {
+                break;
+            };
+            // SAFETY: the mask keeps it in the ring, and its WQE is ours until the burst is published.
+            let address: &mut [u8; 8] = unsafe {
+                &mut *(&raw mut (*ring.add((index & *mask) as usize).as_ptr()).addr).cast()
+            };
+            let buffer: *mut u8 =
+                std::ptr::with_exposed_provenance_mut(u64::from_be_bytes(*address) as usize);
+            let len = cqe.byte_cnt.get().wrapping_sub(PAYLOAD as u32) as usize;
+            if cqe.opcode() != CqeOpcode::RESP_SEND || len > BUFFER - PAYLOAD {
+                on_bad_completion(tx, &cqe);
+                continue;
+            }
+            // SAFETY: the buffer is ours, and holds the GRH's place, a header and `len` more bytes.
+            let (destination, header, payload) = unsafe {
+                let payload = NonNull::new_unchecked(buffer.add(PAYLOAD));
+                (
+                    buffer.add(GRH_SIZE - size_of::<u128>()).cast::<u128>(),
+                    Header::from_bytes(buffer.add(GRH_SIZE).cast::<[u8; HEADER]>().read()),
+                    NonNull::slice_from_raw_parts(payload, len),
+                )
+            };
+            if let Some(own) = own
+                // SAFETY: as above.
+                && (unsafe { destination.read_unaligned() } ^ own.gid) & own.mask != 0
+                && cqe.has_grh()
+            {
+                tx.drop_packet("it was sent to another address");
+                continue;
+            }
+            if taker == Taker::Handler
+                && let Some(ep) = tx.endpoints.at(header.kind & INDEX_MASK)
+                && header.kind & PLAIN_BITS == ep.plain_kind
+                && header.psn == ep.inbox.expected()
+                && header.ack == ep.window.acked()
+                && ep.to.has_qpn(cqe.flags_rqpn)
+            {
+                ep.inbox.advance_plainly();
+            } else {
+                // SAFETY: as above.
+                let packet =
+                    unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
+                let deliver = tx.on_packet(packet, cqe.flags_rqpn, taker);
+                if taker == Taker::Handler && tx.shared.held.has_backlog() {
+                    end = index.wrapping_add(1);
+                }
+                if !deliver {
+                    continue;
+                }
+            }
+            tx.shared.counters.am_received += 1;
+            // SAFETY: as above; the payload lies in the buffer that `address` names.
+            handler.on_am(tx, unsafe {
+                pool.message(header.am_id(), payload, Origin::Posted(address))
+            });
+        }
+        cq.consumed().wrapping_sub(start) as usize
+    }
+
+    /// Gives the handler a burst of the messages that waited, and returns how many.
+    #[cold]
+    pub(crate) fn deliver_backlog(
+        &mut self,
+        tx: &mut UdSender,
+        handler: &mut impl Handler,
+    ) -> usize {
+        let mut count = 0;
+        while count < 2 * BURST
+            && let Some(id) = tx.shared.held.dequeue(&mut self.lent)
+        {
+            count += 1;
+            tx.shared.counters.am_received += 1;
+            let data = NonNull::from(&self.lent[..]);
+            // SAFETY: the bytes came from a buffer, and nothing else can reach `lent` meanwhile.
+            handler.on_am(tx, unsafe {
+                self.pool.message(id, data, Origin::Elsewhere)
+            });
+        }
+        count
+    }
+}
+
+#[cold]
+fn on_bad_completion(tx: &mut UdSender, cqe: &Cqe64) {
+    if cqe.is_error() && cqe.as_error().syndrome == Syndrome::FLUSHED {
+        tx.die(Cause::Adapter, &describe_error(cqe.as_error()).1);
+    } else {
+        tx.drop_packet("it is shorter than a header, has an immediate, or was received in error");
+    }
+}
