@@ -5,7 +5,7 @@ use std::time::Duration;
 use uct::DciPolicy::{Dcs, DcsHybrid, DcsQuota, HwDcs, Rand};
 use uct::{
     AnyIface, Capabilities, Config, Device, Features, FlowConfig, PortConfig, QueueConfig,
-    RetryConfig, SetupError, Transport,
+    RetryConfig, SetupError, Transport, UdConfig,
 };
 
 bitflags::bitflags! {
@@ -102,7 +102,38 @@ impl Settings {
         config.dc.flow_control = self.flow.clone();
         config.dc.dcis = self.dcis.unwrap_or(config.dc.dcis);
         config.dc.request_timeout = self.patience() * 5 / 8;
+        self.apply_to_ud(&mut config.ud);
         config
+    }
+
+    /// UD keeps its own default wherever a test has left RC's.
+    fn apply_to_ud(&self, ud: &mut UdConfig) {
+        let (usual, set) = (QueueConfig::default(), &self.queues);
+        macro_rules! take {
+            ($($name:ident),*) => {$(
+                if set.$name != usual.$name {
+                    ud.$name = set.$name;
+                }
+            )*};
+        }
+        take!(
+            send_queue_len,
+            recv_queue_len,
+            signal_interval,
+            bounce_buffers
+        );
+        take!(
+            max_kept,
+            max_waiters,
+            max_endpoints,
+            doorbell,
+            thread_domain
+        );
+        if self.flow.window != FlowConfig::default().window {
+            ud.window = self.flow.window;
+        }
+        ud.port = self.port.clone();
+        ud.peer_timeout = self.patience();
     }
 }
 
@@ -146,5 +177,6 @@ pub fn variants() -> Vec<Variant<AnyIface>> {
         variant!("dc_rand", Dc, DC | RELIABLE, dc.policy = Rand),
         variant!("dc_hw_dcs", Dc, DC | RELIABLE, dc.policy = HwDcs),
         variant!("dc_hybrid", Dc, DC | RELIABLE, dc.policy = DcsHybrid),
+        variant!("ud", Ud, UD | ISOLATED, ud.put = true),
     ]
 }

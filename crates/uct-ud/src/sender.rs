@@ -153,6 +153,8 @@ impl Sender for UdSender {
 
     fn create_ep_on(&mut self, path: u8) -> Result<EpId, SetupError> {
         self.check_endpoint_room(path)?;
+        // Nothing else here would notice a forked child, or a port that has gone.
+        self.shared.port.path(self.shared.port.address(), path)?;
         self.add_endpoint(path)
     }
 
@@ -171,10 +173,7 @@ impl Sender for UdSender {
             EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
             _ => return Err(SetupError::AlreadyConnected),
         }
-        // UCX's `uct_ep_connect_to_ep` has no interface address to give.
-        if !peer.iface().is_empty() {
-            wire::unpack_iface(peer.iface())?;
-        }
+        wire::unpack_iface(peer.iface())?;
         let remote = EpAddress::unpack(peer_ep)?;
         let path = shared.port.path(peer.device(), ep.path)?;
         tracing::debug!(ep = %id, %path, ?remote, "endpoint connected");
