@@ -8,6 +8,7 @@ mod launcher;
 mod mpi;
 mod pyverbs;
 mod runner;
+mod tools;
 mod ucx;
 mod verbs;
 
@@ -41,6 +42,7 @@ fn all_checks() -> Vec<Check> {
         conformance::checks,
         ucx::checks,
         mpi::checks,
+        tools::checks,
     ];
     modules.iter().flat_map(|checks| checks()).collect()
 }

@@ -5,10 +5,15 @@ use std::time::Duration;
 
 use super::reader::{Reader, Scope};
 use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Words};
-use crate::{Config, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig, RetryConfig};
+use crate::{
+    Config, DcConfig, DciPolicy, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig,
+    RetryConfig,
+};
 
 const LONGEST_QUEUE: usize = 1 << 14;
 const LARGEST_POOL: usize = 1 << 20;
+/// `inf` as a time: beyond any run, and safe to add to a clock.
+const NEVER: Duration = Duration::from_secs(1 << 32);
 
 const MTU: Words<Option<Mtu>> = Words(&[
     ("default", None),
@@ -31,13 +36,21 @@ const DOORBELL: Words<DoorbellMode> = Words(&[
     ("db_lock", DoorbellMode::Plain),
 ]);
 
+const POLICY: Words<DciPolicy> = Words(&[
+    ("dcs", DciPolicy::Dcs),
+    ("dcs_quota", DciPolicy::DcsQuota),
+    ("dcs_hybrid", DciPolicy::DcsHybrid),
+    ("rand", DciPolicy::Rand),
+    ("hw_dcs", DciPolicy::HwDcs),
+]);
+
 pub fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { rc, .. } = config;
+    let Config { rc, dc, .. } = config;
 
     let mut gid_index = None;
     let meaning = "Row of the port's GID table to send from";
     (reader.under(&["IB_"])).read("GID_INDEX", meaning, &mut gid_index, Auto(Number(0..=255)));
-    rc.port.gid_index = gid_index;
+    (rc.port.gid_index, dc.port.gid_index) = (gid_index, gid_index);
 
     let mut scope = reader.under(&["RC_MLX5_", "RC_", "IB_"]);
     port(&mut scope, &mut rc.port);
@@ -50,6 +63,18 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
         &mut rc.queues,
     );
     send_completions(&mut scope, &mut rc.queues);
+
+    let mut scope = reader.under(&["DC_MLX5_", "DC_", "RC_", "IB_"]);
+    port(&mut scope, &mut dc.port);
+    queues(&mut scope, &mut dc.queues);
+    let mut scope = reader.under(&["DC_MLX5_", "DC_", "RC_"]);
+    reliability(
+        &mut scope,
+        &mut dc.retry,
+        &mut dc.flow_control,
+        &mut dc.queues,
+    );
+    initiators(&mut reader.under(&["DC_MLX5_", "DC_"]), dc);
 }
 
 #[rustfmt::skip]
@@ -101,7 +126,7 @@ fn doorbell(scope: &mut Scope<'_>, mode: &mut DoorbellMode) {
 #[rustfmt::skip]
 fn reliability(scope: &mut Scope<'_>, retry: &mut RetryConfig, flow: &mut FlowConfig, queues: &mut QueueConfig) {
     scope.read("TIMEOUT", "Wait for an acknowledgement before resending",
-        &mut retry.timeout, Time.or("inf", Duration::MAX));
+        &mut retry.timeout, Time.or("inf", NEVER));
     scope.read("RETRY_COUNT", "Resends before an endpoint fails",
         &mut retry.retries, Number(0..=7).or("inf", 7));
     scope.read("RNR_TIMEOUT", "Pause asked of a sender when no receive buffer is posted",
@@ -122,4 +147,20 @@ fn send_completions(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
         &mut queues.send_cq_len, Number(16..=LARGEST_POOL));
     scope.read("TX_CQ_MODERATION", "Blocks sent between requests for a completion",
         &mut queues.signal_interval, Number(1..=LONGEST_QUEUE).or("0", 1));
+}
+
+#[rustfmt::skip]
+fn initiators(scope: &mut Scope<'_>, dc: &mut DcConfig) {
+    scope.read("TX_POLICY", "How endpoints get a DCI",
+        &mut dc.policy, POLICY);
+    scope.read("NUM_DCI", "Most DCIs in the pool of each path",
+        &mut dc.dcis, Number(1..=4096));
+    scope.read("QUOTA", "Under dcs_quota, blocks that an endpoint may post before it makes way",
+        &mut dc.quota, Number(1..=u32::MAX as usize).or("inf", u32::MAX as usize));
+    scope.read("NUM_DCI_CHANNELS", "Under hw_dcs and dcs_hybrid, stream channels of the shared DCI",
+        &mut dc.streams, Number(1..=256));
+    scope.read("RAND_DCI_SEED", "Under rand, the seed of the draws",
+        &mut dc.seed, Number(0..=u64::MAX));
+    scope.read("FC_HARD_REQ_TIMEOUT", "Wait for a grant before asking again",
+        &mut dc.request_timeout, Time.or("inf", NEVER));
 }

@@ -32,7 +32,12 @@ fn run(options: &Options) -> Result<()> {
     let report = match &options.host {
         _ if options.loopback => session::loopback(options, &host)?,
         Some(server) => session::client(options, &host, server)?,
-        None => session::server(options, &host, control::accept(options)?)?,
+        None => {
+            if host.is_isolated() {
+                uct_tools::say(format_args!("warning: {}", session::ISOLATED));
+            }
+            session::server(options, &host, control::accept(options)?)?
+        }
     };
     match options.json {
         true => uct_tools::print(serde_json::to_string(&report)?),

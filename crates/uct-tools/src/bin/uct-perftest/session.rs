@@ -15,6 +15,8 @@ use crate::spec::{Role, Spec};
 use crate::transport;
 
 const WARMUP_TIME: Duration = Duration::from_millis(100);
+pub const ISOLATED: &str = "the built-in emulator reaches only its own process; add -l, or start \
+                            both ends with -d mlx5_0:1 under one `mlx5-emu run`";
 
 /// The operations of one test, on an open interface.
 pub trait Workload {
@@ -41,6 +43,11 @@ pub struct Host {
 }
 
 impl Host {
+    /// Whether the device is the built-in emulator.
+    pub fn is_isolated(&self) -> bool {
+        self.device.is_emulated() && self.device.name().starts_with("emu_")
+    }
+
     pub fn open(options: &Options) -> Result<Host> {
         let environment = uct_tools::environment()?;
         let device = match &options.device {
@@ -138,6 +145,10 @@ fn measure(
     let emulated = host.device.is_emulated();
     let mut meter = Meter::new(spec, control.role())?;
     control.vote(Verdict::Done)?;
+    ensure!(
+        control.role() == Role::Both || !host.is_isolated(),
+        ISOLATED
+    );
     workload.connect(control)?;
 
     // As in `ucx_perftest`: runs of doubling length, until both ends have had enough.

@@ -5,6 +5,8 @@ mod card;
 mod limits;
 mod link;
 mod loops;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use anyhow::Result;

@@ -1,0 +1,190 @@
+//! One process, in loopback.
+
+use uct::{Sender, Transport};
+
+use crate::{PERFTEST, assert_refused, json, succeed, text, tool};
+
+/// Runs each test of `tests` at the ends of each layout's range, and past it.
+fn check_limits(transport: Transport, tests: &[&str], limits: [usize; 3]) {
+    for test in tests {
+        for (layout, largest) in ["short", "bcopy", "zcopy"].into_iter().zip(limits) {
+            let run = |size: usize| {
+                let words = format!("-x {transport} -t {test} -D {layout} -s {size}");
+                tool(PERFTEST, &format!("-d emu -l --verify -w 0 -n 12 {words}"))
+            };
+            assert_refused(
+                &run(largest + 1).output().unwrap(),
+                &[test, transport.name()],
+            );
+            for size in [1, largest.min(1_000_003)]
+                .into_iter()
+                .filter(|_| largest > 0)
+            {
+                let result = json(&mut run(size));
+                assert_eq!(
+                    (&result["size"], &result["layout"]),
+                    (&size.into(), &layout.into())
+                );
+                assert_eq!(result["verified"], true);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_layout_verifies_up_to_its_limit_and_is_refused_beyond() {
+    for &transport in Transport::ALL {
+        let iface = uct::open("emu", transport.name()).unwrap();
+        let c = iface.capabilities();
+        check_limits(
+            transport,
+            &["am_lat", "am_bw"],
+            [c.max_am_short, c.max_am_bcopy, c.max_am_zcopy],
+        );
+        check_limits(
+            transport,
+            &["put_lat", "put_bw"],
+            [c.max_put_short, c.max_put_bcopy, c.max_put_zcopy],
+        );
+        check_limits(
+            transport,
+            &["get", "get_bw"],
+            [0, c.max_get_bcopy, c.max_get_zcopy],
+        );
+    }
+}
+
+#[test]
+fn atomics_verify_where_they_are_offered() {
+    for transport in Transport::ALL {
+        let features = uct::open("emu", transport.name())
+            .unwrap()
+            .capabilities()
+            .features;
+        for test in ["add_lat", "add_mr", "fadd", "cswap -O 4"] {
+            let mut run = tool(
+                PERFTEST,
+                &format!("-d emu -l --verify -n 300 -x {transport} -t {test}"),
+            );
+            match features.contains(uct::Features::ATOMIC_64) {
+                true => assert_eq!(json(&mut run)["verified"], true),
+                false => assert_refused(&run.output().unwrap(), &["does not offer"]),
+            }
+        }
+    }
+}
+
+#[test]
+fn long_batched_streams_verify() {
+    for transport in Transport::ALL {
+        for test in ["am_bw", "put_bw"] {
+            let words = format!("-d emu -l --verify -n 2500 --batch 32 -x {transport} -t {test}");
+            assert_eq!(json(&mut tool(PERFTEST, &words))["batch"], 32);
+        }
+    }
+}
+
+#[test]
+fn the_figures_agree_with_each_other_and_are_marked_as_emulated() {
+    let words = "-d emu -l -t am_bw -s 100 -n 500";
+    let result = json(&mut tool(PERFTEST, words));
+    let number = |name: &str| result[name].as_f64().unwrap();
+    let close = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-9;
+    assert!(close(
+        number("messages_per_second") * number("seconds"),
+        500.0
+    ));
+    assert!(close(
+        number("bytes_per_second"),
+        number("messages_per_second") * 100.0
+    ));
+    assert!(close(number("mean_us") * 500.0, number("seconds") * 1e6));
+    assert!(
+        ["p50_us", "p90_us", "p99_us", "p999_us", "max_us"]
+            .map(number)
+            .is_sorted()
+    );
+    assert!(number("p50_us") > 0.0);
+    assert_eq!(
+        (&result["emulated"], &result["verified"]),
+        (&true.into(), &false.into())
+    );
+
+    let page = succeed(&mut tool(PERFTEST, words));
+    assert_eq!(page.matches("[emulated]").count(), 3, "{page}");
+}
+
+#[test]
+fn values_work_as_people_type_them() {
+    let mut run = tool(PERFTEST, "-l -w 0");
+    run.args([
+        "-d", " EMU", "-x", "RC_X ", "-t", " Put-BW", "-D", "ZCopy", "-s", "64 KB", "-n", "1e1",
+    ]);
+    let result = json(&mut run);
+    assert_eq!(
+        (&result["test"], &result["transport"]),
+        (&"put_bw".into(), &"rc_mlx5".into())
+    );
+    assert_eq!(
+        (&result["size"], &result["iterations"]),
+        (&65536.into(), &10.into())
+    );
+}
+
+#[test]
+fn ucx_variables_choose_the_device_and_the_transport() {
+    let last = Transport::ALL.last().unwrap().name();
+    let mut run = tool(PERFTEST, "-l -t am_lat -n 5 -w 0");
+    run.env("UCX_NET_DEVICES", "emu_1:1")
+        .env("UCX_TLS", format!("sm,{last}"));
+    let output = run.env("UCX_ZCOPY_THRESH", "1k").output().unwrap();
+    assert!(
+        text(&output.stdout).contains(&format!("{last}/emu_1:1")),
+        "{output:?}"
+    );
+    assert!(
+        text(&output.stderr).contains("ignored UCX_ZCOPY_THRESH"),
+        "{output:?}"
+    );
+    assert_refused(
+        &run.env("UCX_TLS", "tcp").output().unwrap(),
+        &["UCX_TLS", "-x"],
+    );
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause_and_no_result() {
+    let cases: &[(&str, &[&str])] = &[
+        ("", &["--test"]),
+        ("-t am_latency", &["am_lat"]),
+        ("-t am_bw -x tcp", &["\"tcp\"", "rc_mlx5"]),
+        ("-t am_bw -s 0", &["1 byte"]),
+        ("-t am_bw -s -8", &["number of bytes"]),
+        ("-t am_bw -s 16,48", &["one size"]),
+        ("-t am_bw -s 1M", &["1048576", "-D bcopy up to"]),
+        ("-t put_bw -s 16EiB", &["number of bytes"]),
+        ("-t put_bw -s 15EiB", &["-D zcopy up to"]),
+        ("-t get -D short", &["-D bcopy"]),
+        ("-t fadd -s 3", &["-s 8"]),
+        ("-t am_bw -n 0", &["from 1"]),
+        ("-t am_bw -n many", &["a count"]),
+        ("-t am_bw -O 0", &["from 1"]),
+        ("-t am_bw -W 128", &["to 127"]),
+        ("-t am_bw -p 70000", &["70000"]),
+        ("-t am_bw -c 3-1", &["0,2,4-7"]),
+        ("-t am_bw -c 1023", &["no CPU"]),
+        ("-t am_bw --timeout nan", &["seconds"]),
+        ("-t am_lat --batch 8", &["no effect"]),
+        ("-t am_bw --ucx", &["--ucx"]),
+        ("-t am_bw localhost", &["--loopback"]),
+        ("-t am_bw -d mlx5_0:one", &["such as mlx5_0:1"]),
+        ("-t am_bw -d emu:2", &["emu_0:1"]),
+    ];
+    for (words, phrases) in cases {
+        let output = tool(PERFTEST, &format!("-d emu -l {words}"))
+            .output()
+            .unwrap();
+        assert_refused(&output, phrases);
+        assert_eq!(text(&output.stdout), "", "{words}");
+    }
+}
