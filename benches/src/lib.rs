@@ -64,7 +64,7 @@ impl Site {
     pub fn transports(&self) -> Vec<Transport> {
         let has_dc = self.devices.iter().all(|device| device.info().has_dc);
         let mut transports = self.environment.transports().to_vec();
-        transports.retain(|transport| has_dc || transport.name() != "dc_mlx5");
+        transports.retain(|transport| has_dc || *transport != Transport::Dc);
         transports
     }
 }
@@ -112,7 +112,9 @@ impl Handler for Events {
 impl<'a> Pair<'a> {
     /// Connects two interfaces, with memory for messages of up to `largest` bytes.
     pub fn connect(site: &'a Site, transport: Transport, largest: usize) -> Result<Pair<'a>> {
-        let open = |device| AnyIface::open(device, transport, site.environment.config());
+        let mut config = site.environment.config().clone();
+        config.ud.put = true;
+        let open = |device| AnyIface::open(device, transport, &config);
         let (mut sender, mut peer) = (open(&site.devices[0])?, open(&site.devices[1])?);
         let ep = if sender
             .capabilities()

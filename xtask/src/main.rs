@@ -5,7 +5,9 @@
 
 mod bindings;
 mod cost;
+mod dist;
 mod emu;
+mod install;
 mod interop;
 mod pair;
 mod peers;
@@ -25,6 +27,10 @@ enum Task {
     Bindings,
     /// Measure host cost per operation beside UCX's, on the emulator
     Cost(cost::Args),
+    /// Pack the tools, the shared libraries and the manual into target/dist
+    Dist,
+    /// Check each way to install: packages, a git dependency, `cargo install` and the archive
+    InstallCheck,
     /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
     Interop(interop::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
@@ -36,6 +42,8 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Bindings => bindings::run(),
         Task::Cost(args) => cost::run(&args),
+        Task::Dist => dist::run(),
+        Task::InstallCheck => install::run(),
         Task::Interop(args) => interop::run(&args),
         Task::Pair(args) => pair::run(&args),
     };

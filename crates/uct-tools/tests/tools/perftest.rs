@@ -1,6 +1,6 @@
 //! One process, in loopback.
 
-use uct::{Sender, Transport};
+use uct::{AnyIface, Config, Device, Sender, Transport};
 
 use crate::{PERFTEST, assert_refused, json, succeed, text, tool};
 
@@ -34,7 +34,9 @@ fn check_limits(transport: Transport, tests: &[&str], limits: [usize; 3]) {
 #[test]
 fn every_layout_verifies_up_to_its_limit_and_is_refused_beyond() {
     for &transport in Transport::ALL {
-        let iface = uct::open("emu", transport.name()).unwrap();
+        let mut config = Config::default();
+        config.ud.put = true;
+        let iface = AnyIface::open(&Device::open("emu").unwrap(), transport, &config).unwrap();
         let c = iface.capabilities();
         check_limits(
             transport,

@@ -109,7 +109,7 @@ impl Syntax<u16> for Hex {
 }
 
 /// A time. A bare number is seconds, and `m` is minutes.
-pub struct Time;
+pub struct Time(pub RangeInclusive<Duration>);
 
 impl Syntax<Duration> for Time {
     fn parse(&self, text: &str) -> Option<Duration> {
@@ -126,9 +126,8 @@ impl Syntax<Duration> for Time {
             .iter()
             .find_map(|(name, unit)| Some((text.strip_suffix(name)?, unit)))?;
         let nanoseconds = number.trim().parse::<f64>().ok()? * unit;
-        (0.0..1e18)
-            .contains(&nanoseconds)
-            .then(|| Duration::from_nanos(nanoseconds.round() as u64))
+        let time = Duration::from_nanos(nanoseconds.round() as u64);
+        (nanoseconds >= 0.0 && self.0.contains(&time)).then_some(time)
     }
 
     fn show(&self, value: &Duration) -> String {
@@ -136,7 +135,8 @@ impl Syntax<Duration> for Time {
     }
 
     fn accepts(&self) -> String {
-        "a time such as 500us, 1ms, 2s or 5m".into()
+        let [least, most] = [self.0.start(), self.0.end()].map(|end| self.show(end));
+        format!("a time from {least} to {most}, such as 1ms, 2s or 5m")
     }
 }
 

@@ -7,13 +7,13 @@ use super::reader::{Reader, Scope};
 use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Words};
 use crate::{
     Config, DcConfig, DciPolicy, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig,
-    RetryConfig,
+    RetryConfig, UdConfig,
 };
 
 const LONGEST_QUEUE: usize = 1 << 14;
 const LARGEST_POOL: usize = 1 << 20;
-/// `inf` as a time: beyond any run, and safe to add to a clock.
-const NEVER: Duration = Duration::from_secs(1 << 32);
+/// The longest time, and so `inf`. An adapter waits for ever from 2.4 hours up.
+const WEEK: Duration = Duration::from_secs(7 * 86_400);
 
 const MTU: Words<Option<Mtu>> = Words(&[
     ("default", None),
@@ -45,12 +45,14 @@ const POLICY: Words<DciPolicy> = Words(&[
 ]);
 
 pub fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { rc, dc, .. } = config;
+    let Config { rc, dc, ud, .. } = config;
 
     let mut gid_index = None;
     let meaning = "Row of the port's GID table to send from";
     (reader.under(&["IB_"])).read("GID_INDEX", meaning, &mut gid_index, Auto(Number(0..=255)));
-    (rc.port.gid_index, dc.port.gid_index) = (gid_index, gid_index);
+    for port in [&mut rc.port, &mut dc.port, &mut ud.port] {
+        port.gid_index = gid_index;
+    }
 
     let mut scope = reader.under(&["RC_MLX5_", "RC_", "IB_"]);
     port(&mut scope, &mut rc.port);
@@ -75,6 +77,12 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
         &mut dc.queues,
     );
     initiators(&mut reader.under(&["DC_MLX5_", "DC_"]), dc);
+
+    let mut scope = reader.under(&["UD_MLX5_", "UD_", "IB_"]);
+    port(&mut scope, &mut ud.port);
+    datagram_queues(&mut scope, ud);
+    doorbell(&mut reader.under(&["UD_MLX5_", "IB_"]), &mut ud.doorbell);
+    datagram_protocol(&mut reader.under(&["UD_MLX5_", "UD_"]), ud);
 }
 
 #[rustfmt::skip]
@@ -126,11 +134,11 @@ fn doorbell(scope: &mut Scope<'_>, mode: &mut DoorbellMode) {
 #[rustfmt::skip]
 fn reliability(scope: &mut Scope<'_>, retry: &mut RetryConfig, flow: &mut FlowConfig, queues: &mut QueueConfig) {
     scope.read("TIMEOUT", "Wait for an acknowledgement before resending",
-        &mut retry.timeout, Time.or("inf", NEVER));
+        &mut retry.timeout, Time(Duration::ZERO..=WEEK).or("inf", WEEK));
     scope.read("RETRY_COUNT", "Resends before an endpoint fails",
         &mut retry.retries, Number(0..=7).or("inf", 7));
     scope.read("RNR_TIMEOUT", "Pause asked of a sender when no receive buffer is posted",
-        &mut retry.rnr_timeout, Time);
+        &mut retry.rnr_timeout, Time(Duration::ZERO..=WEEK));
     scope.read("RNR_RETRY_COUNT", "Resends after such a pause; 7 is for ever",
         &mut retry.rnr_retries, Number(0..=7).or("inf", 7));
     scope.read("FC_ENABLE", "Whether active messages are flow-controlled",
@@ -162,5 +170,28 @@ fn initiators(scope: &mut Scope<'_>, dc: &mut DcConfig) {
     scope.read("RAND_DCI_SEED", "Under rand, the seed of the draws",
         &mut dc.seed, Number(0..=u64::MAX));
     scope.read("FC_HARD_REQ_TIMEOUT", "Wait for a grant before asking again",
-        &mut dc.request_timeout, Time.or("inf", NEVER));
+        &mut dc.request_timeout, Time(Duration::from_micros(1)..=WEEK).or("inf", WEEK));
+}
+
+#[rustfmt::skip]
+fn datagram_queues(scope: &mut Scope<'_>, ud: &mut UdConfig) {
+    const BLOCKS_PER_PACKET: usize = 2;
+    let mut packets = ud.send_queue_len / BLOCKS_PER_PACKET;
+    scope.read("TX_QUEUE_LEN", "Packets in the send queue, at two 64-byte blocks each",
+        &mut packets, Number(8..=LONGEST_QUEUE / BLOCKS_PER_PACKET));
+    ud.send_queue_len = packets * BLOCKS_PER_PACKET;
+    scope.read("RX_QUEUE_LEN", "Receive buffers posted",
+        &mut ud.recv_queue_len, Number(1..=LONGEST_QUEUE));
+}
+
+#[rustfmt::skip]
+fn datagram_protocol(scope: &mut Scope<'_>, ud: &mut UdConfig) {
+    scope.read("TIMEOUT", "How long a peer may be silent before its endpoint fails",
+        &mut ud.peer_timeout, Time(Duration::from_millis(1)..=WEEK).or("inf", WEEK));
+    scope.read("LINGER_TIMEOUT", "How long a closed endpoint still answers its peer",
+        &mut ud.linger, Time(Duration::ZERO..=WEEK).or("inf", WEEK));
+    let mut bound = ud.window + 1;
+    scope.read("MAX_WINDOW", "One more than the packets that an endpoint may have unacknowledged",
+        &mut bound, Number(2..=1025));
+    ud.window = bound - 1;
 }

@@ -29,20 +29,32 @@ pub fn find() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where this program is")?;
     let directory = program.parent().unwrap_or(&program);
     let places = [directory.join(NAME), directory.join("../lib").join(NAME)];
-    places
-        .into_iter()
-        .find(|place| place.is_file())
-        .with_context(|| {
-            let directory = directory.display();
-            format!(
-                "{NAME} is not in {directory}. `cargo install` and `cargo run` do not provide it.\n\
-             In a checkout of uct {version}, run:\n\
-             \n    cargo build --release -p mlx5-emu-preload\
-             \n    cp target/release/{NAME} '{directory}/'\n\n\
-             Or, in place of the copy, set {VARIABLE} to the library's path.",
-                version = env!("CARGO_PKG_VERSION"),
-            )
-        })
+    let found = places.into_iter().find(|place| place.is_file());
+    found.with_context(|| how_to_get(directory))
+}
+
+/// Commands that put the library into `directory`, from the sources that this program was built from.
+fn how_to_get(directory: &Path) -> String {
+    let quote = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+    let version = env!("CARGO_PKG_VERSION");
+    let (place, enter) = match sources.filter(|root| root.join("crates/mlx5-emu-preload").is_dir())
+    {
+        Some(root) => ("Run".into(), format!("cd {} && ", quote(root))),
+        None => (
+            format!("In a checkout of uct {version}, run"),
+            String::new(),
+        ),
+    };
+    format!(
+        "{NAME} is not in {}. `cargo install` and `cargo run` do not provide it.\n\
+         {place}:\n\
+         \n    ({enter}cargo build --release -p mlx5-emu-preload --target-dir target &&\
+         \n     cp target/release/{NAME} {})\n\n\
+         Or, in place of the copy, set {VARIABLE} to the library's path.",
+        directory.display(),
+        quote(directory),
+    )
 }
 
 /// The value for `LD_PRELOAD`. The user's libraries stay first, as sanitizers require.

@@ -12,6 +12,7 @@ mod traffic;
 use anyhow::Result;
 use uct::{AnyIface, Features, Sender};
 
+use crate::catalog::Operation;
 use crate::control::Control;
 use crate::meter::Meter;
 use crate::session::{Host, Workload};
@@ -27,8 +28,10 @@ pub struct TransportTest {
 }
 
 pub fn open(host: &Host, spec: &mut Spec, role: Role) -> Result<TransportTest> {
-    let config = host.environment.config();
-    let iface = AnyIface::open(&host.device, spec.transport.parse()?, config)?;
+    let mut config = host.environment.config().clone();
+    // It lets a peer write to any window, and the only one here is the test's.
+    config.ud.put = spec.test.operation() == Operation::Put;
+    let iface = AnyIface::open(&host.device, spec.transport.parse()?, &config)?;
     limits::settle(spec, iface.capabilities())?;
     let traffic = Traffic::new(spec, role, iface.domain())?;
     Ok(TransportTest {

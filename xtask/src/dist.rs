@@ -1,0 +1,52 @@
+//! `cargo xtask dist`: an archive that works wherever it is unpacked.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::process::Cmd;
+use crate::workspace::{self, Build};
+
+/// Each product of the build, and its place in the archive.
+const PRODUCTS: &[(&str, &str)] = &[
+    ("uct-info", "bin/uct-info"),
+    ("uct-perftest", "bin/uct-perftest"),
+    ("mlx5-emu", "bin/mlx5-emu"),
+    ("libmlx5_emu_preload.so", "lib/libmlx5_emu_preload.so"),
+];
+
+pub fn run() -> Result<()> {
+    println!("{}", archive()?.display());
+    Ok(())
+}
+
+/// Builds the archive, which holds one directory named as it is.
+pub fn archive() -> Result<PathBuf> {
+    let build = Build::locate(false)?;
+    build.compile()?;
+    let name = format!(
+        "uct-{}-{}-linux",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::ARCH
+    );
+    let staging = tempfile::tempdir()?;
+    let top = staging.path().join(&name);
+    for (product, place) in PRODUCTS {
+        let place = top.join(place);
+        fs::create_dir_all(place.parent().unwrap_or(&top))?;
+        fs::copy(build.product(product), place)
+            .with_context(|| format!("cannot pack {product}"))?;
+    }
+    let manual = ["README.md", "LICENSE", "docs"].map(|file| workspace::root().join(file));
+    Cmd::new("cp").arg("-R").args(manual).arg(&top).run()?;
+
+    let directory = build.target_dir().join("dist");
+    fs::create_dir_all(&directory)?;
+    let archive = directory.join(format!("{name}.tar.gz"));
+    let tar = Cmd::new("tar")
+        .words("--owner=0 --group=0 --sort=name -czf")
+        .arg(&archive);
+    tar.arg("-C").arg(staging.path()).arg(name).run()?;
+    Ok(archive)
+}
