@@ -4,11 +4,13 @@
 
 mod bindings;
 mod conformance;
+mod differences;
 mod launcher;
 mod mpi;
 mod pyverbs;
 mod runner;
 mod tools;
+mod transports;
 mod ucx;
 mod verbs;
 
@@ -41,6 +43,7 @@ fn all_checks() -> Vec<Check> {
         launcher::checks,
         conformance::checks,
         ucx::checks,
+        transports::checks,
         mpi::checks,
         tools::checks,
     ];

@@ -1,0 +1,284 @@
+//! This library.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
+use uct::{
+    Address, AmId, AnyIface, Atomic, Buf, Completion, Ep, EpId, Error, Failure, Features, Handler,
+    Iface, Message, Output, Refused, Remote, Sender, Span, Window,
+};
+
+use crate::side::{AtomicOp, Event, LONGEST, Limits, Operation, Request, Side, WINDOW};
+
+const BUFFERS: usize = 64;
+
+pub struct Ours {
+    iface: AnyIface,
+    window: Window,
+    ep: Option<EpId>,
+    remote: Option<Remote>,
+    ledger: Ledger,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// For operations on one buffer, which are safe.
+    buffers: Vec<Buf>,
+    /// For operations on several spans, which are raw.
+    scratch: Vec<Window>,
+    in_flight: HashMap<u64, (Request, Option<Window>)>,
+    events: Vec<Event>,
+    failure: Option<String>,
+}
+
+impl Handler for Ledger {
+    fn on_am(&mut self, _: &mut impl Sender, message: Message<'_>) {
+        self.events.push(Event::Message {
+            id: message.id().get(),
+            data: message.data().to_vec(),
+        });
+    }
+
+    fn on_complete(&mut self, _: &mut impl Sender, done: Completion<'_>) {
+        let (Ok(()), Some((request, scratch))) = (done.result, self.in_flight.remove(&done.token))
+        else {
+            self.failure = Some(format!("{done:?}"));
+            return;
+        };
+        let mut fetched = match done.output {
+            Output::Bytes(bytes) => bytes.to_vec(),
+            Output::Value(value) => value.to_le_bytes()[..request.len].to_vec(),
+            Output::Buf(buf) => {
+                let bytes = buf.to_vec();
+                self.buffers.push(buf);
+                bytes
+            }
+            _ => Vec::new(),
+        };
+        if let Some(scratch) = scratch {
+            fetched = read(&scratch, request.len);
+            self.scratch.push(scratch);
+        }
+        if matches!(request.operation, Operation::AmZcopy | Operation::PutZcopy) {
+            fetched.clear();
+        }
+        let token = done.token;
+        self.events.push(Event::Completion { token, fetched });
+    }
+
+    fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
+        self.failure = Some(failure.to_string());
+    }
+}
+
+fn read(window: &Window, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    window.read(0, &mut bytes).expect("it fits");
+    bytes
+}
+
+fn atomic(request: &Request) -> Atomic {
+    let (wide, narrow) = (request.operand, request.operand as u32);
+    match (request.atomic, request.len) {
+        (AtomicOp::Add, 8) => Atomic::Add64(wide),
+        (AtomicOp::Add, _) => Atomic::Add32(narrow),
+        (AtomicOp::And, 8) => Atomic::And64(wide),
+        (AtomicOp::And, _) => Atomic::And32(narrow),
+        (AtomicOp::Or, 8) => Atomic::Or64(wide),
+        (AtomicOp::Or, _) => Atomic::Or32(narrow),
+        (AtomicOp::Xor, 8) => Atomic::Xor64(wide),
+        (AtomicOp::Xor, _) => Atomic::Xor32(narrow),
+        (AtomicOp::Swap, 8) => Atomic::Swap64(wide),
+        (AtomicOp::Swap, _) => Atomic::Swap32(narrow),
+        (AtomicOp::CompareSwap, 8) => Atomic::CompareSwap64 {
+            compare: request.compare,
+            swap: wide,
+        },
+        (AtomicOp::CompareSwap, _) => Atomic::CompareSwap32 {
+            compare: request.compare as u32,
+            swap: narrow,
+        },
+    }
+}
+
+impl Ledger {
+    fn post(
+        &mut self,
+        ep: &mut impl Ep,
+        r: &Request,
+        data: &[u8],
+        at: Remote,
+    ) -> Result<(), Error> {
+        let id = AmId::from_low_bits(r.am_id);
+        let pack = |to: &mut [u8]| {
+            to[..data.len()].copy_from_slice(data);
+            data.len()
+        };
+        let mut scratch = None;
+        match r.operation {
+            Operation::AmShort => {
+                let (header, payload) = data.split_first_chunk().expect("it has a header");
+                ep.am_short_with(id, u64::from_ne_bytes(*header), payload)?;
+            }
+            Operation::AmShortIov => {
+                ep.am_short_iov(id, &Vec::from_iter(r.pieces().map(|piece| &data[piece])))?;
+            }
+            Operation::AmBcopy => _ = ep.am_bcopy(id, pack)?,
+            Operation::PutShort => ep.put_short(data, at)?,
+            Operation::PutBcopy => _ = ep.put_bcopy(pack, at)?,
+            Operation::GetBcopy => ep.get_bcopy(r.len, at, r.token)?,
+            Operation::Atomic => ep.atomic(atomic(r), at)?,
+            Operation::FetchAtomic => ep.fetch_atomic(atomic(r), at, r.token)?,
+            Operation::Fence => ep.fence(),
+            Operation::Flush => ep.flush(r.token)?,
+            Operation::Check => ep.check(r.token)?,
+            _ if r.spans == 1 => self.post_buffer(ep, r, data, at)?,
+            _ => scratch = Some(self.post_spans(ep, r, data, at)?),
+        }
+        if r.token != 0 {
+            self.in_flight.insert(r.token, (*r, scratch));
+        }
+        Ok(())
+    }
+
+    fn post_buffer(
+        &mut self,
+        ep: &mut impl Ep,
+        r: &Request,
+        data: &[u8],
+        at: Remote,
+    ) -> Result<(), Error> {
+        let mut buf = self.buffers.pop().ok_or(Error::NoResource)?;
+        buf.set_len(r.len - r.header_len)?;
+        let (header, body) = data.split_at(r.header_len);
+        buf[..body.len()].copy_from_slice(body);
+        let posted = match r.operation {
+            Operation::AmZcopy => ep.am_zcopy(AmId::from_low_bits(r.am_id), header, buf, r.token),
+            Operation::PutZcopy => ep.put_zcopy(buf, at, r.token),
+            _ => ep.get_zcopy(buf, at, r.token),
+        };
+        posted.map_err(|Refused { error, buf }| {
+            self.buffers.push(buf);
+            error
+        })
+    }
+
+    fn post_spans(
+        &mut self,
+        ep: &mut impl Ep,
+        r: &Request,
+        data: &[u8],
+        at: Remote,
+    ) -> Result<Window, Error> {
+        let scratch = self.scratch.last().ok_or(Error::NoResource)?;
+        scratch.write(0, data)?;
+        let span =
+            |piece: std::ops::Range<_>| scratch.registration().span(piece.start, piece.len());
+        let spans = r.pieces().map(span).collect::<Result<Vec<Span>, _>>()?;
+        let (id, header) = (AmId::from_low_bits(r.am_id), &data[..r.header_len]);
+        // SAFETY: `in_flight` keeps the window, untouched, until the operation completes.
+        unsafe {
+            match r.operation {
+                Operation::AmZcopy => ep.am_zcopy_raw(id, header, &spans, r.token),
+                Operation::PutZcopy => ep.put_zcopy_raw(&spans, at, r.token),
+                _ => ep.get_zcopy_raw(&spans, at, r.token),
+            }?;
+        }
+        self.scratch.pop().ok_or(Error::NoResource)
+    }
+}
+
+impl Ours {
+    pub fn open(device: &str, transport: &str) -> Result<Ours> {
+        let iface = uct::open(device, transport)?;
+        let domain = iface.domain();
+        let scratch = (0..BUFFERS).map(|_| domain.window(LONGEST));
+        Ok(Ours {
+            window: domain.window(WINDOW)?,
+            ledger: Ledger {
+                buffers: domain.alloc_many(BUFFERS, LONGEST)?,
+                scratch: scratch.collect::<Result<_, _>>()?,
+                ..Ledger::default()
+            },
+            iface,
+            ep: None,
+            remote: None,
+        })
+    }
+}
+
+impl Side for Ours {
+    fn name(&self) -> &'static str {
+        "this library"
+    }
+
+    fn limits(&self) -> Limits {
+        let all = self.iface.capabilities();
+        Limits {
+            am_short: all.max_am_short,
+            am_bcopy: all.max_am_bcopy,
+            am_zcopy: all.max_am_zcopy,
+            am_header: all.max_am_header,
+            am_spans: all.max_am_spans,
+            put_short: all.max_put_short,
+            put_bcopy: all.max_put_bcopy,
+            get_bcopy: all.max_get_bcopy,
+            rma_spans: all.max_rma_spans,
+            shortest_get_zcopy: 0,
+        }
+    }
+
+    fn offers(&self, request: &Request) -> bool {
+        let features = self.iface.capabilities().features;
+        request.operation != Operation::Check || features.contains(Features::CHECK)
+    }
+
+    fn address(&self) -> Address {
+        self.iface.address().clone()
+    }
+
+    fn window(&self) -> Remote {
+        self.window.remote()
+    }
+
+    fn read_window(&self) -> Vec<u8> {
+        read(&self.window, WINDOW)
+    }
+
+    fn create_ep(&mut self) -> Result<Vec<u8>> {
+        let ep = *self.ep.insert(self.iface.create_ep()?);
+        Ok(self.iface.ep_address(ep)?)
+    }
+
+    fn connect(&mut self, peer: &Address, peer_ep: Option<&[u8]>, window: Remote) -> Result<()> {
+        self.iface.check_reachable(peer)?;
+        self.remote = Some(window);
+        match self.ep.zip(peer_ep) {
+            Some((ep, peer_ep)) => self.iface.connect_ep(ep, peer, peer_ep)?,
+            None => self.ep = Some(self.iface.connect(peer)?),
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, request: &Request, data: &[u8]) -> Result<bool> {
+        let (ep, remote) = self.ep.zip(self.remote).context("not connected")?;
+        let (mut ep, at) = (self.iface.ep(ep)?, remote.offset(request.offset));
+        match self.ledger.post(&mut *ep, request, data, at) {
+            Err(Error::NoResource) => Ok(false),
+            posted => Ok(posted.map(|()| true)?),
+        }
+    }
+
+    fn progress(&mut self) -> Result<Vec<Event>> {
+        while self.iface.progress(&mut self.ledger) != 0 {}
+        if let Some(failure) = &self.ledger.failure {
+            bail!("{failure}");
+        }
+        Ok(std::mem::take(&mut self.ledger.events))
+    }
+
+    fn grants(&self) -> Option<[u64; 2]> {
+        let counters = self.iface.snapshot().counters;
+        Some([counters.grants_sent, counters.grants_received])
+    }
+}

@@ -1,0 +1,90 @@
+//! This library's transports against UCX's, by `crates/uct-interop` and `tests/peers/ucx_peer.c`.
+
+use std::fs;
+
+use anyhow::Result;
+use tempfile::NamedTempFile;
+
+use super::differences::{self, Capture};
+use super::ucx::expect_clean_log;
+use super::{Check, Context};
+use crate::emu::Emu;
+use crate::peers::RdmaCore;
+use crate::process::Cmd;
+
+const LINKS: [&str; 2] = ["ib", "roce"];
+/// Each transport with its ways to connect.
+const TRANSPORTS: [(&str, &[&str]); 2] =
+    [("rc_mlx5", &["endpoints"]), ("dc_mlx5", &["interfaces"])];
+const FAULTS: &str = "--loss 5% --reorder 5% --duplicate 5% --seed 1";
+
+pub fn checks() -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (transport, ways) in TRANSPORTS {
+        for link in LINKS {
+            for way in ways {
+                let name = format!("uct/exchange/{transport}/{link}/{way}");
+                if transport == "ud_mlx5" {
+                    checks.push(Check::new(format!("{name}/faults"), move |cx| {
+                        exchange_with_faults(cx, link, way)
+                    }));
+                }
+                checks.push(Check::new(name, move |cx| {
+                    exchange(cx, link, transport, way)
+                }));
+            }
+        }
+        checks.push(Check::new(format!("uct/wqes/{transport}"), move |cx| {
+            compare(cx, transport, ways[0])
+        }));
+    }
+    checks
+}
+
+fn emu(cx: &Context, link: &str) -> Emu {
+    cx.emu().options("--nics 2 --manual-step --link").arg(link)
+}
+
+fn program(cx: &Context, transport: &str, way: &str) -> Result<Cmd> {
+    let link = ["-shared", "-fPIC", "-luct", "-lucs"];
+    let peer = cx.peers.compile("ucx_peer", &link)?;
+    let program = cx.build.product("uct-interop");
+    let program = cx.peers.on_rdma_core(RdmaCore::V65, program);
+    Ok(program.arg(peer).args([transport, way]))
+}
+
+fn exchange(cx: &Context, link: &str, transport: &str, way: &str) -> Result<()> {
+    // Past the wrap of every 16-bit counter.
+    let program = program(cx, transport, way)?.words("exchange 70000 20");
+    let (output, _) = emu(cx, link).run(&program)?;
+    output.expect("operations checked")?;
+    expect_clean_log(&output)
+}
+
+fn exchange_with_faults(cx: &Context, link: &str, way: &str) -> Result<()> {
+    let program = program(cx, "ud_mlx5", way)?.words("exchange 1500 4");
+    // With its default tick UCX would take 50 ms to recover from each loss.
+    let program = program.env("UCX_UD_MLX5_TIMER_TICK", "100us");
+    let (output, stats) = emu(cx, link).options(FAULTS).run(&program)?;
+    output.expect("operations checked")?;
+    for fault in ["lost", "reordered", "duplicated"] {
+        stats.expect_at_least(&format!("faults.{fault}"), 100)?;
+    }
+    expect_clean_log(&output)
+}
+
+fn compare(cx: &Context, transport: &str, way: &str) -> Result<()> {
+    let capture = |link, subject| {
+        let trace = NamedTempFile::new()?;
+        let program = program(cx, transport, way)?.words(subject);
+        let emu = emu(cx, link).arg("--trace-json").arg(trace.path());
+        let (output, _) = emu.run(&program.arg("shapes").arg(trace.path()))?;
+        expect_clean_log(&output)?;
+        Capture::parse(&fs::read_to_string(&trace)?)
+    };
+    let mut found = Vec::new();
+    for link in LINKS {
+        found.extend(capture(link, "")?.differences(&capture(link, "--ucx")?));
+    }
+    differences::check(transport, &found)
+}
