@@ -20,5 +20,5 @@ pub use driver::{
 };
 pub use net::{
     AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
-    PortState, RnrDelay, RoceVersion, UCX_KEY,
+    PortState, RnrDelay, RoceVersion, UCX_KEY, device_address_len,
 };

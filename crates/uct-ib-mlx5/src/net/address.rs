@@ -18,6 +18,17 @@ const IB_INTERFACE_ID: u8 = 1 << 6;
 const ROCE_IPV6: u8 = 1 << 4;
 const ROCE_VERSION_SHIFT: u8 = 5;
 
+/// The length of the packed device address that starts with `first_byte`, for callers to whom UCX
+/// passes only a pointer.
+pub fn device_address_len(first_byte: u8) -> usize {
+    let size = |flag: u8, size: usize| if first_byte & flag != 0 { size } else { 0 };
+    let link = match first_byte & ROCE {
+        0 => 2 + size(IB_INTERFACE_ID, 8) + size(IB_SUBNET_16, 2) + size(IB_SUBNET_64, 8),
+        _ => 16,
+    };
+    1 + link + size(HAS_MTU, 1) + size(HAS_GID_INDEX, 1) + size(HAS_PKEY, 2)
+}
+
 /// Where a port is on its link layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LinkAddress {
@@ -297,6 +308,7 @@ mod tests {
     fn the_bytes_are_those_of_ucx() {
         for (address, bytes) in packed_by_ucx() {
             assert_eq!(address.pack(), bytes, "{address}");
+            assert_eq!(device_address_len(bytes[0]), bytes.len(), "{address}");
             assert_eq!(DeviceAddress::unpack(&bytes).unwrap(), address);
         }
     }

@@ -9,7 +9,7 @@ mod port;
 mod select;
 mod time;
 
-pub use address::{DeviceAddress, LinkAddress};
+pub use address::{DeviceAddress, LinkAddress, device_address_len};
 pub use gid::{Gid, RoceVersion};
 pub use local::{LocalPort, PathAttr, PortConfig, Route};
 pub use port::{GidEntry, LinkLayer, Mtu, PortInfo, PortState};

@@ -1,0 +1,207 @@
+//! Memory domains: one for each usable port.
+
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::sync::LazyLock;
+
+use uct::{Access, Device, DeviceInfo, Registration};
+
+use crate::abi::{self, DeregParams, MD_NAME_SIZE, MdAttr, MdOps, RegParams};
+use crate::host::{Level, c_text, hand_over, host, log};
+use crate::status::{Status, attempt, guard, unsupported};
+
+/// `uct_md_t`, and what is ours.
+#[repr(C)]
+pub struct MemoryDomain {
+    ops: &'static MdOps,
+    component: *const abi::Component,
+    pub device: Device,
+    pub info: &'static DeviceInfo,
+    pub sys_device: u8,
+}
+
+const OPS: MdOps = MdOps {
+    close: close as _,
+    query: query as _,
+    alloc_free_advise: [unsupported as _; 3],
+    mem_reg: register as _,
+    mem_dereg: deregister as _,
+    mem_query: unsupported as _,
+    mkey_pack: pack_key as _,
+    attach_detect_elem_pack: [unsupported as _; 3],
+};
+
+/// UCX asks for the number of domains and then for their names, so the list must not change.
+static PORTS: LazyLock<Vec<(String, DeviceInfo)>> = LazyLock::new(|| {
+    let all = uct::devices().inspect_err(|error| log(Level::Diagnostic, error));
+    let usable = all.into_iter().flatten().filter(|port| {
+        let explain = |why: &_| log(Level::Diagnostic, &format!("{}: {why}", port.name));
+        port.unusable.as_ref().inspect(explain).is_none()
+    });
+    let named = |(index, port): (_, DeviceInfo)| (domain_name(&port.name, index), port);
+    usable.enumerate().map(named).collect()
+});
+
+/// Open MPI tells domains apart by name alone, so ours must differ from those of UCX's own.
+fn domain_name(port: &str, index: usize) -> String {
+    let name = format!("rs_{}", port.strip_suffix(":1").unwrap_or(port));
+    match name.len() < MD_NAME_SIZE {
+        true => name,
+        false => format!("rs_{index}"),
+    }
+}
+
+pub extern "C" fn list(
+    _: *const abi::Component,
+    list: &mut MaybeUninit<*mut [u8; MD_NAME_SIZE]>,
+    len: &mut MaybeUninit<c_uint>,
+) -> Status {
+    attempt(|| {
+        let names = PORTS.iter().map(|(name, _)| abi::name(name));
+        hand_over(names.collect(), list, len)
+    })
+}
+
+pub unsafe extern "C" fn open(
+    component: *const abi::Component,
+    name: *const c_char,
+    _config: *const c_void,
+    opened: &mut MaybeUninit<Box<MemoryDomain>>,
+) -> Status {
+    attempt(|| {
+        // SAFETY: the name is a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let port = PORTS.iter().find(|(known, _)| *known == name);
+        let (_, info) = port.ok_or(Status::NO_DEVICE)?;
+        opened.write(Box::new(MemoryDomain {
+            ops: &OPS,
+            component,
+            device: Device::open(&info.name)?,
+            info,
+            sys_device: sys_device(info).unwrap_or(abi::UNKNOWN_SYS_DEVICE),
+        }));
+        Ok(())
+    })
+}
+
+/// UCX's number for the adapter's place on the PCI bus, from which it estimates distances.
+fn sys_device(port: &DeviceInfo) -> Option<u8> {
+    let name = &port.adapter.as_ref()?.name;
+    let path = std::fs::canonicalize(format!("/sys/class/infiniband/{name}/device")).ok()?;
+    let (name, path) = (c_text(name), c_text(&path.display()));
+    // SAFETY: both are C strings, which the call copies.
+    Some(unsafe { (host().ucs_topo_get_sysfs_dev)(name.as_ptr(), path.as_ptr(), 0) })
+}
+
+extern "C" fn close(domain: Box<MemoryDomain>) {
+    guard((), || drop(domain));
+}
+
+unsafe extern "C" fn query(_: &MemoryDomain, attributes: *mut MdAttr) -> Status {
+    const REGISTERS_AND_NEEDS_BOTH_KEYS: u64 = 0b1110;
+    const HOST_MEMORY: u64 = 1;
+    attempt(|| {
+        // SAFETY: UCX passes a whole, zeroed `uct_md_attr_v2_t`.
+        let attributes = unsafe {
+            (host().uct_md_base_md_query)(attributes);
+            &mut *attributes
+        };
+        attributes.flags = REGISTERS_AND_NEEDS_BOTH_KEYS;
+        attributes.reg_mem_types = HOST_MEMORY;
+        attributes.cache_mem_types = HOST_MEMORY;
+        attributes.access_mem_types = HOST_MEMORY;
+        // UCX's estimate for its own InfiniBand domain.
+        attributes.reg_cost = [16e-6, 0.06e-9];
+        attributes.rkey_packed_size = size_of::<u64>();
+        Ok(())
+    })
+}
+
+/// Callers are used to UCX's InfiniBand domain, which allows puts and gets whatever they ask for.
+unsafe extern "C" fn register(
+    domain: &MemoryDomain,
+    address: *mut u8,
+    len: usize,
+    params: &RegParams,
+    handle: &mut MaybeUninit<Box<Registration>>,
+) -> Status {
+    const HAS_FLAGS: u64 = 1;
+    const HIDE_ERRORS: u64 = 1 << 3;
+    const ATOMICS: u64 = 1 << 7;
+    const WRITES: u64 = 1 << 5 | ATOMICS | 1 << 9;
+    attempt(|| {
+        let has = |flags| params.field_mask & HAS_FLAGS != 0 && params.flags & flags != 0;
+        let mut access = Access::REMOTE;
+        access.set(Access::REMOTE_ATOMIC, has(ATOMICS));
+        // SAFETY: the caller keeps the range mapped until it deregisters it.
+        let register = |access| unsafe { domain.device.domain().register(address, len, access) };
+        let registration = register(access).or_else(|error| match has(WRITES) {
+            true => Err(error),
+            // The pages may be read-only.
+            false => register(Access::REMOTE_READ),
+        });
+        handle.write(Box::new(registration.map_err(|error| {
+            if !has(HIDE_ERRORS) {
+                return error.into();
+            }
+            log(Level::Diagnostic, &error);
+            Status::quietly(&error)
+        })?));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn deregister(_: &MemoryDomain, params: &DeregParams) -> Status {
+    const HAS_HANDLE: u64 = 1;
+    const HAS_FLAGS: u64 = 1 << 1;
+    attempt(|| {
+        if params.field_mask & HAS_HANDLE == 0 || params.memh.is_null() {
+            return Err(Status::INVALID_PARAM);
+        }
+        // The only flag asks for invalidation.
+        if params.field_mask & HAS_FLAGS != 0 && params.flags != 0 {
+            return Err(Status::UNSUPPORTED);
+        }
+        // SAFETY: the handle is from `register`, and the caller gives it up.
+        drop(unsafe { Box::from_raw(params.memh) });
+        Ok(())
+    })
+}
+
+extern "C" fn pack_key(
+    _: &MemoryDomain,
+    registration: &Registration,
+    _address: *const u8,
+    _len: usize,
+    _params: *const c_void,
+    packed: &mut MaybeUninit<[u8; 8]>,
+) -> Status {
+    packed.write(registration.remote().key().pack());
+    Status::OK
+}
+
+/// A `uct_rkey_t` is the packed key itself.
+pub extern "C" fn unpack_key(
+    _: *const abi::Component,
+    packed: &[u8; 8],
+    _params: *const c_void,
+    key: &mut MaybeUninit<u64>,
+    handle: &mut MaybeUninit<usize>,
+) -> Status {
+    key.write(u64::from_le_bytes(*packed));
+    handle.write(0);
+    Status::OK
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_port_gets_a_name_of_its_own_that_fits() {
+        assert_eq!(domain_name("mlx5_0:1", 0), "rs_mlx5_0");
+        assert_eq!(domain_name("mlx5_0:2", 1), "rs_mlx5_0:2");
+        assert_eq!(domain_name("rocep132s0f0:1", 2), "rs_rocep132s0f0");
+        assert_eq!(domain_name("rocep132s0f0v1:1", 3), "rs_3");
+    }
+}

@@ -1,0 +1,337 @@
+//! The operations of an endpoint.
+
+use std::ffi::{c_uint, c_void};
+use std::ops::Deref;
+
+use arrayvec::ArrayVec;
+use uct::{AmId, Atomic, EpId, Error, Limit, Remote, RemoteKey, Span};
+
+use crate::abi::{Iov, Pack, Unpack};
+use crate::endpoint::Endpoint;
+use crate::operations::{Ending, NO_TOKEN, Notice, Operation};
+use crate::sender::Tx;
+use crate::status::{Status, attempt, guard};
+
+/// The most pieces that one operation may have.
+pub const MAX_IOV: usize = 16;
+
+/// Memory that is fit for a zero-copy operation until that ends.
+pub struct Spans(ArrayVec<Span, MAX_IOV>);
+
+impl Spans {
+    /// # Safety
+    /// The arguments are those of a zero-copy call of `uct.h`, and the result is used for that call.
+    #[inline(always)]
+    unsafe fn new(iov: *const Iov, count: usize) -> Result<Spans, Status> {
+        let mut spans = ArrayVec::new();
+        // SAFETY: the caller's promise.
+        for (piece, len) in unsafe { pieces(iov, count) }? {
+            // SAFETY: a memory handle is null or a registration.
+            let whole = unsafe { piece.memh.as_ref() }.ok_or(Error::ForeignMemory)?;
+            let offset = piece
+                .buffer
+                .addr()
+                .wrapping_sub(whole.remote().addr() as usize);
+            spans.push(whole.span(offset, len)?);
+        }
+        Ok(Spans(spans))
+    }
+}
+
+impl Deref for Spans {
+    type Target = [Span];
+
+    fn deref(&self) -> &[Span] {
+        &self.0
+    }
+}
+
+/// # Safety
+/// Unless `len` is 0, `start` points to that many items, which nobody writes during `'a`.
+#[inline(always)]
+unsafe fn items<'a, T>(start: *const T, len: usize) -> &'a [T] {
+    match len {
+        0 => &[],
+        // SAFETY: the caller's promise.
+        _ => unsafe { std::slice::from_raw_parts(start, len) },
+    }
+}
+
+/// The pieces that are not empty, with their lengths. Like UCX, it ignores strides.
+///
+/// # Safety
+/// As for [`items`].
+#[inline(always)]
+unsafe fn pieces<'a>(
+    iov: *const Iov,
+    count: usize,
+) -> Result<impl Iterator<Item = (&'a Iov, usize)>, Error> {
+    Error::check_limit(Limit::Spans, count, MAX_IOV)?;
+    let measured = |piece: &'a Iov| (piece, piece.length.saturating_mul(piece.count as usize));
+    // SAFETY: the caller's promise.
+    let all = unsafe { items(iov, count) }.iter().map(measured);
+    Ok(all.filter(|(_, len)| *len != 0))
+}
+
+#[inline(always)]
+fn am_id(id: u8) -> Result<AmId, Status> {
+    AmId::new(id).ok_or(Status::INVALID_PARAM)
+}
+
+#[inline(always)]
+fn remote(address: u64, key: u64) -> Result<Remote, Status> {
+    Ok(Remote::new(address, RemoteKey::unpack(&key.to_le_bytes())?))
+}
+
+impl Endpoint {
+    #[inline(always)]
+    fn send<T>(&self, post: impl FnOnce(&mut Tx, EpId) -> Result<T, Status>) -> Result<T, Status> {
+        let sent = || {
+            self.iface().enter(|tx| {
+                self.note_send();
+                post(tx, self.id)
+            })
+        };
+        guard(Err(Status::IO_ERROR), sent)
+    }
+
+    /// Sends an operation that ends later.
+    #[inline(always)]
+    fn start(
+        &self,
+        notice: Notice,
+        ending: Ending,
+        post: impl FnOnce(&mut Tx, EpId, u64) -> Result<(), Status>,
+    ) -> Status {
+        let started = self.send(|tx, id| {
+            let operation = Operation {
+                ep: self,
+                notice,
+                ending,
+            };
+            let mut operations = self.iface().operations.borrow_mut();
+            operations.start(operation, |token| post(tx, id, token))
+        });
+        started.map_or_else(|refusal| refusal, |()| Status::IN_PROGRESS)
+    }
+}
+
+#[inline(always)]
+fn length(packed: Result<usize, Status>) -> isize {
+    packed.map_or_else(Status::as_length, usize::cast_signed)
+}
+
+pub unsafe extern "C" fn am_short(
+    ep: &Endpoint,
+    id: u8,
+    header: u64,
+    payload: *const u8,
+    len: c_uint,
+) -> Status {
+    // SAFETY: the payload has that length.
+    let payload = unsafe { items(payload, len as usize) };
+    Status::of(ep.send(
+        #[inline(always)]
+        |tx, ep| tx.am_short(ep, am_id(id)?, header, payload),
+    ))
+}
+
+pub unsafe extern "C" fn am_short_iov(
+    ep: &Endpoint,
+    id: u8,
+    iov: *const Iov,
+    count: usize,
+) -> Status {
+    Status::of(ep.send(|tx, ep| {
+        // SAFETY: there are `count` pieces, each of its stated length.
+        let parts: ArrayVec<_, MAX_IOV> = unsafe {
+            let bytes = |(piece, len): (&Iov, _)| items(piece.buffer, len);
+            pieces(iov, count)?.map(bytes).collect()
+        };
+        tx.am_short_iov(ep, am_id(id)?, &parts)
+    }))
+}
+
+pub unsafe extern "C" fn am_bcopy(
+    ep: &Endpoint,
+    id: u8,
+    pack: Pack,
+    argument: *mut c_void,
+    _flags: c_uint,
+) -> isize {
+    // SAFETY: the buffer has the size that the interface's attributes promise.
+    let mut pack = |to: &mut [u8]| unsafe { pack(to.as_mut_ptr(), argument) };
+    length(ep.send(|tx, ep| tx.am_bcopy(ep, am_id(id)?, &mut pack)))
+}
+
+pub unsafe extern "C" fn am_zcopy(
+    ep: &Endpoint,
+    id: u8,
+    header: *const u8,
+    header_len: c_uint,
+    iov: *const Iov,
+    count: usize,
+    _flags: c_uint,
+    notice: Notice,
+) -> Status {
+    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+        // SAFETY: they are this call's arguments.
+        let (header, spans) =
+            unsafe { (items(header, header_len as usize), Spans::new(iov, count)?) };
+        tx.am_zcopy(ep, am_id(id)?, header, &spans, token)
+    })
+}
+
+pub unsafe extern "C" fn put_short(
+    ep: &Endpoint,
+    data: *const u8,
+    len: c_uint,
+    address: u64,
+    key: u64,
+) -> Status {
+    // SAFETY: the data has that length.
+    let data = unsafe { items(data, len as usize) };
+    Status::of(ep.send(|tx, ep| tx.put_short(ep, data, remote(address, key)?)))
+}
+
+pub unsafe extern "C" fn put_bcopy(
+    ep: &Endpoint,
+    pack: Pack,
+    argument: *mut c_void,
+    address: u64,
+    key: u64,
+) -> isize {
+    // SAFETY: the buffer has the size that the interface's attributes promise.
+    let mut pack = |to: &mut [u8]| unsafe { pack(to.as_mut_ptr(), argument) };
+    length(ep.send(|tx, ep| tx.put_bcopy(ep, &mut pack, remote(address, key)?)))
+}
+
+pub unsafe extern "C" fn put_zcopy(
+    ep: &Endpoint,
+    iov: *const Iov,
+    count: usize,
+    address: u64,
+    key: u64,
+    notice: Notice,
+) -> Status {
+    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+        // SAFETY: they are this call's arguments.
+        let spans = unsafe { Spans::new(iov, count) }?;
+        tx.put_zcopy(ep, &spans, remote(address, key)?, token)
+    })
+}
+
+pub unsafe extern "C" fn get_bcopy(
+    ep: &Endpoint,
+    unpack: Unpack,
+    argument: *mut c_void,
+    len: usize,
+    address: u64,
+    key: u64,
+    notice: Notice,
+) -> Status {
+    ep.start(notice, Ending::Unpack(unpack, argument), |tx, ep, token| {
+        tx.get_bcopy(ep, len, remote(address, key)?, token)
+    })
+}
+
+pub unsafe extern "C" fn get_zcopy(
+    ep: &Endpoint,
+    iov: *const Iov,
+    count: usize,
+    address: u64,
+    key: u64,
+    notice: Notice,
+) -> Status {
+    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+        // SAFETY: they are this call's arguments.
+        let spans = unsafe { Spans::new(iov, count) }?;
+        tx.get_zcopy(ep, &spans, remote(address, key)?, token)
+    })
+}
+
+/// The operand of an atomic operation.
+pub trait Word: Copy {
+    /// By `uct_atomic_op_t`, up to compare-and-swap.
+    fn operation(self, code: c_uint) -> Result<Atomic, Status>;
+    fn compare_swap(compare: Self, swap: Self) -> Atomic;
+    fn store(to: *mut Self) -> Ending;
+}
+
+macro_rules! word {
+    ($type:ty: $($code:literal $op:ident),*; $compare_swap:ident, $store:ident) => {
+        impl Word for $type {
+            fn operation(self, code: c_uint) -> Result<Atomic, Status> {
+                match code {
+                    $($code => Ok(Atomic::$op(self)),)*
+                    _ => Err(Status::INVALID_PARAM),
+                }
+            }
+
+            fn compare_swap(compare: Self, swap: Self) -> Atomic {
+                Atomic::$compare_swap { compare, swap }
+            }
+
+            fn store(to: *mut Self) -> Ending {
+                Ending::$store(to)
+            }
+        }
+    };
+}
+
+word!(u32: 0 Add32, 1 And32, 2 Or32, 3 Xor32, 4 Swap32; CompareSwap32, Store32);
+word!(u64: 0 Add64, 1 And64, 2 Or64, 3 Xor64, 4 Swap64; CompareSwap64, Store64);
+
+pub extern "C" fn atomic_post<W: Word>(
+    ep: &Endpoint,
+    code: c_uint,
+    operand: W,
+    address: u64,
+    key: u64,
+) -> Status {
+    Status::of(ep.send(|tx, ep| tx.atomic(ep, operand.operation(code)?, remote(address, key)?)))
+}
+
+pub unsafe extern "C" fn atomic_fetch<W: Word>(
+    ep: &Endpoint,
+    code: c_uint,
+    operand: W,
+    result: *mut W,
+    address: u64,
+    key: u64,
+    notice: Notice,
+) -> Status {
+    ep.start(notice, W::store(result), |tx, ep, token| {
+        tx.fetch_atomic(ep, operand.operation(code)?, remote(address, key)?, token)
+    })
+}
+
+pub unsafe extern "C" fn atomic_cswap<W: Word>(
+    ep: &Endpoint,
+    compare: W,
+    swap: W,
+    address: u64,
+    key: u64,
+    result: *mut W,
+    notice: Notice,
+) -> Status {
+    let op = W::compare_swap(compare, swap);
+    ep.start(notice, W::store(result), |tx, ep, token| {
+        tx.fetch_atomic(ep, op, remote(address, key)?, token)
+    })
+}
+
+pub extern "C" fn fence(ep: &Endpoint, _flags: c_uint) -> Status {
+    attempt(|| ep.iface().enter(|tx| tx.fence(ep.id)))
+}
+
+pub extern "C" fn check(ep: &Endpoint, _flags: c_uint, notice: Notice) -> Status {
+    if notice.is_some() {
+        return ep.start(notice, Ending::Nothing, |tx, ep, token| tx.check(ep, token));
+    }
+    match ep.send(|tx, ep| tx.check(ep, NO_TOKEN)) {
+        // What takes up the resources will show whether the peer lives.
+        Err(Status::NO_RESOURCE) => Status::OK,
+        sent => Status::of(sent),
+    }
+}

@@ -1,0 +1,140 @@
+//! The send half of an interface, as a C entry point reaches it.
+//!
+//! During a callback the library has lent that half to the handler, and going through the interface
+//! would alias the loan. The handler passes the loan on with its type erased.
+
+use uct::{Address, AmId, AnyIface, Atomic, Ep, EpId, Error, Remote, Sender, SetupError};
+
+use crate::post::Spans;
+use crate::status::Status;
+
+pub enum Tx<'a> {
+    Own(&'a mut AnyIface),
+    Lent(&'a mut dyn Erased),
+}
+
+/// Defines each call once, for any [`Sender`] called `$tx`.
+macro_rules! calls {
+    ($tx:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
+        pub trait Erased {
+            $(fn $name(&mut self, $($argument: $type),*) $(-> $result)?;)*
+        }
+
+        impl<S: Sender> Erased for S {$(
+            #[inline(always)]
+            fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
+                let $tx = self;
+                $body
+            }
+        )*}
+
+        impl Tx<'_> {$(
+            #[inline(always)]
+            pub fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
+                match self {
+                    Tx::Own(tx) => Erased::$name(*tx, $($argument),*),
+                    Tx::Lent(tx) => {
+                        in_callback();
+                        Erased::$name(*tx, $($argument),*)
+                    }
+                }
+            }
+        )*}
+    };
+}
+
+/// Tells the optimiser which path to keep lean.
+#[cold]
+#[inline(always)]
+fn in_callback() {}
+
+type Posted<T = ()> = Result<T, Status>;
+type Packer<'a> = &'a mut dyn FnMut(&mut [u8]) -> usize;
+
+calls! { tx;
+    fn am_short(ep: EpId, id: AmId, header: u64, payload: &[u8]) -> Posted {
+        Ok(tx.ep(ep)?.am_short_with(id, header, payload)?)
+    }
+    fn am_short_iov(ep: EpId, id: AmId, parts: &[&[u8]]) -> Posted {
+        Ok(tx.ep(ep)?.am_short_iov(id, parts)?)
+    }
+    fn am_bcopy(ep: EpId, id: AmId, pack: Packer) -> Posted<usize> {
+        Ok(tx.ep(ep)?.am_bcopy(id, pack)?)
+    }
+    fn am_zcopy(ep: EpId, id: AmId, header: &[u8], spans: &Spans, token: u64) -> Posted {
+        // SAFETY: the promise of `Spans::new`.
+        Ok(unsafe { tx.ep(ep)?.am_zcopy_raw(id, header, spans, token) }?)
+    }
+    fn put_short(ep: EpId, data: &[u8], to: Remote) -> Posted {
+        Ok(tx.ep(ep)?.put_short(data, to)?)
+    }
+    fn put_bcopy(ep: EpId, pack: Packer, to: Remote) -> Posted<usize> {
+        Ok(tx.ep(ep)?.put_bcopy(pack, to)?)
+    }
+    fn put_zcopy(ep: EpId, spans: &Spans, to: Remote, token: u64) -> Posted {
+        // SAFETY: the promise of `Spans::new`.
+        Ok(unsafe { tx.ep(ep)?.put_zcopy_raw(spans, to, token) }?)
+    }
+    fn get_bcopy(ep: EpId, len: usize, from: Remote, token: u64) -> Posted {
+        Ok(tx.ep(ep)?.get_bcopy(len, from, token)?)
+    }
+    fn get_zcopy(ep: EpId, spans: &Spans, from: Remote, token: u64) -> Posted {
+        // SAFETY: the promise of `Spans::new`.
+        Ok(unsafe { tx.ep(ep)?.get_zcopy_raw(spans, from, token) }?)
+    }
+    fn atomic(ep: EpId, op: Atomic, at: Remote) -> Posted {
+        Ok(tx.ep(ep)?.atomic(op, at)?)
+    }
+    fn fetch_atomic(ep: EpId, op: Atomic, at: Remote, token: u64) -> Posted {
+        Ok(tx.ep(ep)?.fetch_atomic(op, at, token)?)
+    }
+    fn fence(ep: EpId) -> Posted {
+        tx.ep(ep)?.fence();
+        Ok(())
+    }
+    fn flush(ep: EpId, token: u64) -> Posted {
+        Ok(tx.ep(ep)?.flush(token)?)
+    }
+    fn cancel(ep: EpId, token: u64) -> Posted {
+        Ok(tx.ep(ep)?.cancel(token)?)
+    }
+    fn check(ep: EpId, token: u64) -> Posted {
+        Ok(tx.ep(ep)?.check(token)?)
+    }
+    fn invalidate(ep: EpId) -> Posted {
+        tx.ep(ep)?.invalidate();
+        Ok(())
+    }
+    fn wait_turn(ep: EpId) -> Result<(), Error> {
+        tx.ep(ep)?.wait_turn(0)
+    }
+    fn purge_waiters(ep: EpId, each: &mut dyn FnMut(u64)) {
+        if let Ok(mut ep) = tx.ep(ep) {
+            ep.purge_waiters(each);
+        }
+    }
+    fn fence_interface() {
+        tx.fence_all();
+    }
+    fn flush_interface(token: u64) -> Posted {
+        Ok(tx.flush_all(token)?)
+    }
+    fn open_ep(path: u8, peer: Option<&Address>) -> Result<EpId, SetupError> {
+        match peer {
+            Some(peer) => tx.connect_on(path, peer),
+            None => tx.create_ep_on(path),
+        }
+    }
+    fn address_of(ep: EpId) -> Result<Vec<u8>, SetupError> {
+        tx.ep_address(ep)
+    }
+    fn pair(ep: EpId, peer: &Address, peer_ep: &[u8]) -> Result<(), SetupError> {
+        tx.connect_ep(ep, peer, peer_ep)
+    }
+    fn close_ep(ep: EpId) {
+        tx.close(ep);
+    }
+    fn reaches(peer: &Address) -> Result<(), SetupError> {
+        tx.check_reachable(peer)
+    }
+}

@@ -1,0 +1,77 @@
+//! The descriptor that UCX sleeps on. It knows of no timeout, so the interface's timers must show
+//! there too.
+
+#![forbid(unsafe_code)]
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::event::epoll;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+pub struct Wakeup {
+    both: OwnedFd,
+    timer: OwnedFd,
+    timer_is_set: Cell<bool>,
+}
+
+impl Wakeup {
+    pub fn new(events: BorrowedFd) -> io::Result<Wakeup> {
+        let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        for source in [events, timer.as_fd()] {
+            let no_data = epoll::EventData::new_u64(0);
+            epoll::add(&both, source, no_data, epoll::EventFlags::IN)?;
+        }
+        Ok(Wakeup {
+            both,
+            timer,
+            timer_is_set: false.into(),
+        })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.both.as_raw_fd()
+    }
+
+    /// Replaces the timer, and forgets that it may have expired.
+    pub fn wake_after(&self, delay: Option<Duration>) -> io::Result<()> {
+        if self.timer_is_set.replace(delay.is_some()) || delay.is_some() {
+            // Zero stops the timer.
+            let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
+            let once = Itimerspec {
+                it_interval: Timespec::default(),
+                it_value: delay.try_into().map_err(io::Error::other)?,
+            };
+            time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn an_event_or_the_timer_makes_it_readable() {
+        let (events, mut signal) = io::pipe().unwrap();
+        let wakeup = Wakeup::new(events.as_fd()).unwrap();
+        let wakes_within = |tv_sec| {
+            let mut watched = [PollFd::new(&wakeup.both, PollFlags::IN)];
+            poll(&mut watched, Some(&Timespec { tv_sec, tv_nsec: 0 })) == Ok(1)
+        };
+        wakeup.wake_after(Some(Duration::ZERO)).unwrap();
+        assert!(wakes_within(60));
+        wakeup.wake_after(None).unwrap();
+        assert!(!wakes_within(0));
+        signal.write_all(&[1]).unwrap();
+        assert!(wakes_within(0));
+    }
+}
