@@ -23,6 +23,8 @@ struct interface {
     uct_worker_h worker;
     uct_iface_h iface;
     uct_iface_attr_t attr;
+    /* Null, or set before the interface is opened. */
+    uct_error_handler_t on_failure;
     uint8_t device_address[256], address[256];
 };
 
@@ -78,7 +80,9 @@ static inline void open_interface(struct interface *self, struct domain domain, 
     ucs_async_context_t *async;
     uct_iface_config_t *config;
     uct_iface_params_t params = {
-        .field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE,
+        .field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE |
+                      UCT_IFACE_PARAM_FIELD_ERR_HANDLER,
+        .err_handler = self->on_failure,
         .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
         .mode.device = {.tl_name = transport, .dev_name = device},
     };

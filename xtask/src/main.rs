@@ -11,6 +11,7 @@ mod install;
 mod interop;
 mod pair;
 mod peers;
+mod plugin;
 mod process;
 mod sandbox;
 mod stats;
@@ -33,6 +34,8 @@ enum Task {
     InstallCheck,
     /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
     Interop(interop::Args),
+    /// Build the UCX plug-in, target/release/libuct_rs.so.0
+    Plugin,
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
     #[command(hide = true)]
     Pair(pair::Args),
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Task::Dist => dist::run(),
         Task::InstallCheck => install::run(),
         Task::Interop(args) => interop::run(&args),
+        Task::Plugin => plugin::run(),
         Task::Pair(args) => pair::run(&args),
     };
     match result {

@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null};
+use std::time::Duration;
 
-use uct::{Address, AnyIface, Armed, Environment, Iface, Sender, Transport, Wake};
+use uct::{Address, AnyIface, Armed, Config, Environment, Iface, Sender, Transport, Wake};
 
 use crate::abi::{self, AmHandler, BaseIface, IfaceAttr, IfaceOps, InternalOps};
 use crate::callbacks::Callbacks;
@@ -161,13 +162,18 @@ pub fn system_failure(what: &'static str) -> impl Fn(io::Error) -> Status {
 }
 
 /// The variables of UCX's own transports apply to ours. Choosing among them is UCX's business.
-fn settings() -> Result<Environment, Status> {
+fn settings() -> Result<Config, Status> {
     let chooses = |name: &_| name == "UCX_TLS" || name == "UCX_NET_DEVICES";
     let variables = std::env::vars_os().filter(|(name, _)| !chooses(name));
-    Environment::from_vars(variables).map_err(|bad| {
+    let environment = Environment::from_vars(variables).map_err(|bad| {
         log(Level::Error, &bad);
         Status::INVALID_PARAM
-    })
+    })?;
+    let mut config = environment.config().clone();
+    // UCX's users count on UD to answer while they compute.
+    let tick = &mut config.ud.background_progress;
+    tick.get_or_insert(Duration::from_millis(100));
+    Ok(config)
 }
 
 pub unsafe extern "C" fn open(
@@ -182,7 +188,7 @@ pub unsafe extern "C" fn open(
         let name = unsafe { CStr::from_ptr((*params).transport) };
         let is_it = |known: &&Transport| component::name(**known).as_bytes() == name.to_bytes();
         let transport = Transport::ALL.iter().find(is_it).ok_or(Status::NO_DEVICE)?;
-        let library = AnyIface::open(&domain.device, *transport, settings()?.config())?;
+        let library = AnyIface::open(&domain.device, *transport, &settings()?)?;
         let mut iface = Box::new(Interface {
             base: MaybeUninit::zeroed().into(),
             gate: Gate::new().map_err(system_failure("the system call membarrier"))?,

@@ -7,6 +7,7 @@ mod conformance;
 mod differences;
 mod launcher;
 mod mpi;
+mod plugin;
 mod pyverbs;
 mod runner;
 mod tools;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::emu::Emu;
 use crate::peers::Peers;
+use crate::process::Cmd;
 use crate::workspace::Build;
 
 pub use runner::{Args, run};
@@ -45,6 +47,7 @@ fn all_checks() -> Vec<Check> {
         ucx::checks,
         transports::checks,
         mpi::checks,
+        plugin::checks,
         tools::checks,
     ];
     modules.iter().flat_map(|checks| checks()).collect()
@@ -61,6 +64,14 @@ impl Context {
     /// The launcher with default options.
     pub fn emu(&self) -> Emu {
         Emu::new(&self.build)
+    }
+
+    /// `cmd`, with the plug-in loaded if `transport` is one of its.
+    pub fn offering(&self, transport: &str, cmd: Cmd) -> Cmd {
+        match transport.ends_with("_rs") {
+            true => crate::plugin::loaded(cmd, &self.build),
+            false => cmd,
+        }
     }
 }
 

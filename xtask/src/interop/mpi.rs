@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::ucx::{TRANSPORTS, expect_clean_log, only, wqes};
+use super::ucx::{TRANSPORTS, expect_clean_log, is_ud, only, wqes};
 use super::{Check, Context};
 use crate::process::Output;
+use crate::stats::Stats;
 
-const RANKS: u64 = 4;
 const DEVICE: &str = "mlx5_0:1";
 
 /// The fewest WQEs of each one-sided opcode that a rank posts, by a count of the program's calls.
@@ -31,31 +31,45 @@ pub fn checks() -> Vec<Check> {
     for transport in TRANSPORTS {
         for link in ["ib", "roce"] {
             checks.push(Check::new(format!("mpi/{transport}/{link}"), move |cx| {
-                mpi_check(cx, transport, link)
+                let options = format!("--link {link}");
+                mpi_check(cx, &options, transport, &only(transport), 4).map(drop)
             }));
         }
     }
     checks
 }
 
-fn mpi_check(cx: &Context, transport: &str, link: &str) -> Result<()> {
+/// `options` are the launcher's, and `allowed` is `UCX_TLS`.
+pub fn mpi_check(
+    cx: &Context,
+    options: &str,
+    transport: &str,
+    allowed: &str,
+    ranks: u64,
+) -> Result<Stats> {
     let mpirun = cx
         .peers
         .program("mpirun")
         .words("--allow-run-as-root --oversubscribe --bind-to none")
-        .words(&format!("-n {RANKS} -x UCX_TLS={}", only(transport)))
+        .words(&format!("-n {ranks} -x UCX_TLS={allowed}"))
         .words(&format!(
             "-x UCX_NET_DEVICES={DEVICE} -x UCX_LOG_LEVEL=info"
         ))
         .words("--mca pml ucx --mca osc ucx --mca btl self")
+        .words(&format!(
+            "--mca opal_common_ucx_tls {transport} --mca opal_common_ucx_devices any"
+        ))
         // Waiting ranks would otherwise spin through the time that the NIC threads need.
         .words("--mca mpi_yield_when_idle 1")
         .arg(cx.peers.compile("mpi_check", &["-lmpi"])?);
-    let (output, stats) = cx.emu().arg("--link").arg(link).run(&mpirun)?;
-    output.expect(&format!("mpi_check: ok on {RANKS} ranks"))?;
+    let (output, stats) = cx
+        .emu()
+        .options(options)
+        .run(&cx.offering(transport, mpirun))?;
+    output.expect(&format!("mpi_check: ok on {ranks} ranks"))?;
     expect_clean_log(&output)?;
 
-    let offloaded = transport != "ud_mlx5";
+    let offloaded = !is_ud(transport);
     let roles = match offloaded {
         true => ["tag", "rma", "amo"],
         false => ["tag", "rma_am", "amo_am"],
@@ -64,13 +78,13 @@ fn mpi_check(cx: &Context, transport: &str, link: &str) -> Result<()> {
     let chosen = lanes(&output);
     ensure!(chosen == expected, "UCP chose {chosen:?}, not {expected:?}");
 
-    stats.expect_at_least(&wqes(transport, "SEND"), SENDS * RANKS)?;
+    stats.expect_at_least(&wqes(transport, "SEND"), SENDS * ranks)?;
     if offloaded {
         for (opcode, per_rank) in ONE_SIDED {
-            stats.expect_at_least(&wqes(transport, opcode), per_rank * RANKS)?;
+            stats.expect_at_least(&wqes(transport, opcode), per_rank * ranks)?;
         }
     }
-    Ok(())
+    Ok(stats)
 }
 
 /// The lanes in UCP's log lines, which end as in `cfg#0 rma(rc_mlx5/mlx5_0:1)  amo(...)`.

@@ -74,7 +74,7 @@ pub fn checks() -> Vec<Check> {
                 }));
             }
             checks.push(Check::new(format!("ucx/info/{link}/{mode}"), move |cx| {
-                info(cx, &options, devx)
+                info(cx, &options, TRANSPORTS, devx)
             }));
         }
     }
@@ -88,15 +88,20 @@ pub fn checks() -> Vec<Check> {
 
 /// The `UCX_TLS` that confines UCP to `transport`. RC needs another to set up its connections.
 pub fn only(transport: &str) -> String {
-    match transport {
-        "rc_mlx5" => "rc_mlx5,ud_mlx5:aux".to_owned(),
-        _ => transport.to_owned(),
+    match transport.strip_prefix("rc_") {
+        Some(family) => format!("{transport},ud_{family}:aux"),
+        None => transport.to_owned(),
     }
+}
+
+/// UCP emulates UD's one-sided operations with messages.
+pub fn is_ud(transport: &str) -> bool {
+    transport.starts_with("ud_")
 }
 
 /// The name of the NIC's counter for the WQEs of one opcode that `transport` posts.
 pub fn wqes(transport: &str, opcode: &str) -> String {
-    format!("wqes.{}.{opcode}", transport.trim_end_matches("_mlx5"))
+    format!("wqes.{}.{opcode}", &transport[..2])
 }
 
 /// Fails if UCX logged a warning or an error, which seldom changes its exit status.
@@ -105,10 +110,10 @@ pub fn expect_clean_log(output: &Output) -> Result<()> {
     output.reject("UCX  ERROR")
 }
 
-fn info(cx: &Context, options: &str, devx: bool) -> Result<()> {
-    let ucx_info = cx.peers.program("ucx_info").arg("-d");
+pub fn info(cx: &Context, options: &str, transports: [&str; 3], devx: bool) -> Result<()> {
+    let ucx_info = cx.offering(transports[0], cx.peers.program("ucx_info").arg("-d"));
     let (output, _) = cx.emu().options(options).run(&ucx_info)?;
-    for transport in TRANSPORTS {
+    for transport in transports {
         let section = output
             .stdout
             .split("Transport: ")
@@ -120,16 +125,16 @@ fn info(cx: &Context, options: &str, devx: bool) -> Result<()> {
         );
         // UCX learns of masked atomics only through DEVX.
         ensure!(
-            section.contains("atomic_fxor: 32, 64 bit") == (devx && transport != "ud_mlx5"),
+            section.contains("atomic_fxor: 32, 64 bit") == (devx && !is_ud(transport)),
             "{transport} has the wrong atomics\n{output}"
         );
     }
     expect_clean_log(&output)
 }
 
-fn uct(cx: &Context, options: &str, transport: &str, devx: bool) -> Result<()> {
-    let tests = match (transport, devx) {
-        ("ud_mlx5", _) => UCT_AM.to_vec(),
+pub fn uct(cx: &Context, options: &str, transport: &str, devx: bool) -> Result<()> {
+    let tests = match (is_ud(transport), devx) {
+        (true, _) => UCT_AM.to_vec(),
         // Without DEVX, UCX 1.22 adds the atomic key's offset to an address but uses the plain key.
         (_, false) => [UCT_AM, UCT_RMA].concat(),
         (_, true) => [UCT_AM, UCT_RMA, UCT_ATOMICS].concat(),
@@ -139,11 +144,13 @@ fn uct(cx: &Context, options: &str, transport: &str, devx: bool) -> Result<()> {
     run_batch(cx, options, transport, perftest, &tests)
 }
 
-fn ucp(cx: &Context, transport: &str) -> Result<()> {
+pub fn ucp(cx: &Context, transport: &str) -> Result<()> {
     let mut tests = UCP.to_vec();
-    if transport == "ud_mlx5" {
-        // UCP emulates the other operations with messages.
-        tests.iter_mut().for_each(|test| test.2 = "SEND");
+    for (arguments, _, opcode) in &mut tests {
+        // To handle failures on DC, UCP's rendezvous needs keys that it can invalidate.
+        if is_ud(transport) || transport == "dc_rs" && arguments.ends_with(" -e") {
+            *opcode = "SEND";
+        }
     }
     let perftest = cx.peers.program("ucx_perftest");
     let perftest = perftest.env("UCX_TLS", only(transport));
@@ -162,6 +169,7 @@ fn run_batch(
     let batch = NamedTempFile::new()?;
     fs::write(&batch, tests.iter().map(line).collect::<String>())?;
 
+    let perftest = cx.offering(transport, perftest);
     let server = perftest.words("-w 2 -f -v -b").arg(batch.path());
     let pair = Pair::symmetric(server, PERFTEST_PORT);
     let (output, stats) = cx.emu().options(options).run_pair(&pair)?;
