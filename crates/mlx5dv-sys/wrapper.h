@@ -15,6 +15,7 @@
 
 static const size_t VERBS_DISTANCE_sz = DISTANCE(sz);
 OPERATION(query_port)
+OPERATION(query_device_ex)
 OPERATION(alloc_td)
 OPERATION(dealloc_td)
 OPERATION(alloc_parent_domain)

@@ -9,7 +9,9 @@ mod failure;
 mod fence;
 mod flush;
 mod hardware;
+mod keys;
 mod lifetime;
+mod masked_atomics;
 mod memory;
 mod messages;
 mod pending;
@@ -24,8 +26,10 @@ fn main() -> ExitCode {
         messages::cases(),
         rma::cases(),
         atomics::cases(),
+        masked_atomics::cases(),
         refusals::cases(),
         memory::cases(),
+        keys::cases(),
         fence::cases(),
         flush::cases(),
         pending::cases(),

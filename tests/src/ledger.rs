@@ -173,7 +173,11 @@ impl Ledger {
             (Form::GetBcopy, Output::Bytes(read), _, true) => bytes.extend(read),
             (Form::FetchAdd | Form::CompareSwap, Output::Value(old), _, true) => value = Some(old),
             (Form::GetBcopy | Form::FetchAdd | Form::CompareSwap, Output::None, _, false)
-            | (Form::Check | Form::Flush | Form::Cancel | Form::FlushAll, Output::None, ..) => {}
+            | (
+                Form::Check | Form::Flush | Form::FlushRemote | Form::Cancel | Form::FlushAll,
+                Output::None,
+                ..,
+            ) => {}
             (_, output, ..) => panic!("{op:?} ended with {result:?} and {output:?}"),
         }
         Done {
@@ -211,6 +215,7 @@ impl Ledger {
             data.len()
         };
         let packed = |len: usize| assert_eq!(len, op.len);
+        let atomic = op.atomic.unwrap_or(Atomic::Add64(op.number));
         let mut kept = Kept::Nothing;
         let mut share = |buf: Buf| {
             let shared = buf.share();
@@ -264,14 +269,15 @@ impl Ledger {
                     }
                 }
             }
-            Form::Add => ep.atomic(Atomic::Add64(op.number), target()),
-            Form::FetchAdd => ep.fetch_atomic(Atomic::Add64(op.number), target(), token),
+            Form::Add => ep.atomic(atomic, target()),
+            Form::FetchAdd => ep.fetch_atomic(atomic, target(), token),
             Form::CompareSwap => {
                 let (compare, swap) = (op.compare, op.number);
                 ep.fetch_atomic(Atomic::CompareSwap64 { compare, swap }, target(), token)
             }
             Form::Check => ep.check(token),
             Form::Flush => ep.flush(token),
+            Form::FlushRemote => ep.flush_remote(token),
             Form::Cancel => ep.cancel(token),
             Form::FlushAll => panic!("use Ledger::flush_all"),
         };

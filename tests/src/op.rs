@@ -1,6 +1,6 @@
 //! Every operation as a value, so that one test can try them all.
 
-use uct::{AmId, Capabilities, Limit, Remote};
+use uct::{AmId, Atomic, Capabilities, Limit, Remote};
 
 use crate::Needs;
 
@@ -27,6 +27,7 @@ pub enum Form {
     CompareSwap,
     Check,
     Flush,
+    FlushRemote,
     Cancel,
     /// [`Sender::flush_all`](uct::Sender::flush_all), which has no endpoint.
     FlushAll,
@@ -57,6 +58,7 @@ impl Form {
             len,
             number: 0,
             compare: 0,
+            atomic: None,
             target: None,
         }
     }
@@ -68,6 +70,7 @@ impl Form {
             PutBcopy | PutZcopy | PutShared | PutRaw => Needs::PUT,
             GetBcopy | GetZcopy | GetRaw => Needs::GET,
             Add | FetchAdd | CompareSwap => Needs::ATOMICS,
+            FlushRemote => Needs::INDIRECT_KEYS,
             Check => Needs::CHECK,
             _ => Needs::empty(),
         }
@@ -120,6 +123,8 @@ pub struct Op {
     pub number: u64,
     /// What a compare-swap expects.
     pub compare: u64,
+    /// What [`Form::Add`] and [`Form::FetchAdd`] post in place of an add.
+    pub atomic: Option<Atomic>,
     /// Where in the peer's memory.
     pub target: Option<Remote>,
 }
@@ -138,6 +143,12 @@ impl Op {
     /// Sets [`Op::compare`].
     pub fn comparing(self, compare: u64) -> Op {
         Op { compare, ..self }
+    }
+
+    /// Sets [`Op::atomic`].
+    pub fn applying(self, atomic: Atomic) -> Op {
+        let atomic = Some(atomic);
+        Op { atomic, ..self }
     }
 
     /// Sets [`Op::target`].

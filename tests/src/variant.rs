@@ -26,6 +26,10 @@ bitflags::bitflags! {
         const TO_EP = 1 << 5;
         /// Connecting to an interface.
         const TO_IFACE = 1 << 6;
+        /// The other atomics.
+        const MASKED = 1 << 24;
+        /// Remote flush, relaxed ordering and leases.
+        const INDIRECT_KEYS = 1 << 25;
         /// All puts, gets and atomics.
         const RMA = Self::PUT_SHORT.bits() | Self::PUT.bits() | Self::GET.bits() | Self::ATOMICS.bits();
 
@@ -57,6 +61,8 @@ impl Needs {
             (Features::PUT, Needs::PUT),
             (Features::GET, Needs::GET),
             (Features::ATOMIC_64, Needs::ATOMICS),
+            (Features::MASKED_ATOMICS, Needs::MASKED),
+            (Features::REMOTE_FLUSH, Needs::INDIRECT_KEYS),
             (Features::CHECK, Needs::CHECK),
             (Features::CONNECT_TO_EP, Needs::TO_EP),
             (Features::CONNECT_TO_IFACE, Needs::TO_IFACE),

@@ -14,11 +14,14 @@ const TYPES: &str = "verbs_op_.* __be(16|32|64) __u(16|32|64) \
     ibv_(device|context|context_ops|pd|mr|td|cq|srq|qp|comp_channel|gid|gid_entry|async_event) \
     _ibv_device_ops ibv_(device|port|srq|qp|ah)_attr ibv_(global_route|qp_cap|rx_hash_conf) \
     ibv_(td|parent_domain|srq)_init_attr ibv_(cq|qp)_init_attr_ex \
-    mlx5dv_(obj|qp|cq|srq|ah|dci_streams) mlx5dv_(cq|qp|dc)_init_attr";
+    ibv_(device_attr_ex|odp_caps|tso_caps|rss_caps|packet_pacing_caps|tm_caps) \
+    ibv_(cq_moderation_caps|pci_atomic_caps) mlx5dv_devx_(umem|uar|event_channel) \
+    mlx5dv_(obj|qp|cq|srq|ah|pd|dci_streams) mlx5dv_(cq|qp|dc)_init_attr";
 
 const ENUMS: &str = "ibv_(node|transport|event|gid|qp)_type ibv_(port|qp|mig)_state ibv_mtu \
     ibv_(atomic_cap|fork_status|access_flags|qp_attr_mask|qp_init_attr_mask) \
     ibv_(cq_init_attr_mask|create_cq_attr_flags) ib_uverbs_query_port_flags \
+    ibv_odp_(general_caps|transport_cap_bits) mlx5_ib_uapi_devx_create_event_channel_flags \
     mlx5dv_(obj_type|dc_type|cq_init_attr_mask|qp_init_attr_mask|qp_create_flags|srq_comp_mask)";
 
 const CONSTANTS: &str = "VERBS_DISTANCE_.* IBV_LINK_LAYER_.*";
@@ -31,7 +34,9 @@ const FUNCTIONS: &str = "ibv_(get|free)_device_list ibv_(open|close)_device \
     ibv_(create|destroy)_(comp_channel|srq|ah) ibv_destroy_(cq|qp) ibv_modify_qp \
     ibv_(get|ack)_async_event ibv_get_cq_event ibv_ack_cq_events \
     ibv_(fork_init|is_fork_initialized) mlx5dv_(is_supported|init_obj|create_cq|create_qp) \
-    mlx5dv_devx_general_cmd";
+    ibv_reg_(mr_iova2|dmabuf_mr) mlx5dv_devx_(general_cmd|obj_(create|modify|destroy)) \
+    mlx5dv_devx_(umem_(reg|dereg)|(alloc|free)_uar|(create|destroy)_event_channel) \
+    mlx5dv_devx_subscribe_devx_event";
 
 /// Rewrites the bindings, and the list of fields that the layout test checks.
 pub fn run() -> Result<()> {

@@ -1,7 +1,7 @@
 //! One opening of a device: its objects, and where their events go.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::RawFd;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use mlx5_emu::{Event, Nic, Resource};
@@ -46,16 +46,18 @@ pub struct Context {
     pub devx: devx::State,
     has_devx: bool,
     async_events: EventFile,
+    /// The application's end of that, until it asks for it.
+    async_fd: Option<OwnedFd>,
     event_files: BTreeMap<RawFd, Arc<EventFile>>,
     listeners: HashMap<(Resource, u32), Listener>,
 }
 
 impl Context {
-    /// Makes `fd` a context's descriptor. Also returns the descriptor of its async events.
-    pub fn new(fd: RawFd, device: usize, has_devx: bool) -> Result<(Context, RawFd)> {
+    /// Makes `fd` a context's descriptor.
+    pub fn new(fd: RawFd, device: usize, has_devx: bool) -> Result<Context> {
         let uars = Uars::behind(fd)?;
         let (async_events, async_fd) = EventFile::new()?;
-        let context = Context {
+        Ok(Context {
             device,
             uars,
             pds: Handles::default(),
@@ -67,10 +69,17 @@ impl Context {
             devx: devx::State::default(),
             has_devx,
             async_events,
+            // SAFETY: `EventFile::new` hands the descriptor over.
+            async_fd: Some(unsafe { OwnedFd::from_raw_fd(async_fd) }),
             event_files: BTreeMap::new(),
             listeners: HashMap::new(),
-        };
-        Ok((context, async_fd))
+        })
+    }
+
+    /// Gives the application the descriptor of its async events.
+    pub fn claim_async_fd(&mut self) -> Result<u32> {
+        let fd = self.async_fd.take().ok_or(Errno::UNSUPPORTED)?;
+        Ok(fd.into_raw_fd().cast_unsigned())
     }
 
     pub fn ioctl(&mut self, nic: &mut Nic, call: &mut Ioctl) -> Result {

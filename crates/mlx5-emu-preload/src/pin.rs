@@ -56,7 +56,7 @@ pub fn page_size() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.cast_unsigned()
 }
 
-fn fault_in(start: *mut c_void, len: usize, writable: bool) -> Result<i32> {
+pub fn fault_in(start: *mut c_void, len: usize, writable: bool) -> Result<i32> {
     let advice = if writable {
         libc::MADV_POPULATE_WRITE
     } else {

@@ -14,9 +14,10 @@ bitflags::bitflags! {
         const REMOTE_READ = 1 << 2;
         /// Peers may run atomics.
         const REMOTE_ATOMIC = 1 << 3;
-        /// The memory is not pinned, so it does not count against the memlock limit.
+        /// The memory is not pinned, so it does not count against the memlock limit, and an
+        /// access to a part that is not mapped fails.
         const ON_DEMAND = 1 << 6;
-        /// Accepted, with no effect.
+        /// See [`NicConfig::relaxed_write_delay`](crate::NicConfig::relaxed_write_delay).
         const RELAXED_ORDERING = 1 << 20;
     }
 }

@@ -94,8 +94,13 @@ pub struct NicConfig {
     /// and so are replies that arrive in a CQE.
     pub big_endian_atomic_replies: bool,
     /// Whether a one-packet RDMA write that overtakes earlier packets is placed at once, as with
-    /// adaptive routing, unless its WQE has a fence.
+    /// adaptive routing, unless its WQE asks for strong ordering.
     pub out_of_order_writes: bool,
+    /// Whether keys may have [`Access::ON_DEMAND`](crate::Access::ON_DEMAND).
+    pub on_demand_paging: bool,
+    /// How long a peer's write through a relaxed key may linger on its way to memory, after it is
+    /// acknowledged. Later relaxed writes pass it; any other access, and any CQE, follows it.
+    pub relaxed_write_delay: Duration,
     /// The shortest time to wait for an acknowledgement, whatever a QP asks for.
     pub min_ack_timeout: Duration,
     /// How long a DCT keeps a receive WQE for a sender that went silent in mid-message.
@@ -122,6 +127,8 @@ impl NicConfig {
             masked_atomics: true,
             big_endian_atomic_replies: false,
             out_of_order_writes: false,
+            on_demand_paging: true,
+            relaxed_write_delay: Duration::ZERO,
             min_ack_timeout: Duration::ZERO,
             dc_abort_timeout: Duration::from_secs(60),
             doorbell_grace: Duration::from_secs(5),

@@ -30,6 +30,24 @@ impl Region {
         self.addr.is_multiple_of(alignment)
     }
 
+    /// Has the kernel map its pages, and says whether they allow the access.
+    pub fn fault_in(self, for_writing: bool) -> bool {
+        let advice = match for_writing {
+            true => libc::MADV_POPULATE_WRITE,
+            false => libc::MADV_POPULATE_READ,
+        };
+        // SAFETY: these calls change no contents, and fail on a range that is not mapped.
+        unsafe {
+            let before = self.addr % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let start = ptr::with_exposed_provenance_mut(self.addr - before);
+            // Before Linux 5.14 we can tell only whether the range is mapped.
+            0 == match libc::madvise(ptr::null_mut(), 0, advice) {
+                0 => libc::madvise(start, before + self.len, advice),
+                _ => libc::msync(start, before + self.len, libc::MS_ASYNC),
+            }
+        }
+    }
+
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset);

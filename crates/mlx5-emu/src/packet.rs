@@ -113,8 +113,6 @@ pub mod flags {
     pub const ACK_REQUEST: u8 = 1;
     /// The receiver should raise a solicited event.
     pub const SOLICITED: u8 = 1 << 1;
-    /// The write may not be placed before earlier packets.
-    pub const ORDERED: u8 = 1 << 2;
 }
 
 /// Values of [`Header::syndrome`], as in InfiniBand's ACK header.

@@ -88,6 +88,12 @@ stats! {
     sequence_naks,
     /// Requests that arrived again.
     duplicates,
+    /// Peers' reads, writes and atomics through an indirect (KSM) key.
+    indirect_requests,
+    /// Those to memory with relaxed ordering.
+    relaxed_requests,
+    /// Those to memory that is paged on demand.
+    on_demand_requests,
     /// Connections that DCIs opened.
     dc_connects,
     /// CQEs, including failures.

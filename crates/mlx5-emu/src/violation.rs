@@ -15,6 +15,8 @@ pub enum KeyFault {
     Denied(Access),
     #[error("the key covers {len} bytes from {iova:#x}")]
     OutOfRange { iova: u64, len: u64 },
+    #[error("its pages are not mapped for that access")]
+    Unmapped,
 }
 
 /// Something that correct software never does. What a peer does is never a violation.

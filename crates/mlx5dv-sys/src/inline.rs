@@ -56,6 +56,24 @@ impl Library {
     }
 }
 
+/// Fills in the extended attributes, and returns 0 or an error number.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn ibv_query_device_ex(
+    context: *mut ibv_context,
+    attr: &mut ibv_device_attr_ex,
+) -> c_int {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_query_device_ex = operation(context, VERBS_DISTANCE_query_device_ex);
+        let size = size_of::<ibv_device_attr_ex>() as _;
+        call.map_or(libc::EOPNOTSUPP, |call| {
+            call(context, ptr::null(), attr, size)
+        })
+    }
+}
+
 /// Allocates a thread domain, or returns null and sets `errno`.
 ///
 /// # Safety

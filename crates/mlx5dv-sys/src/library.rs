@@ -113,9 +113,21 @@ functions! {
         "MLX5_1.2" mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
         "MLX5_1.3" mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
         "MLX5_1.7" mlx5dv_devx_general_cmd(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> c_int;
+        "MLX5_1.7" mlx5dv_devx_obj_create(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> *mut mlx5dv_devx_obj;
+        "MLX5_1.7" mlx5dv_devx_obj_modify(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
+        "MLX5_1.7" mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
+        "MLX5_1.7" mlx5dv_devx_umem_reg(*mut ibv_context, *mut c_void, usize, u32) -> *mut mlx5dv_devx_umem;
+        "MLX5_1.7" mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
+        "MLX5_1.7" mlx5dv_devx_alloc_uar(*mut ibv_context, u32) -> *mut mlx5dv_devx_uar;
+        "MLX5_1.7" mlx5dv_devx_free_uar(*mut mlx5dv_devx_uar);
         "MLX5_1.8" mlx5dv_is_supported(*mut ibv_device) -> bool;
     }
     optional {
+        "IBVERBS_1.8" ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        "IBVERBS_1.12" ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+        "MLX5_1.11" mlx5dv_devx_create_event_channel(*mut ibv_context, mlx5_ib_uapi_devx_create_event_channel_flags) -> *mut mlx5dv_devx_event_channel;
+        "MLX5_1.11" mlx5dv_devx_destroy_event_channel(*mut mlx5dv_devx_event_channel) -> ();
+        "MLX5_1.11" mlx5dv_devx_subscribe_devx_event(*mut mlx5dv_devx_event_channel, *mut mlx5dv_devx_obj, u16, *mut u16, u64) -> c_int;
         "IBVERBS_1.11" _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
         "IBVERBS_1.13" ibv_is_fork_initialized() -> ibv_fork_status;
     }

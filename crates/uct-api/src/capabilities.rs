@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const CHECK = 1 << 7;
         /// Every other [`Atomic`](crate::Atomic): and, or, xor and swap, and all those of 32 bits.
         const MASKED_ATOMICS = 1 << 16;
+        /// Peers may call `flush_remote` on their endpoints to this interface.
+        const REMOTE_FLUSH = 1 << 17;
     }
 }
 

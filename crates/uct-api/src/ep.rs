@@ -136,6 +136,13 @@ pub trait Ep {
     /// Completes once the peer has acknowledged everything that this endpoint accepted before.
     fn flush(&mut self, token: u64) -> Result<(), Error>;
 
+    /// Completes once this endpoint's earlier puts are in the peer's memory, which an
+    /// acknowledgement does not prove. The peer must have
+    /// [`Features::REMOTE_FLUSH`](crate::Features::REMOTE_FLUSH).
+    fn flush_remote(&mut self, _token: u64) -> Result<(), Error> {
+        Err(Error::Unsupported("flush_remote"))
+    }
+
     /// Gives up the endpoint without waiting for the peer. Its unfinished operations and waiters
     /// end with [`Cause::Canceled`](crate::Cause::Canceled), and `token` completes after the
     /// operations. No failure is reported, and the endpoint can then only be closed.

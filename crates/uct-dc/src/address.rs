@@ -1,6 +1,7 @@
 //! UCX's packed DC interface address.
 
 use uct_api::SetupError;
+use uct_ib_mlx5::PeerKeys;
 
 const TAG_MATCHING: u8 = 0x01;
 /// One bit for each version of the DC protocol, from this one up.
@@ -16,24 +17,26 @@ pub(crate) struct IfaceAddress {
     pub(crate) version: u8,
     /// Reads and atomics that the DCT takes from one DCI at a time. The address tells 16 from 64.
     pub(crate) max_reads: u8,
-    /// In words: how far the interface's atomic keys shift its memory.
-    pub(crate) atomic_shift: u8,
+    pub(crate) keys: PeerKeys,
 }
 
 impl IfaceAddress {
-    pub(crate) fn pack(&self) -> [u8; 5] {
+    pub(crate) fn pack(&self) -> Vec<u8> {
         let [low, middle, high, _] = self.dct.to_le_bytes();
         let version = VERSION_1 << u8::from(self.version >= 2);
         let reads = if self.max_reads < 64 { READS_16 } else { 0 };
-        [low, middle, high, self.atomic_shift, version | reads]
+        let flush = self.keys.upper().map_or(0, |_| HAS_FLUSH_KEY);
+        let mut bytes = vec![low, middle, high, self.keys.id(), version | reads | flush];
+        bytes.extend(self.keys.upper().into_iter().flatten());
+        bytes
     }
 
     /// Reads a peer's address, and checks that this interface can talk to it.
     pub(crate) fn unpack_peer(&self, bytes: &[u8]) -> Result<IfaceAddress, SetupError> {
         let malformed = |problem| Err(SetupError::malformed("dc_mlx5 interface address", problem));
-        let (shift, flags) = match *bytes {
-            [_, _, _, shift, flags] if flags & HAS_FLUSH_KEY == 0 => (shift, flags),
-            [_, _, _, shift, flags, _, _] => (shift, flags),
+        let (id, flags, upper) = match *bytes {
+            [_, _, _, id, flags] if flags & HAS_FLUSH_KEY == 0 => (id, flags, None),
+            [_, _, _, id, flags, low, high] => (id, flags, Some([low, high])),
             _ => {
                 return malformed(format!(
                     "it has {} bytes instead of 5, or 7 with a flush key, so the peer may use \
@@ -42,11 +45,12 @@ impl IfaceAddress {
                 ));
             }
         };
+        let upper = upper.filter(|_| flags & HAS_FLUSH_KEY != 0);
         let peer = IfaceAddress {
             dct: u32::from_le_bytes([bytes[0], bytes[1], bytes[2], 0]),
             version: (flags & VERSIONS) / VERSION_1,
             max_reads: if flags & READS_16 == 0 { 64 } else { 16 },
-            atomic_shift: shift * u8::from(flags & NO_ATOMIC_OFFSET == 0),
+            keys: PeerKeys::new(id, upper, flags & NO_ATOMIC_OFFSET == 0),
         };
         if peer.dct <= 1 {
             return malformed(format!("QP {} is reserved for management", peer.dct));
@@ -75,7 +79,7 @@ mod tests {
         dct: 0x12_3456,
         version: 2,
         max_reads: 16,
-        atomic_shift: 0,
+        keys: PeerKeys::new(0, None, true),
     };
 
     #[test]
@@ -83,9 +87,13 @@ mod tests {
         assert_eq!(OURS.pack(), [0x56, 0x34, 0x12, 0, 0x14]);
         assert_eq!(OURS.unpack_peer(&OURS.pack()).unwrap(), OURS);
         let long = OURS.unpack_peer(&[9, 0, 0, 3, 0x0c, 7, 7]).unwrap();
-        assert_eq!((long.dct, long.atomic_shift, long.max_reads), (9, 3, 64));
+        assert_eq!(
+            (long.dct, long.keys.atomic_offset(), long.max_reads),
+            (9, 24, 64)
+        );
+        assert_eq!(long.pack(), [9, 0, 0, 3, 0x0c, 7, 7]);
         let unshifted = OURS.unpack_peer(&[9, 0, 0, 3, 0x24]).unwrap();
-        assert_eq!(unshifted.atomic_shift, 0);
+        assert_eq!(unshifted.keys.atomic_offset(), 0);
     }
 
     #[test]

@@ -52,7 +52,7 @@ impl Shared {
             && ep.fence.is_clear(resources.fence_epoch(), need.kind)
             && resources.has_spare_credits()
             && self.initiators.carrier(id, ep).is_none();
-        let pool = self.initiators.pool(ep.pool);
+        let pool = self.initiators.pool(ep.pool.into());
         if !is_plain || !pool.line.is_empty() {
             return None;
         }
@@ -125,22 +125,22 @@ impl Shared {
         precedence: Precedence,
     ) -> Result<u16, Obstacle> {
         let in_order = precedence == Precedence::InOrder;
-        let pool_line = Obstacle::Line(LineId::Pool(ep.pool));
+        let pool_line = Obstacle::Line(LineId::Pool(ep.pool.into()));
         let quota = self.initiators.quota.filter(|_| in_order);
         let index = if let Some(dci) = self.initiators.carrier(id, ep) {
             let is_spent = quota.is_some_and(|quota| dci.usage() >= quota);
-            let pool = self.initiators.pool(ep.pool);
+            let pool = self.initiators.pool(ep.pool.into());
             if is_spent && pool.pool.is_contended(!pool.line.is_empty()) {
                 return Err(pool_line);
             }
             ep.dci
-        } else if in_order && !self.initiators.pool(ep.pool).line.admits(id) {
+        } else if in_order && !self.initiators.pool(ep.pool.into()).line.admits(id) {
             return Err(pool_line);
         } else {
-            match self.initiators.choose(ep.pool, &mut self.resources) {
+            match self.initiators.choose(ep.pool.into(), &mut self.resources) {
                 Ok(Some(index)) => index,
                 Ok(None) => {
-                    self.initiators.pool(ep.pool).pool.note_miss();
+                    self.initiators.pool(ep.pool.into()).pool.note_miss();
                     return Err(pool_line);
                 }
                 Err(error) => return Err(self.fail_for_want_of_dci(id, ep, &error)),
@@ -211,11 +211,11 @@ impl Shared {
         if dci.is_exclusive() {
             (ep.dci, ep.stream) = (index, 0);
             dci.lend_to(id);
-            self.initiators.pool(ep.pool).pool.lend();
+            self.initiators.pool(ep.pool.into()).pool.lend();
         } else {
             (ep.dci, ep.stream) = (index, dci.next_stream & stream_mask);
             dci.next_stream = dci.next_stream.wrapping_add(1);
-            self.initiators.pool(ep.pool).pool.draw();
+            self.initiators.pool(ep.pool.into()).pool.draw();
         }
     }
 

@@ -2,6 +2,7 @@
 
 use uct_api::transport::Waiters;
 use uct_api::{Cause, EpState};
+use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Fence, Kind};
 
 use crate::line::LineId;
@@ -22,10 +23,10 @@ pub(crate) struct Endpoint {
     /// On a shared DCI, the position of its last WQE.
     pub(crate) last: u16,
     pub(crate) stream: u8,
-    pub(crate) pool: u16,
+    pub(crate) pool: u8,
     /// The line that it is in, or was called from.
     pub(crate) line: Option<LineId>,
-    pub(crate) atomic_shift: u8,
+    pub(crate) keys: PeerKeys,
     pub(crate) cause: Option<Cause>,
     /// Whether its open request is being timed.
     pub(crate) watched: bool,

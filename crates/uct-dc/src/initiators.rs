@@ -103,7 +103,7 @@ impl Initiators {
         path: u8,
         max_reads: u8,
         resources: &mut Resources,
-    ) -> Result<u16, SetupError> {
+    ) -> Result<u8, SetupError> {
         let same = |pool: &PathPool| (pool.path, pool.max_reads) == (path, max_reads);
         let index = self.pools.iter().position(same).unwrap_or_else(|| {
             self.pools.push(PathPool {
@@ -113,11 +113,14 @@ impl Initiators {
                 max_reads,
             });
             self.pools.len() - 1
-        }) as u16;
+        });
+        // An endpoint has a byte for it.
+        SetupError::check_setting("the number of DCI pools", index + 1, 1..=256)?;
+        let index = index as u16;
         if self.pool(index).pool.created() == 0 {
             self.choose(index, resources)?;
         }
-        Ok(index)
+        Ok(index as u8)
     }
 
     /// The DCI that an endpoint of `pool` would start on, or `None` if it has to wait. It fails

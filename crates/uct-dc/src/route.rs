@@ -2,6 +2,7 @@
 
 use mlx5_abi::{AddressVector, BaseAv};
 use uct_api::{Cause, EpId, Error};
+use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Destination, Kind, Need, Post, Resources, Route};
 
 use crate::dci::KEEPALIVE;
@@ -84,6 +85,10 @@ impl Route for DcRoute<'_> {
         }
     }
 
+    fn peer_keys(&self) -> PeerKeys {
+        self.ep.keys
+    }
+
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
         &mut self.shared.resources
@@ -118,7 +123,7 @@ impl Route for DcRoute<'_> {
         };
         let destination = Destination {
             stream: stream.into(),
-            atomic_offset: 8 * u16::from(ep.atomic_shift),
+            atomic_offset: ep.keys.atomic_offset(),
             ..shared.vectors.destination(&ep.vector, self.extended)
         };
         Ok(Post {

@@ -85,7 +85,7 @@ impl DcSender {
             dct: target.number(),
             version: limits.dc_version,
             max_reads: limits.max_rd_atomic_dc,
-            atomic_shift: 0,
+            keys: resources.port.device().keys(),
         };
         Ok(DcSender {
             _target: target,
@@ -173,7 +173,7 @@ impl Sender for DcSender {
                 stream: 0,
                 pool,
                 line: None,
-                atomic_shift: target.atomic_shift,
+                keys: target.keys,
                 cause: None,
                 watched: false,
             })

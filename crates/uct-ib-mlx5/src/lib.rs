@@ -12,7 +12,7 @@ pub mod reliable;
 pub mod ring;
 
 pub use control::{
-    Cq, Dct, DctSpec, Device, DeviceInfo, Events, Path, Port, Qp, QpKind, QpSpec, Queues,
+    Cq, Dct, DctSpec, Device, DeviceInfo, Events, Path, PeerKeys, Port, Qp, QpKind, QpSpec, Queues,
     RetryConfig, Srq, devices, protect_from_fork,
 };
 pub use driver::{

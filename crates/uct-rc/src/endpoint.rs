@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use uct_api::transport::{Blocked, Waiters};
 use uct_api::{Cause, EpId, EpState, Failure};
-use uct_ib_mlx5::Path;
 use uct_ib_mlx5::reliable::{Destination, Fence, PURE_GRANT, Post, Resources, SendQueue};
+use uct_ib_mlx5::{Path, PeerKeys};
 
 use crate::sender::Shared;
 use crate::window::Window;
@@ -30,7 +30,7 @@ pub(crate) struct Endpoint {
     pub(crate) queue: SendQueue,
     pub(crate) window: Window,
     pub(crate) fence: Fence,
-    pub(crate) atomic_offset: u16,
+    pub(crate) keys: PeerKeys,
     pub(crate) id: EpId,
     pub(crate) state: EpState,
     pub(crate) waiters: Waiters,
@@ -54,7 +54,7 @@ impl Endpoint {
             queue,
             window: Window::new(shared.window),
             fence: Fence::new(shared.resources.fence_epoch()),
-            atomic_offset: 0,
+            keys: PeerKeys::default(),
             id,
             state: EpState::Unconnected,
             waiters: Waiters::default(),

@@ -2,6 +2,7 @@
 
 use uct_api::transport::Blocked;
 use uct_api::{Cause, EpId, EpState, Error};
+use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Destination, GRANT, Kind, Need, Permit, Post, Resources, Route};
 
 use crate::endpoint::Endpoint;
@@ -87,6 +88,10 @@ impl Route for RcRoute<'_> {
         0
     }
 
+    fn peer_keys(&self) -> PeerKeys {
+        self.ep.keys
+    }
+
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
         &mut self.shared.resources
@@ -114,7 +119,7 @@ impl Route for RcRoute<'_> {
             ep.admit_slowly(shared, need)?
         };
         let destination = Destination {
-            atomic_offset: ep.atomic_offset,
+            atomic_offset: ep.keys.atomic_offset(),
             ..Destination::default()
         };
         Ok(Post {

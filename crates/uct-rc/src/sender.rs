@@ -157,7 +157,11 @@ impl Sender for RcSender {
     }
 
     fn ep_address(&self, id: EpId) -> Result<Vec<u8>, SetupError> {
-        Ok(EpAddress::pack(self.endpoints.get(id)?.queue.qp().number()))
+        let address = EpAddress {
+            qpn: self.endpoints.get(id)?.queue.qp().number(),
+            keys: self.shared.resources.port.device().keys(),
+        };
+        Ok(address.pack())
     }
 
     fn connect_ep(&mut self, id: EpId, peer: &Address, peer_ep: &[u8]) -> Result<(), SetupError> {
@@ -176,7 +180,7 @@ impl Sender for RcSender {
             .path(peer.device(), ep.path_index)?;
         ep.queue.qp().connect_rc(&path, remote.qpn, &self.retry)?;
         tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
-        (ep.state, ep.atomic_offset) = (EpState::Connected, remote.atomic_offset);
+        (ep.state, ep.keys) = (EpState::Connected, remote.keys);
         ep.path = Some(Box::new(path));
         Ok(())
     }

@@ -146,6 +146,7 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
         fn fetch_atomic(&mut self, op: Atomic, at: Remote, token: u64) -> Result<(), Error>;
         fn fence(&mut self);
         fn flush(&mut self, token: u64) -> Result<(), Error>;
+        fn flush_remote(&mut self, token: u64) -> Result<(), Error>;
         fn cancel(&mut self, token: u64) -> Result<(), Error>;
         fn check(&mut self, token: u64) -> Result<(), Error>;
         fn invalidate(&mut self);

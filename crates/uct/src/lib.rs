@@ -14,9 +14,10 @@ pub use env::{BadVariable, Environment, Setting};
 pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Counters, Domain,
-    Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Limit, Message,
-    Output, Performance, PoolSnapshot, RecvBuf, Refused, Registration, Remote, RemoteKey, Sender,
-    SetupError, SharedBuf, Snapshot, Source, Span, Turn, View, Wake, Window,
+    Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Lease, Limit,
+    MemoryFeatures, Message, Output, Performance, PoolSnapshot, RecvBuf, Refused, Registration,
+    Remote, RemoteKey, Sender, SetupError, SharedBuf, Snapshot, Source, Span, Turn, View, Wake,
+    Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};

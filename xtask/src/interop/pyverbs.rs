@@ -9,7 +9,8 @@ use crate::process::Cmd;
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const FILES: &str = "test_device test_pd test_mr test_cq test_cqex test_cq_events test_qp \
-                     test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe";
+                     test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
+                     test_odp test_relaxed_ordering";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
 const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
 

@@ -5,6 +5,7 @@ values! {
     /// current rather than the greatest values.
     page: u16 {
         GENERAL = 0x0;
+        ODP = 0x2;
         ATOMIC = 0x3;
         ROCE = 0x4;
     }
@@ -33,6 +34,7 @@ table! {
         MAX_INDIRECTION: 0x100, 8;
         /// KSM keys.
         FIXED_BUFFER_SIZE: 0x108, 1;
+        UMR_EXTENDED_TRANSLATION_OFFSET: 0x118, 1;
         LOG_MAX_KLM_LIST_SIZE: 0x11a, 6;
         /// Transitions take a [`modify_ext_in`](crate::cmd::qp::modify_ext_in).
         QPC_EXTENSION: 0x122, 1;
@@ -44,8 +46,14 @@ table! {
         PORT_TYPE: 0x1b6, 2;
         NUM_PORTS: 0x1b8, 8;
         LOG_MAX_MSG: 0x1c3, 5;
+        /// DC may place reads and writes out of order.
+        DP_ORDERING_OOO_RW_DC: 0x1c9, 1;
+        /// So may RC.
+        DP_ORDERING_OOO_RW_RC: 0x1ca, 1;
         CQE_VERSION: 0x1fc, 4;
         COMPACT_ADDRESS_VECTOR: 0x200, 1;
+        /// Indirect keys cannot allow atomics.
+        UMR_MODIFY_ATOMIC_DISABLED: 0x208, 1;
         /// Scatter to CQE.
         SCTR_DATA_CQE: 0x215, 1;
         DCT: 0x21a, 1;
@@ -53,6 +61,8 @@ table! {
         ATOMIC: 0x21e, 1;
         /// A CQ may ignore overrun.
         CQ_OI: 0x220, 1;
+        /// On-demand paging.
+        PG: 0x227, 1;
         UD: 0x23d, 1;
         RC: 0x23f, 1;
         LOG_PG_SZ: 0x258, 8;
@@ -63,6 +73,10 @@ table! {
         MAX_WQE_SZ_RQ: 0x2b0, 16;
         MAX_WQE_SZ_SQ_DC: 0x2d0, 16;
         LOG_MAX_PD: 0x32b, 5;
+        /// DC may place everything out of order.
+        DP_ORDERING_OOO_ALL_DC: 0x333, 1;
+        /// So may RC.
+        DP_ORDERING_OOO_ALL_RC: 0x334, 1;
         LOG_MAX_RMP: 0x383, 5;
         LOG_MAX_WQ_SZ: 0x3db, 5;
         LOG_MAX_DCI_STREAM_CHANNELS: 0x58b, 5;
@@ -99,5 +113,39 @@ table! {
     roce[0x100] {
         /// Software may choose the UDP source port.
         SW_R_ROCE_SRC_UDP_PORT: 0x4, 1;
+    }
+}
+
+table! {
+    /// `odp_cap`: on-demand paging.
+    odp[0x100] {
+        /// Whether [`MEMORY_SCHEME`] applies, which works with DEVX queues too.
+        MEM_PAGE_FAULT: 0x600, 1;
+        +
+        /// An [`odp_scheme`](super::odp_scheme) for faults that name a queue.
+        TRANSPORT_SCHEME: 0x0, 0x200;
+        /// An [`odp_scheme`](super::odp_scheme) for faults that name a key.
+        MEMORY_SCHEME: 0x200, 0x200;
+    }
+}
+
+table! {
+    /// `odp_scheme_cap`. Each field is a set of [`odp_operation`](super::odp_operation) bits.
+    odp_scheme[0x40] {
+        RC: 0x80, 6;
+        UD: 0xc0, 6;
+        DC: 0x100, 6;
+    }
+}
+
+values! {
+    /// What may use memory that is paged on demand.
+    odp_operation: u8 {
+        SEND = 1 << 5;
+        RECEIVE = 1 << 4;
+        WRITE = 1 << 3;
+        READ = 1 << 2;
+        ATOMIC = 1 << 1;
+        SRQ_RECEIVE = 1 << 0;
     }
 }

@@ -54,7 +54,12 @@ layouts! {
         reserved: u32,
         comp_mask: u32,
         response_length: u32,
-        odp_and_clock: [u64; 5],
+        odp_general_caps: u64,
+        rc_odp_caps: u32,
+        uc_odp_caps: u32,
+        ud_odp_caps: u32,
+        reserved_odp: u32,
+        clock: [u64; 2],
         device_cap_flags_ex: u64,
         other_capabilities: [u64; 9],
     }

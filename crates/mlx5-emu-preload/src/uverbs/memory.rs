@@ -1,5 +1,6 @@
 //! Protection domains, memory regions, and the memory of queues.
 
+use memmap2::MmapRaw;
 use mlx5_emu::{Access, KeyAttr, Nic};
 
 use super::Command;
@@ -16,8 +17,15 @@ const OPTIONAL: u32 = 0x3ff << 20;
 
 pub struct Mr {
     pub key: u32,
-    request: RegisterMemory,
-    _memory: Pinned,
+    pub(super) request: RegisterMemory,
+    pub(super) memory: Memory,
+}
+
+/// What keeps a region's memory within the NIC's reach.
+pub(super) enum Memory {
+    Pinned { _pages: Pinned },
+    OnDemand,
+    DmaBuf { _mapping: MmapRaw },
 }
 
 pub fn alloc_pd(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
@@ -41,15 +49,17 @@ pub fn dealloc_pd(context: &mut Context, nic: &mut Nic, command: &mut Command) -
 }
 
 /// The key that a request asks for, if the kernel would allow it.
-fn key_attr(context: &Context, request: &RegisterMemory, tag: Option<u8>) -> Result<KeyAttr> {
-    let flags = request.access_flags & !(MW_BIND | ZERO_BASED | HUGETLB | OPTIONAL);
+pub(super) fn key_attr(
+    context: &Context,
+    request: &RegisterMemory,
+    tag: Option<u8>,
+) -> Result<KeyAttr> {
+    let ignored = MW_BIND | ZERO_BASED | HUGETLB | OPTIONAL & !Access::RELAXED_ORDERING.bits();
+    let flags = request.access_flags & !ignored;
     let access = Access::from_bits(flags).ok_or(Errno::INVALID)?;
     let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     require(!peers_write || access.contains(Access::LOCAL_WRITE))?;
     require(request.start % page_size() == request.hca_va % page_size())?;
-    if access.contains(Access::ON_DEMAND) {
-        return Err(Errno::UNSUPPORTED);
-    }
     Ok(KeyAttr {
         pd: *context.pds.get(request.pd_handle)?,
         addr: request.start as usize,
@@ -60,21 +70,25 @@ fn key_attr(context: &Context, request: &RegisterMemory, tag: Option<u8>) -> Res
     })
 }
 
-fn pin(attr: &KeyAttr) -> Result<Pinned> {
+fn pin(attr: &KeyAttr) -> Result<Memory> {
+    if attr.access.contains(Access::ON_DEMAND) {
+        return require(attr.len > 0).map(|()| Memory::OnDemand);
+    }
     let writable = attr.access.contains(Access::LOCAL_WRITE);
-    Pinned::new(attr.addr as u64, attr.len as u64, writable)
+    let _pages = Pinned::new(attr.addr as u64, attr.len as u64, writable)?;
+    Ok(Memory::Pinned { _pages })
 }
 
 pub fn register(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     let request = command.request()?;
     let attr = key_attr(context, &request, None)?;
-    let _memory = pin(&attr)?;
+    let memory = pin(&attr)?;
     // SAFETY: the memory is accessible now, and the application keeps it so while it is in use.
     let key = unsafe { nic.create_key(&attr) }?;
     let handle = context.mrs.insert(Mr {
         key,
         request,
-        _memory,
+        memory,
     });
     command.respond(&[handle, key, key])
 }
@@ -91,6 +105,9 @@ pub fn reregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -
     } = command.request()?;
     require(flags != 0 && flags & !(RANGE | PD | ACCESS) == 0)?;
     let old = context.mrs.get(mr_handle)?;
+    if matches!(old.memory, Memory::DmaBuf { .. }) {
+        return Err(Errno::UNSUPPORTED);
+    }
     let source = |flag| {
         if flags & flag != 0 {
             wanted
@@ -104,7 +121,7 @@ pub fn reregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -
         ..source(RANGE)
     };
     let attr = key_attr(context, &request, Some(old.key as u8))?;
-    let _memory = pin(&attr)?;
+    let memory = pin(&attr)?;
     // The NIC gives out the index that was freed last.
     nic.destroy_key(old.key)?;
     // SAFETY: the memory is accessible now, and the application keeps it so while it is in use.
@@ -112,7 +129,7 @@ pub fn reregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -
     *context.mrs.get_mut(mr_handle)? = Mr {
         key,
         request,
-        _memory,
+        memory,
     };
     command.respond(&[key, key])
 }

@@ -6,6 +6,7 @@
 mod cq;
 pub mod layout;
 mod memory;
+mod paging;
 mod path;
 mod qp;
 mod qp_state;
@@ -23,7 +24,7 @@ pub use self::path::Ah;
 pub use self::qp::Qp;
 pub use self::srq::Srq;
 use crate::context::Context;
-use crate::errno::{Errno, Result};
+use crate::errno::{Errno, Result, require};
 use crate::ioctl::{DRIVER_NS, Ioctl, zero_extended};
 
 /// The number of every device's only port.
@@ -33,8 +34,14 @@ pub const COMPLETION_VECTORS: u32 = 8;
 
 const OBJECT_DEVICE: u16 = 0;
 const METHOD_INVOKE_WRITE: u16 = 0;
+const METHOD_GET_CONTEXT: u16 = 3;
 const METHOD_QUERY_GID_TABLE: u16 = 5;
 const METHOD_QUERY_GID_ENTRY: u16 = 6;
+const OBJECT_MR: u16 = 7;
+const METHOD_ADVISE_MR: u16 = 2;
+const METHOD_REG_DMABUF_MR: u16 = 4;
+const OBJECT_ASYNC_EVENT: u16 = 16;
+const METHOD_ASYNC_EVENT_ALLOC: u16 = 0;
 
 const CORE_IN: u16 = 0;
 const CORE_OUT: u16 = 1;
@@ -131,17 +138,35 @@ impl<'a, 'b> Command<'a, 'b> {
 
 /// Handles a call on a descriptor that has no context yet.
 pub fn first_ioctl(fd: RawFd, device: usize, nic: &Nic, call: &mut Ioctl) -> Result<Context> {
-    let mut command = Command::new(call)?;
-    match command.number {
-        GET_CONTEXT => query::get_context(fd, device, nic, &mut command),
-        _ => Err(Errno::INVALID),
+    // Only this form can tell libibverbs to pass on `IBV_ACCESS_RELAXED_ORDERING`.
+    if (call.object, call.method) == (OBJECT_DEVICE, METHOD_GET_CONTEXT) {
+        const OPTIONAL_MR_ACCESS: u64 = 1;
+        let [vectors, core_support] = [0, 1];
+        call.output(vectors, &COMPLETION_VECTORS)?;
+        call.output(core_support, &OPTIONAL_MR_ACCESS)?;
+        let mut command = Command {
+            call,
+            number: GET_CONTEXT,
+            is_extended: true,
+        };
+        return query::get_context(fd, device, nic, &mut command);
     }
+    let mut command = Command::new(call)?;
+    require(command.number == GET_CONTEXT)?;
+    let mut context = query::get_context(fd, device, nic, &mut command)?;
+    command.respond(&[context.claim_async_fd()?, COMPLETION_VECTORS])?;
+    Ok(context)
 }
 
 pub fn ioctl(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Result {
     match (call.object, call.method) {
         (OBJECT_DEVICE, METHOD_QUERY_GID_TABLE) => query::gid_table(nic, call),
         (OBJECT_DEVICE, METHOD_QUERY_GID_ENTRY) => query::gid_entry(nic, call),
+        (OBJECT_ASYNC_EVENT, METHOD_ASYNC_EVENT_ALLOC) => {
+            call.set_handle(0, context.claim_async_fd()?)
+        }
+        (OBJECT_MR, METHOD_ADVISE_MR) => paging::advise(context, call),
+        (OBJECT_MR, METHOD_REG_DMABUF_MR) => paging::register_dmabuf(context, nic, call),
         _ => execute(context, nic, &mut Command::new(call)?),
     }
 }

@@ -8,7 +8,7 @@ use mlx5_emu_fabric::model;
 use super::layout::{
     DeviceAttributes, GidEntry, Mlx5Context, Mlx5DeviceAttributes, Mlx5GetContext, PortAttributes,
 };
-use super::{COMPLETION_VECTORS, Command, PORT};
+use super::{Command, PORT};
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
 use crate::ioctl::Ioctl;
@@ -44,9 +44,7 @@ pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -
         num_uars_per_page: 1,
         ..Default::default()
     })?;
-    let (context, async_fd) = Context::new(fd, device, has_devx)?;
-    command.respond(&[async_fd.cast_unsigned(), COMPLETION_VECTORS])?;
-    Ok(context)
+    Context::new(fd, device, has_devx)
 }
 
 pub fn device(nic: &Nic, command: &mut Command) -> Result {
@@ -56,10 +54,14 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
     const ATOMIC_HCA: u32 = 1;
     const CQE_128B_PAD: u32 = 1 << 1;
     const SCATTER_TO_CQE_ON_DCT: u32 = 1 << 3;
+    const ODP_SUPPORT_AND_IMPLICIT: u32 = 0b11;
+    const ODP_MESSAGES: u32 = 0b10_0011;
+    const ODP_WRITE_READ_ATOMIC: u32 = 0b01_1100;
     let config = nic.config();
     let limits = config.limits;
     let [major, minor, patch] = model::FIRMWARE.map(u64::from);
     let flags = PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN;
+    let paging = |caps: u32| caps * u32::from(config.on_demand_paging);
     let reads = u32::from(limits.rd_atomic);
     command.respond(&DeviceAttributes {
         fw_ver: major << 32 | minor << 16 | patch,
@@ -91,6 +93,9 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
         phys_port_cnt: 1,
         response_length: command.response_len(size_of::<DeviceAttributes>()),
         device_cap_flags_ex: flags.into(),
+        odp_general_caps: paging(ODP_SUPPORT_AND_IMPLICIT).into(),
+        rc_odp_caps: paging(ODP_MESSAGES | ODP_WRITE_READ_ATOMIC),
+        ud_odp_caps: paging(ODP_MESSAGES),
         ..Default::default()
     })?;
     command.respond_as_driver(&Mlx5DeviceAttributes {

@@ -1,6 +1,8 @@
 //! `QUERY_HCA_CAP`: a ConnectX-5, less what the model lacks.
 
-use mlx5_abi::cmd::caps::{atomic, atomic_operation, general, page, query_out, roce};
+use mlx5_abi::cmd::caps::{
+    atomic, atomic_operation, general, odp, odp_operation, odp_scheme, page, query_out, roce,
+};
 use mlx5_abi::cmd::{Field, Status, header};
 
 use super::key::LOG_MAX_ENTRIES;
@@ -12,6 +14,7 @@ pub fn query(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result 
     // The current values are also the greatest, so bit 0 makes no difference.
     let fields = match command.u16(header::OP_MOD) >> 1 {
         page::GENERAL => general_page(config),
+        page::ODP if config.on_demand_paging => odp_page(),
         page::ATOMIC => atomic_page(config),
         page::ROCE if config.port.link == LinkLayer::Roce => {
             vec![(roce::SW_R_ROCE_SRC_UDP_PORT, 1)]
@@ -61,6 +64,16 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::FIXED_BUFFER_SIZE, 1),
         (general::MAX_INDIRECTION, 3),
         (general::LOG_MAX_KLM_LIST_SIZE, LOG_MAX_ENTRIES),
+        (general::PG, config.on_demand_paging.into()),
+        (general::UMR_EXTENDED_TRANSLATION_OFFSET, 1),
+        (
+            general::DP_ORDERING_OOO_RW_RC,
+            config.out_of_order_writes.into(),
+        ),
+        (
+            general::DP_ORDERING_OOO_RW_DC,
+            config.out_of_order_writes.into(),
+        ),
         (general::NUM_PORTS, 1),
         (general::PORT_TYPE, is_roce.into()),
         (general::ROCE, is_roce.into()),
@@ -96,4 +109,21 @@ fn atomic_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (atomic::SIZE_QP, sizes),
         (atomic::SIZE_DC, sizes),
     ]
+}
+
+/// With only the older scheme UCX would give up DEVX queues, so this follows later adapters.
+fn odp_page() -> Vec<(Field, u32)> {
+    use odp_operation::{ATOMIC, READ, RECEIVE, SEND, SRQ_RECEIVE, WRITE};
+    let messages = SEND | RECEIVE | SRQ_RECEIVE;
+    let all = messages | WRITE | READ | ATOMIC;
+    let mut fields = vec![(odp::MEM_PAGE_FAULT, 1)];
+    for scheme in [odp::TRANSPORT_SCHEME, odp::MEMORY_SCHEME] {
+        let services = [
+            (odp_scheme::RC, all),
+            (odp_scheme::UD, messages),
+            (odp_scheme::DC, all),
+        ];
+        fields.extend(services.map(|(field, bits)| (field.within(scheme), bits.into())));
+    }
+    fields
 }

@@ -1,11 +1,14 @@
 //! Memory for rings and doorbell records.
 
+use std::fs::File;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
 use crate::dma::Region;
+use crate::error::require;
 use crate::{Error, Result, Ring};
 
 const PAGE_SIZE: usize = 4096;
@@ -29,6 +32,23 @@ impl Pages {
         // SAFETY: the region is the mapping, and does not outlive this call.
         unsafe { Region::new(self.addr(), self.0.len()) }.write(offset, bytes);
     }
+}
+
+/// Maps a part of a dma-buf for the adapter alone, so nothing need be mapped at the key's address
+/// `iova`. Any file that can be mapped, such as a memfd, stands for a dma-buf.
+pub fn map_dmabuf(fd: BorrowedFd<'_>, offset: u64, len: usize, iova: u64) -> Result<MmapRaw> {
+    let os = |call| move |error| Error::os(call, &error);
+    let file = File::from(fd.try_clone_to_owned().map_err(os("dup"))?);
+    let size = file.metadata().map_err(os("fstat"))?.len();
+    let end = offset.checked_add(len as u64);
+    require(len > 0 && end.is_some_and(|end| end <= size), || {
+        format!("{len} bytes at {offset} are not inside a dma-buf of {size}")
+    })?;
+    require((offset ^ iova).is_multiple_of(PAGE_SIZE as u64), || {
+        format!("the offset {offset:#x} and the address {iova:#x} differ within a page")
+    })?;
+    let mapping = MmapOptions::new().offset(offset).len(len).map_raw(&file);
+    mapping.map_err(os("mmap"))
 }
 
 /// The pointer to memory whose address was taken with [`Pages::addr`].

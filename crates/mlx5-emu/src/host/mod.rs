@@ -10,16 +10,21 @@ mod memory;
 mod qp;
 mod queues;
 
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
 
+use memmap2::MmapRaw;
 use mlx5_abi::AddressVector;
 use mlx5_abi::doorbell::UAR_PAGE_SIZE;
 
+pub use devx::FirmwareObject;
 pub use events::EventQueue;
+pub use memory::map_dmabuf;
 use memory::{Pages, Records};
 pub use qp::{Dct, DctOptions, Qp, QpOptions, SendQueue};
 pub use queues::{Cq, CqOptions, Queue, Srq, SrqOptions};
 
+use crate::firmware::UserContext;
 use crate::{Access, BlueFlame, Error, KeyAttr, Nic, NicHandle, Path, Resource, Result, UarKind};
 
 /// An open adapter, with one protection domain. Clones share it.
@@ -34,6 +39,7 @@ struct Shared {
     blueflame: BlueFlame,
     events: Arc<EventQueue>,
     records: Arc<Records>,
+    user_context: Mutex<UserContext>,
 }
 
 /// Something on the adapter, which is destroyed when this is dropped. It must be dropped before
@@ -107,6 +113,7 @@ pub struct ThreadDomain {
 /// Registered memory (`ibv_mr`). The adapter does not touch it after this is dropped.
 pub struct Key {
     object: Object,
+    _dmabuf: Option<MmapRaw>,
     _context: Context,
 }
 
@@ -127,6 +134,7 @@ impl Context {
             blueflame: nic.config().blueflame,
             events: EventQueue::new()?,
             records: Arc::default(),
+            user_context: Mutex::default(),
         };
         nic.with(|station| station.contexts.push(Arc::clone(&shared.events)));
         Ok(Context(Arc::new(shared)))
@@ -150,11 +158,38 @@ impl Context {
     /// with [`Access::LOCAL_WRITE`] write them, as WQEs and peers tell it to.
     pub unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
         let addr = addr.expose_provenance();
+        // SAFETY: the caller's promise.
+        unsafe { self.create_key(addr, len, addr as u64, access) }
+    }
+
+    /// Registers `len` bytes at `offset` of a file that stands for a dma-buf, under the address
+    /// `iova`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Context::register`], for every mapping of those bytes. The file must not shrink.
+    pub unsafe fn register_dmabuf(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Key> {
+        let mapping = map_dmabuf(fd, offset, len, iova)?;
+        let addr = mapping.as_mut_ptr().expose_provenance();
+        // SAFETY: the mapping is dropped after the key's object.
+        let mut key = unsafe { self.create_key(addr, len, iova, access) }?;
+        key._dmabuf = Some(mapping);
+        Ok(key)
+    }
+
+    unsafe fn create_key(&self, addr: usize, len: usize, iova: u64, access: Access) -> Result<Key> {
         let attr = KeyAttr {
             pd: self.0.pd.number,
             addr,
             len,
-            iova: addr as u64,
+            iova,
             access,
             tag: None,
         };
@@ -164,6 +199,7 @@ impl Context {
         })?;
         Ok(Key {
             object,
+            _dmabuf: None,
             _context: self.clone(),
         })
     }

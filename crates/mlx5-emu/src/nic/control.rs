@@ -136,6 +136,7 @@ impl Nic {
     ///
     /// Until [`Nic::destroy_key`], whatever part of the memory a WQE or a peer names must be
     /// readable, and with [`Access::LOCAL_WRITE`] also writable, during any call to the adapter.
+    /// With [`Access::ON_DEMAND`] it may instead be unmapped.
     pub unsafe fn create_key(&mut self, attr: &KeyAttr) -> Result<u32> {
         self.begin_call()?;
         let KeyAttr {
@@ -153,6 +154,9 @@ impl Nic {
         require(addr.checked_add(len).is_some(), || {
             format!("{len} bytes at {addr:#x} wrap the address space")
         })?;
+        if access.contains(Access::ON_DEMAND) && !self.config().on_demand_paging {
+            return Err(Error::Unsupported("on-demand paging"));
+        }
         let pinned = if access.contains(Access::ON_DEMAND) {
             0
         } else {
@@ -227,6 +231,7 @@ impl Nic {
 
     /// Destroys the key with the same upper 24 bits. Its memory is not touched again.
     pub fn destroy_key(&mut self, key: u32) -> Result<()> {
+        self.engine.settle_writes();
         let key = self.engine.keys.remove(key >> 8)?;
         self.pinned -= key.pinned;
         self.pds.release(key.pd);

@@ -8,6 +8,7 @@ use mlx5_abi::{CqeOpcode, DataSeg, Opcode, Syndrome};
 use super::cq::{Completion, Cq, Owner};
 use super::keys::{Keys, Span};
 use super::recv::{RecvQueue, RecvWqe, Source};
+use super::relaxed::LingeringWrite;
 use super::report::Report;
 use super::table::Table;
 use crate::packet::{Header, PacketQueue};
@@ -29,6 +30,7 @@ pub(super) struct Engine {
     /// Counts steps. Software may run between two.
     pub turn: u64,
     pub last_session: u64,
+    pub lingering: Option<LingeringWrite>,
 }
 
 impl Engine {
@@ -89,6 +91,7 @@ impl Engine {
 
     #[inline]
     pub fn complete(&mut self, cqn: u32, completion: &mut Completion) {
+        self.settle_writes();
         // An error CQE has its syndromes in this place.
         if !completion.cqe.is_error() {
             completion.cqe.timestamp = self.now.into();

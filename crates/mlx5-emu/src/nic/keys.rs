@@ -90,6 +90,21 @@ impl Keys {
         })
     }
 
+    /// Whether a key is indirect, and the flags of the direct key under its first piece.
+    #[inline]
+    pub fn traits(&self, mut number: u32) -> (bool, Access) {
+        for depth in 0..MAX_INDIRECTION {
+            match self.get(number >> 8).map(|key| (&key.backing, key.access)) {
+                Some((Backing::Direct(_), access)) => return (depth > 0, access),
+                Some((Backing::Indirect { entries, .. }, _)) if !entries.is_empty() => {
+                    number = entries[0].0;
+                }
+                _ => break,
+            }
+        }
+        (false, Access::empty())
+    }
+
     fn walk(
         &self,
         pd: u32,
@@ -121,14 +136,20 @@ impl Keys {
             .checked_add(span.len)
             .filter(|&end| end <= key.len)
             .ok_or(out_of_range)?;
+        let writes = !(need - Access::REMOTE_READ).is_empty();
         match &key.backing {
-            Backing::Direct(region) => visit(region.slice(offset as usize, span.len as usize)),
+            Backing::Direct(region) => {
+                let region = region.slice(offset as usize, span.len as usize);
+                if key.access.contains(Access::ON_DEMAND) && !region.fault_in(writes) {
+                    return Err(KeyFault::Unmapped);
+                }
+                visit(region)
+            }
             Backing::Indirect {
                 log_entity_size,
                 entries,
             } => {
                 // The outer key decides what peers may do, but the memory must be writable.
-                let writes = !(need - Access::REMOTE_READ).is_empty();
                 let need = if writes {
                     Access::LOCAL_WRITE
                 } else {

@@ -10,6 +10,7 @@ mod qp;
 mod qp_control;
 mod queues;
 mod recv;
+mod relaxed;
 mod report;
 mod requester;
 mod responder;
@@ -99,6 +100,7 @@ impl Nic {
             now: 0,
             turn: 0,
             last_session: 0,
+            lingering: None,
         };
         Self {
             engine,
@@ -131,7 +133,10 @@ impl Nic {
         }
         let cqes = engine.report.stats.cqes;
         queues.flush_receives(engine);
-        rung | queues.expire(engine) | queues.transmit(engine) | (cqes != engine.report.stats.cqes)
+        rung | engine.settle_due_writes()
+            | queues.expire(engine)
+            | queues.transmit(engine)
+            | (cqes != engine.report.stats.cqes)
     }
 
     fn take_doorbells(&mut self) -> bool {
@@ -195,8 +200,9 @@ impl Nic {
 
     /// When a timer next needs a [`step`](Nic::step).
     pub fn next_deadline(&mut self) -> Option<Duration> {
-        self.queues
-            .next_deadline()
+        let write = self.engine.lingering.as_ref().map(|write| write.deadline);
+        (self.queues.next_deadline().into_iter().chain(write))
+            .min()
             .filter(|_| self.health == Health::Running)
             .map(Duration::from_nanos)
     }

@@ -188,12 +188,15 @@ impl Requester {
 
     #[inline]
     fn may_send(&self, wqe: &Wqe) -> bool {
-        let fence = wqe.layout.ctrl.fm_ce_se & wqe_flags::FENCE_MASK;
-        let fenced = matches!(fence, wqe_flags::FENCE | wqe_flags::SMALL_AND_FENCE)
-            && self.next == wqe.first_psn;
+        let passes_fence = match wqe.layout.ctrl.fm_ce_se & wqe_flags::FENCE_MASK {
+            _ if self.next != wqe.first_psn => true,
+            wqe_flags::FENCE | wqe_flags::SMALL_AND_FENCE => self.reads.is_empty(),
+            wqe_flags::STRONG_ORDER => self.acked == self.next || self.attr.kind == QpKind::Ud,
+            _ => true,
+        };
         self.resume_at.is_none()
             && (self.next - self.acked < WINDOW || self.attr.kind == QpKind::Ud)
-            && (!fenced || self.reads.is_empty())
+            && passes_fence
             && (!wqe.layout.expects_reply() || self.reads.len() < self.tuning.max_reads.into())
     }
 
@@ -302,9 +305,6 @@ impl Requester {
         ) | flag(
             last && ctrl.fm_ce_se & wqe_flags::SOLICITED != 0,
             flags::SOLICITED,
-        ) | flag(
-            ctrl.fm_ce_se & wqe_flags::FENCE_MASK >= wqe_flags::FENCE,
-            flags::ORDERED,
         )
     }
 }

@@ -172,7 +172,6 @@ impl Responder {
         let header = packet.header();
         if engine.config.out_of_order_writes
             && header.op == Op::WriteOnly
-            && header.flags & flags::ORDERED == 0
             && target.access.contains(Access::REMOTE_WRITE)
         {
             // If the key is wrong, the request is refused when it comes again in order.
@@ -329,11 +328,7 @@ impl Responder {
             ),
             false => None,
         };
-        if engine
-            .keys
-            .write(target.pd, span.key, span.addr, Access::REMOTE_WRITE, data)
-            .is_err()
-        {
+        if engine.write_for_peer(target.pd, span, data).is_err() {
             wqe.inspect(|&wqe| engine.fail_receive(target.owner, wqe, Syndrome::LOCAL_ACCESS, 0));
             return Err(Refusal::Access);
         }
@@ -441,7 +436,7 @@ fn authorize(
     header: &Header,
     need: Access,
     target: &Target,
-    engine: &Engine,
+    engine: &mut Engine,
 ) -> Result<Span, Refusal> {
     let span = Span {
         key: header.rkey.get(),
@@ -456,11 +451,17 @@ fn authorize(
             .keys
             .resolve(target.pd, span, need, |_, _| {})
             .is_ok();
-    if allowed {
-        Ok(span)
-    } else {
-        Err(Refusal::Access)
+    if !allowed {
+        return Err(Refusal::Access);
     }
+    if need != Access::REMOTE_WRITE {
+        engine.settle_writes();
+    }
+    let ((is_indirect, traits), stats) = (engine.keys.traits(span.key), &mut engine.report.stats);
+    stats.indirect_requests += u64::from(is_indirect);
+    stats.relaxed_requests += u64::from(traits.contains(Access::RELAXED_ORDERING));
+    stats.on_demand_requests += u64::from(traits.contains(Access::ON_DEMAND));
+    Ok(span)
 }
 
 /// The new value of an atomic's target, if it changes.

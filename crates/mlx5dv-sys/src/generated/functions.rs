@@ -66,10 +66,29 @@ unsafe extern "C" {
     pub fn ibv_dealloc_pd(pd: *mut ibv_pd) -> libc::c_int;
 }
 unsafe extern "C" {
+    pub fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd,
+        addr: *mut libc::c_void,
+        length: usize,
+        iova: u64,
+        access: libc::c_uint,
+    ) -> *mut ibv_mr;
+}
+unsafe extern "C" {
     pub fn ibv_reg_mr(
         pd: *mut ibv_pd,
         addr: *mut libc::c_void,
         length: usize,
+        access: libc::c_int,
+    ) -> *mut ibv_mr;
+}
+unsafe extern "C" {
+    pub fn ibv_reg_dmabuf_mr(
+        pd: *mut ibv_pd,
+        offset: u64,
+        length: usize,
+        iova: u64,
+        fd: libc::c_int,
         access: libc::c_int,
     ) -> *mut ibv_mr;
 }
@@ -144,11 +163,67 @@ unsafe extern "C" {
     pub fn mlx5dv_is_supported(device: *mut ibv_device) -> bool;
 }
 unsafe extern "C" {
+    pub fn mlx5dv_devx_obj_create(
+        context: *mut ibv_context,
+        in_: *const libc::c_void,
+        inlen: usize,
+        out: *mut libc::c_void,
+        outlen: usize,
+    ) -> *mut mlx5dv_devx_obj;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_obj_modify(
+        obj: *mut mlx5dv_devx_obj,
+        in_: *const libc::c_void,
+        inlen: usize,
+        out: *mut libc::c_void,
+        outlen: usize,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_obj_destroy(obj: *mut mlx5dv_devx_obj) -> libc::c_int;
+}
+unsafe extern "C" {
     pub fn mlx5dv_devx_general_cmd(
         context: *mut ibv_context,
         in_: *const libc::c_void,
         inlen: usize,
         out: *mut libc::c_void,
         outlen: usize,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_umem_reg(
+        ctx: *mut ibv_context,
+        addr: *mut libc::c_void,
+        size: usize,
+        access: u32,
+    ) -> *mut mlx5dv_devx_umem;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_umem_dereg(umem: *mut mlx5dv_devx_umem) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_alloc_uar(context: *mut ibv_context, flags: u32) -> *mut mlx5dv_devx_uar;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_free_uar(devx_uar: *mut mlx5dv_devx_uar);
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_create_event_channel(
+        context: *mut ibv_context,
+        flags: mlx5_ib_uapi_devx_create_event_channel_flags,
+    ) -> *mut mlx5dv_devx_event_channel;
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_destroy_event_channel(event_channel: *mut mlx5dv_devx_event_channel);
+}
+unsafe extern "C" {
+    pub fn mlx5dv_devx_subscribe_devx_event(
+        event_channel: *mut mlx5dv_devx_event_channel,
+        obj: *mut mlx5dv_devx_obj,
+        events_sz: u16,
+        events_num: *mut u16,
+        cookie: u64,
     ) -> libc::c_int;
 }

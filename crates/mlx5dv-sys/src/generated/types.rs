@@ -70,6 +70,83 @@ pub struct ibv_device_attr {
     pub phys_port_cnt: u8,
 }
 #[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_odp_caps {
+    pub general_caps: u64,
+    pub per_transport_caps: ibv_odp_caps__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_odp_caps__bindgen_ty_1 {
+    pub rc_odp_caps: u32,
+    pub uc_odp_caps: u32,
+    pub ud_odp_caps: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_tso_caps {
+    pub max_tso: u32,
+    pub supported_qpts: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_rss_caps {
+    pub supported_qpts: u32,
+    pub max_rwq_indirection_tables: u32,
+    pub max_rwq_indirection_table_size: u32,
+    pub rx_hash_fields_mask: u64,
+    pub rx_hash_function: u8,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_packet_pacing_caps {
+    pub qp_rate_limit_min: u32,
+    pub qp_rate_limit_max: u32,
+    pub supported_qpts: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_tm_caps {
+    pub max_rndv_hdr_size: u32,
+    pub max_num_tags: u32,
+    pub flags: u32,
+    pub max_ops: u32,
+    pub max_sge: u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_cq_moderation_caps {
+    pub max_cq_count: u16,
+    pub max_cq_period: u16,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_pci_atomic_caps {
+    pub fetch_add: u16,
+    pub swap: u16,
+    pub compare_swap: u16,
+}
+#[repr(C)]
+pub struct ibv_device_attr_ex {
+    pub orig_attr: ibv_device_attr,
+    pub comp_mask: u32,
+    pub odp_caps: ibv_odp_caps,
+    pub completion_timestamp_mask: u64,
+    pub hca_core_clock: u64,
+    pub device_cap_flags_ex: u64,
+    pub tso_caps: ibv_tso_caps,
+    pub rss_caps: ibv_rss_caps,
+    pub max_wq_type_rq: u32,
+    pub packet_pacing_caps: ibv_packet_pacing_caps,
+    pub raw_packet_caps: u32,
+    pub tm_caps: ibv_tm_caps,
+    pub cq_mod_caps: ibv_cq_moderation_caps,
+    pub max_dm_size: u64,
+    pub pci_atomic_caps: ibv_pci_atomic_caps,
+    pub xrc_odp_caps: u32,
+    pub phys_port_cnt_ex: u32,
+}
+#[repr(C)]
 pub struct ibv_port_attr {
     pub state: ibv_port_state,
     pub max_mtu: ibv_mtu,
@@ -443,6 +520,12 @@ pub struct mlx5dv_ah {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct mlx5dv_pd {
+    pub pdn: u32,
+    pub comp_mask: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct mlx5dv_obj {
     pub qp: mlx5dv_obj__bindgen_ty_1,
     pub cq: mlx5dv_obj__bindgen_ty_2,
@@ -494,11 +577,37 @@ pub struct mlx5dv_obj__bindgen_ty_7 {
     pub in_: *mut ibv_pd,
     pub out: *mut mlx5dv_pd,
 }
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_devx_umem {
+    pub umem_id: u32,
+}
+#[repr(C)]
+pub struct mlx5dv_devx_uar {
+    pub reg_addr: *mut libc::c_void,
+    pub base_addr: *mut libc::c_void,
+    pub page_id: u32,
+    pub mmap_off: off_t,
+    pub comp_mask: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_devx_event_channel {
+    pub fd: libc::c_int,
+}
 pub type verbs_op_query_port = ::core::option::Option<
     unsafe extern "C" fn(
         arg1: *mut ibv_context,
         arg2: libc::c_uchar,
         arg3: *mut ibv_port_attr,
+        arg4: libc::c_ulong,
+    ) -> libc::c_int,
+>;
+pub type verbs_op_query_device_ex = ::core::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut ibv_context,
+        arg2: *const ibv_query_device_ex_input,
+        arg3: *mut ibv_device_attr_ex,
         arg4: libc::c_ulong,
     ) -> libc::c_int,
 >;

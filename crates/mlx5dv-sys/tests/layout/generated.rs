@@ -4,6 +4,15 @@
     binding!(ibv_gid__bindgen_ty_1, "__typeof__(((union ibv_gid *)0)->global)", subnet_prefix interface_id);
     binding!(ibv_gid_entry, "struct ibv_gid_entry", gid gid_index port_num gid_type ndev_ifindex);
     binding!(ibv_device_attr, "struct ibv_device_attr", fw_ver node_guid sys_image_guid max_mr_size page_size_cap vendor_id vendor_part_id hw_ver max_qp max_qp_wr device_cap_flags max_sge max_sge_rd max_cq max_cqe max_mr max_pd max_qp_rd_atom max_ee_rd_atom max_res_rd_atom max_qp_init_rd_atom max_ee_init_rd_atom atomic_cap max_ee max_rdd max_mw max_raw_ipv6_qp max_raw_ethy_qp max_mcast_grp max_mcast_qp_attach max_total_mcast_qp_attach max_ah max_fmr max_map_per_fmr max_srq max_srq_wr max_srq_sge max_pkeys local_ca_ack_delay phys_port_cnt);
+    binding!(ibv_odp_caps, "struct ibv_odp_caps", general_caps per_transport_caps);
+    binding!(ibv_odp_caps__bindgen_ty_1, "__typeof__(((struct ibv_odp_caps *)0)->per_transport_caps)", rc_odp_caps uc_odp_caps ud_odp_caps);
+    binding!(ibv_tso_caps, "struct ibv_tso_caps", max_tso supported_qpts);
+    binding!(ibv_rss_caps, "struct ibv_rss_caps", supported_qpts max_rwq_indirection_tables max_rwq_indirection_table_size rx_hash_fields_mask rx_hash_function);
+    binding!(ibv_packet_pacing_caps, "struct ibv_packet_pacing_caps", qp_rate_limit_min qp_rate_limit_max supported_qpts);
+    binding!(ibv_tm_caps, "struct ibv_tm_caps", max_rndv_hdr_size max_num_tags flags max_ops max_sge);
+    binding!(ibv_cq_moderation_caps, "struct ibv_cq_moderation_caps", max_cq_count max_cq_period);
+    binding!(ibv_pci_atomic_caps, "struct ibv_pci_atomic_caps", fetch_add swap compare_swap);
+    binding!(ibv_device_attr_ex, "struct ibv_device_attr_ex", orig_attr comp_mask odp_caps completion_timestamp_mask hca_core_clock device_cap_flags_ex tso_caps rss_caps max_wq_type_rq packet_pacing_caps raw_packet_caps tm_caps cq_mod_caps max_dm_size pci_atomic_caps xrc_odp_caps phys_port_cnt_ex);
     binding!(ibv_port_attr, "struct ibv_port_attr", state max_mtu active_mtu gid_tbl_len port_cap_flags max_msg_sz bad_pkey_cntr qkey_viol_cntr pkey_tbl_len lid sm_lid lmc max_vl_num sm_sl subnet_timeout init_type_reply active_width active_speed phys_state link_layer flags port_cap_flags2);
     binding!(ibv_async_event, "struct ibv_async_event", element event_type);
     binding!(ibv_async_event__bindgen_ty_1, "__typeof__(((struct ibv_async_event *)0)->element)", cq qp srq wq port_num);
@@ -40,6 +49,7 @@
     binding!(mlx5dv_cq, "struct mlx5dv_cq", buf dbrec cqe_cnt cqe_size cq_uar cqn comp_mask);
     binding!(mlx5dv_srq, "struct mlx5dv_srq", buf dbrec stride head tail comp_mask srqn);
     binding!(mlx5dv_ah, "struct mlx5dv_ah", av comp_mask);
+    binding!(mlx5dv_pd, "struct mlx5dv_pd", pdn comp_mask);
     binding!(mlx5dv_obj, "struct mlx5dv_obj", qp cq srq rwq dm ah pd);
     binding!(mlx5dv_obj__bindgen_ty_1, "__typeof__(((struct mlx5dv_obj *)0)->qp)", in_ out);
     binding!(mlx5dv_obj__bindgen_ty_2, "__typeof__(((struct mlx5dv_obj *)0)->cq)", in_ out);
@@ -48,6 +58,9 @@
     binding!(mlx5dv_obj__bindgen_ty_5, "__typeof__(((struct mlx5dv_obj *)0)->dm)", in_ out);
     binding!(mlx5dv_obj__bindgen_ty_6, "__typeof__(((struct mlx5dv_obj *)0)->ah)", in_ out);
     binding!(mlx5dv_obj__bindgen_ty_7, "__typeof__(((struct mlx5dv_obj *)0)->pd)", in_ out);
+    binding!(mlx5dv_devx_umem, "struct mlx5dv_devx_umem", umem_id);
+    binding!(mlx5dv_devx_uar, "struct mlx5dv_devx_uar", reg_addr base_addr page_id mmap_off comp_mask);
+    binding!(mlx5dv_devx_event_channel, "struct mlx5dv_devx_event_channel", fd);
     constant!(IB_UVERBS_QPF_GRH_REQUIRED);
     constant!(IBV_GID_TYPE_IB);
     constant!(IBV_GID_TYPE_ROCE_V1);
@@ -72,6 +85,14 @@
     constant!(IBV_ATOMIC_NONE);
     constant!(IBV_ATOMIC_HCA);
     constant!(IBV_ATOMIC_GLOB);
+    constant!(IBV_ODP_SUPPORT_SEND);
+    constant!(IBV_ODP_SUPPORT_RECV);
+    constant!(IBV_ODP_SUPPORT_WRITE);
+    constant!(IBV_ODP_SUPPORT_READ);
+    constant!(IBV_ODP_SUPPORT_ATOMIC);
+    constant!(IBV_ODP_SUPPORT_SRQ_RECV);
+    constant!(IBV_ODP_SUPPORT);
+    constant!(IBV_ODP_SUPPORT_IMPLICIT);
     constant!(IBV_MTU_256);
     constant!(IBV_MTU_512);
     constant!(IBV_MTU_1024);
@@ -166,6 +187,7 @@
     constant!(IBV_CQ_INIT_ATTR_MASK_PD);
     constant!(IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
     constant!(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
+    constant!(MLX5_IB_UAPI_DEVX_CR_EV_CH_FLAGS_OMIT_DATA);
     constant!(MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE);
     constant!(MLX5DV_CQ_INIT_ATTR_MASK_FLAGS);
     constant!(MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE);
@@ -192,6 +214,7 @@
     constant!(MLX5DV_OBJ_PD);
     constant!(VERBS_DISTANCE_sz);
     constant!(VERBS_DISTANCE_query_port);
+    constant!(VERBS_DISTANCE_query_device_ex);
     constant!(VERBS_DISTANCE_alloc_td);
     constant!(VERBS_DISTANCE_dealloc_td);
     constant!(VERBS_DISTANCE_alloc_parent_domain);

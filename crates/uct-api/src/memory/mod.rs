@@ -3,6 +3,7 @@
 pub(crate) mod arena;
 pub(crate) mod buf;
 pub(crate) mod domain;
+mod lease;
 mod region;
 mod registration;
 mod remote;
@@ -10,7 +11,8 @@ mod window;
 pub(crate) mod writable;
 
 pub use buf::{Buf, SharedBuf, Source};
-pub use domain::{Access, Domain};
+pub use domain::{Access, Domain, MemoryFeatures};
+pub use lease::Lease;
 pub use registration::{Registration, Span};
 pub use remote::{Remote, RemoteKey};
 pub use window::Window;

@@ -1,15 +1,20 @@
 //! Registered memory that the caller manages.
 
 use std::fmt;
+use std::sync::OnceLock;
 
-use super::domain::{DomainId, Pinned};
-use crate::{Access, Error, Remote, RemoteKey};
+use super::domain::{DomainId, Guard, Pinned};
+use super::lease::Leases;
+use super::writable::Grant;
+use crate::{Access, Error, Lease, Remote, RemoteKey, SetupError};
 
 /// The keys of a registered range. Dropping it deregisters the range.
 pub struct Registration {
     whole: Span,
     key: RemoteKey,
-    _guard: Option<Box<dyn Send + Sync>>,
+    _grant: Option<Grant>,
+    guard: Option<Box<dyn Guard>>,
+    leases: OnceLock<Leases>,
 }
 
 impl Registration {
@@ -19,6 +24,7 @@ impl Registration {
         access: Access,
         domain: DomainId,
         pinned: Option<Pinned>,
+        _grant: Option<Grant>,
     ) -> Registration {
         let (local_key, remote_key) = pinned
             .as_ref()
@@ -32,8 +38,10 @@ impl Registration {
                 domain,
                 on_device,
             },
-            key: RemoteKey::from_direct(remote_key),
-            _guard: pinned.map(|pinned| pinned.guard),
+            key: RemoteKey::new(remote_key, pinned.as_ref().and_then(|p| p.atomic_key)),
+            leases: OnceLock::new(),
+            _grant,
+            guard: pinned.map(|pinned| pinned.guard),
         }
     }
 
@@ -48,9 +56,24 @@ impl Registration {
         Remote::new(self.whole.addr as u64, self.key)
     }
 
+    /// A key with the same rights that can be revoked by itself, without the cost of registering
+    /// again. It needs [`MemoryFeatures::LEASES`](crate::MemoryFeatures::LEASES).
+    pub fn lease(&self) -> Result<Lease, SetupError> {
+        let empty = || SetupError::invalid_setting("the length of leased memory", 0, "1 or more");
+        let keys = self.guard.as_ref().ok_or_else(empty)?.lease()?;
+        let leases = self.leases.get_or_init(Leases::default);
+        Ok(leases.add(self.whole.addr as u64, keys))
+    }
+
     #[inline]
     pub(super) fn whole(&self) -> Span {
         self.whole
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.leases.get().inspect(|leases| leases.revoke_all());
     }
 }
 

@@ -12,10 +12,10 @@ pub struct RemoteKey {
 const NO_KEY: u32 = u32::MAX;
 
 impl RemoteKey {
-    pub(super) fn from_direct(direct: u32) -> RemoteKey {
+    pub(super) fn new(direct: u32, atomic: Option<u32>) -> RemoteKey {
         RemoteKey {
             direct,
-            atomic: NO_KEY,
+            atomic: atomic.unwrap_or(NO_KEY),
         }
     }
 
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn keys_are_packed_as_ucx_packs_them() {
-        let remote = Remote::new(0x0102, RemoteKey::from_direct(0x1234));
+        let remote = Remote::new(0x0102, RemoteKey::new(0x1234, None));
         let packed = [
             2, 1, 0, 0, 0, 0, 0, 0, 0x34, 0x12, 0, 0, 0xff, 0xff, 0xff, 0xff,
         ];

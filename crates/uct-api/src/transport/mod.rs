@@ -8,7 +8,7 @@ mod table;
 pub use crate::forward_sender;
 pub use crate::memory::arena::Arena;
 pub use crate::memory::buf::{Held, Lend};
-pub use crate::memory::domain::{DomainId, Pinned, Registrar, new_domain};
+pub use crate::memory::domain::{DmaBuf, DomainId, Guard, Pinned, Registrar, new_domain};
 pub use crate::memory::writable::write_for_peer;
 pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};

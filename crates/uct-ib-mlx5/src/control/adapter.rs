@@ -3,12 +3,11 @@
 use std::io::ErrorKind;
 use std::sync::Arc;
 
-use uct_api::transport::{Pinned, Registrar};
-use uct_api::{Access, SetupError};
+use uct_api::SetupError;
 
 use super::events::Router;
 use super::fork::ProcessOwned;
-use crate::driver::{self, AdapterInfo, Driver, ForkState, Memlock, Refusal};
+use crate::driver::{self, AdapterInfo, Driver, Memlock, Refusal};
 
 pub struct Adapter {
     driver: ProcessOwned<Box<dyn Driver>>,
@@ -130,32 +129,5 @@ pub fn explain(
         call,
         source,
         remedy,
-    }
-}
-
-/// The memory domain of an adapter.
-pub struct Keys(pub Arc<Adapter>);
-
-impl Registrar for Keys {
-    unsafe fn register(
-        &self,
-        addr: *mut u8,
-        len: usize,
-        access: Access,
-    ) -> Result<Pinned, SetupError> {
-        // SAFETY: the caller promises the same.
-        let key = self.0.call(Subject::Key, |driver| unsafe {
-            driver.register(addr, len, access)
-        })?;
-        Ok(Pinned {
-            local_key: key.local,
-            remote_key: key.remote,
-            // The key goes before the protection domain.
-            guard: Box::new(ProcessOwned::new((key.object, Arc::clone(&self.0)))),
-        })
-    }
-
-    fn fork_moves_pages(&self) -> bool {
-        self.0.info().fork != ForkState::Safe
     }
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use uct_api::transport::new_domain;
 use uct_api::{Domain, SetupError};
 
-use super::adapter::{Adapter, Keys, Subject};
-use super::{DctSpec, Port, Queues, RetryConfig, discovery};
+use super::adapter::{Adapter, Subject};
+use super::keys::Keys;
+use super::{DctSpec, PeerKeys, Port, Queues, RetryConfig, discovery};
 use crate::driver::AdapterInfo;
 use crate::net::{GidEntry, PortConfig, PortInfo};
 
@@ -18,6 +19,7 @@ pub struct Device {
     pub(super) port: u8,
     pub(super) name: Arc<str>,
     domain: Domain,
+    keys: PeerKeys,
 }
 
 /// What there is to know about a device.
@@ -72,9 +74,11 @@ impl Device {
     }
 
     pub(super) fn new(adapter: Arc<Adapter>, port: u8) -> Device {
+        let keys = Keys::new(&adapter);
         Device {
             name: format!("{}:{port}", adapter.info().name).into(),
-            domain: new_domain(Arc::new(Keys(Arc::clone(&adapter)))),
+            keys: keys.advertised(),
+            domain: new_domain(Arc::new(keys)),
             adapter,
             port,
         }
@@ -88,6 +92,12 @@ impl Device {
     /// Where to get memory that interfaces on this device can use.
     pub fn domain(&self) -> &Domain {
         &self.domain
+    }
+
+    /// What the addresses of its interfaces say about its keys. It is for transports.
+    #[doc(hidden)]
+    pub fn keys(&self) -> PeerKeys {
+        self.keys
     }
 
     /// Whether this is the software ConnectX, called directly or under `mlx5-emu run`.

@@ -1,9 +1,19 @@
-//! DEVX: what only the firmware can tell, by the commands that either driver passes on.
+//! DEVX: commands that a driver passes to the firmware unread, and what the firmware offers.
 
-use mlx5_abi::cmd::caps::{atomic, atomic_operation, general, page, query_out};
+use mlx5_abi::cmd::caps::{
+    atomic, atomic_operation, general, odp, odp_operation, odp_scheme, page, query_out,
+};
 use mlx5_abi::cmd::{header, opcode};
 
-use super::{Limits, Result};
+use super::{Limits, Object, Result};
+
+/// The part of a driver that needs [`Offloads::devx`]. Mailboxes are those of [`mlx5_abi::cmd`].
+pub trait Firmware {
+    /// The number by which commands name the protection domain.
+    fn domain_number(&self) -> Result<u32>;
+    /// Runs a `CREATE_*` command. The result must be dropped before all that the command names.
+    fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<Object>;
+}
 
 /// The adapter's optional features. Without DEVX the firmware cannot be asked, and most are absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,6 +25,16 @@ pub struct Offloads {
     pub masked_atomics: bool,
     /// Whether the reply to a 64-bit atomic reaches memory big-endian, not in host order.
     pub big_endian_replies: bool,
+    /// Keys made of other keys (KSM), for relaxed ordering, leases and remote flush.
+    pub indirect_keys: bool,
+    /// Whether RC or DC may place data out of order, so that a fence needs strong ordering.
+    pub out_of_order: bool,
+    /// On-demand paging.
+    pub on_demand: bool,
+    /// Registration of dma-bufs.
+    pub dmabuf: bool,
+    /// What the length of an indirect key must be a multiple of: the widest atomic.
+    pub(crate) atomic_alignment: u64,
 }
 
 /// The current values of a capability page, if the firmware gives them.
@@ -25,6 +45,15 @@ fn capabilities(page: u16, command: impl Fn(&[u8], &mut [u8]) -> Result<()>) -> 
     header::OP_MOD.set(&mut input, page << 1 | CURRENT);
     command(&input, &mut output).ok()?;
     Some(query_out::CAPABILITY.of(&output).to_vec())
+}
+
+fn pages_for_dc(caps: &[u8]) -> bool {
+    const NEEDED: u8 = odp_operation::SEND | odp_operation::WRITE | odp_operation::READ;
+    let scheme = match odp::MEM_PAGE_FAULT.is_set(caps) {
+        true => odp::MEMORY_SCHEME,
+        false => odp::TRANSPORT_SCHEME,
+    };
+    odp_scheme::DC.within(scheme).get(caps) as u8 & NEEDED == NEEDED
 }
 
 impl Limits {
@@ -43,6 +72,20 @@ impl Limits {
         {
             self.read_atomics(&caps);
         }
+        self.offloads.indirect_keys = general::FIXED_BUFFER_SIZE.is_set(&caps)
+            && !general::UMR_MODIFY_ATOMIC_DISABLED.is_set(&caps);
+        let orderings = [
+            general::DP_ORDERING_OOO_RW_RC,
+            general::DP_ORDERING_OOO_RW_DC,
+            general::DP_ORDERING_OOO_ALL_RC,
+            general::DP_ORDERING_OOO_ALL_DC,
+        ];
+        self.offloads.out_of_order = orderings.iter().any(|field| field.is_set(&caps));
+        // Verbs does not speak for DC.
+        if self.offloads.on_demand && general::DCT.is_set(&caps) {
+            let caps = capabilities(page::ODP, &command);
+            self.offloads.on_demand = caps.is_some_and(|caps| pages_for_dc(&caps));
+        }
     }
 
     fn read_atomics(&mut self, caps: &[u8]) {
@@ -50,6 +93,7 @@ impl Limits {
         const SIZES: u64 = 4 | 8;
         let has = |wanted: u16| atomic::OPERATIONS.get(caps) as u16 & wanted == wanted;
         let sizes = atomic::SIZE_QP.get(caps) & atomic::SIZE_DC.get(caps);
+        self.offloads.atomic_alignment = 1 << (atomic::SIZE_QP.get(caps) | 8).ilog2();
         // Verbs hides the atomics of an adapter whose replies are big-endian.
         self.atomics = has(COMPARE_SWAP | FETCH_ADD);
         self.offloads.big_endian_replies = !atomic::REQ_8B_ENDIANNESS_MODE.is_set(caps);

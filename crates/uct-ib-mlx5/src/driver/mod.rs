@@ -13,10 +13,11 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use mlx5_abi::AddressVector;
+use uct_api::transport::DmaBuf;
 use uct_api::{Access, Cause};
 
 pub use attributes::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
-pub use firmware::Offloads;
+pub use firmware::{Firmware, Offloads};
 
 use crate::QpKind;
 use crate::net::{PathAttr, PortInfo};
@@ -153,7 +154,7 @@ pub enum AsyncEvent {
 ///
 /// Destroying a queue withdraws its unread events. File descriptors are non-blocking, and stay open
 /// as long as what they came with.
-pub trait Driver: Send + Sync {
+pub trait Driver: Firmware + Send + Sync {
     fn info(&self) -> &AdapterInfo;
     fn query_port(&self, number: u8) -> Result<PortInfo>;
     /// The time since some fixed moment.
@@ -161,7 +162,13 @@ pub trait Driver: Send + Sync {
 
     /// # Safety
     /// As for [`Registrar::register`](uct_api::transport::Registrar::register).
-    unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key>;
+    unsafe fn register(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+        dmabuf: Option<DmaBuf<'_>>,
+    ) -> Result<Key>;
     /// On RoCE this resolves the next hop, and may block for about a second.
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector>;
 

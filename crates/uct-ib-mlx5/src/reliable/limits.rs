@@ -67,6 +67,9 @@ impl SizeLimits {
         all.features =
             Features::AM | Features::PUT_SHORT | Features::PUT | Features::GET | Features::CHECK;
         all.features |= self.atomics.features();
+        let flush_key = port.device().keys().flush_key();
+        all.features
+            .set(Features::REMOTE_FLUSH, flush_key.is_some());
         all.max_am_short = wqe.am_short;
         all.max_am_bcopy = self.segment - AM_HEADER;
         all.max_am_zcopy = self.segment - AM_HEADER;

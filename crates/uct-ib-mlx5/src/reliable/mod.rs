@@ -13,6 +13,7 @@ mod operations;
 mod ops;
 mod qpn_map;
 mod receiver;
+mod remote_flush;
 mod resources;
 mod route;
 mod send_queue;

@@ -527,6 +527,10 @@ impl<R: Route> Ep for Operations<R> {
         self.0.flush(token)
     }
 
+    fn flush_remote(&mut self, token: u64) -> Result<(), Error> {
+        self.read_flush_key(token)
+    }
+
     fn cancel(&mut self, token: u64) -> Result<(), Error> {
         self.0.cancel(token)
     }

@@ -85,7 +85,7 @@ impl Resources {
             cq_len: config.send_cq_len,
             counters: Counters::default(),
             attention: false,
-            fence_epoch: 0,
+            fence_epoch: Fence::first_epoch(&port.limits().offloads),
             domain: DomainId::of(domain),
             sizes: SizeLimits::new(&port, config),
             done: OpList::default(),

@@ -5,6 +5,7 @@ use mlx5_abi::{BaseAv, GrhAv, Opcode, RemoteAddrSeg};
 use uct_api::{EpId, Error};
 
 use super::{Permit, Resources, SendQueue};
+use crate::PeerKeys;
 use crate::ring::Wqe;
 
 /// The kinds of operation that policy tells apart.
@@ -173,6 +174,9 @@ pub trait Route {
 
     /// The bytes of address vector in this endpoint's WQEs.
     fn address_size(&self) -> usize;
+
+    /// What the peer's address says about its keys.
+    fn peer_keys(&self) -> PeerKeys;
 
     /// Its interface's resources.
     fn resources(&mut self) -> &mut Resources;

@@ -32,13 +32,8 @@ impl Permit {
         }
     }
 
-    pub(super) fn fence(&mut self, wait_for_reads: bool, strict_key: bool) {
-        // The encoding that libmlx5 gives `IBV_SEND_FENCE`.
-        self.flags |= if wait_for_reads {
-            flags::SMALL_AND_FENCE
-        } else {
-            0
-        };
+    pub(super) fn fence(&mut self, mode: u8, strict_key: bool) {
+        self.flags |= mode;
         self.strict_key = strict_key;
     }
 }

@@ -67,7 +67,11 @@ pub fn adapter(name: String, config: &NicConfig) -> AdapterInfo {
             atomics: !config.big_endian_atomic_replies,
             compact_av: config.compact_av,
             dc_version: 2,
-            offloads: Offloads::default(),
+            offloads: Offloads {
+                on_demand: config.on_demand_paging,
+                dmabuf: true,
+                ..Offloads::default()
+            },
         },
     }
 }
@@ -116,6 +120,8 @@ pub fn access(access: Access) -> emu::Access {
         (Access::REMOTE_WRITE, emu::Access::REMOTE_WRITE),
         (Access::REMOTE_READ, emu::Access::REMOTE_READ),
         (Access::REMOTE_ATOMIC, emu::Access::REMOTE_ATOMIC),
+        (Access::RELAXED_ORDERING, emu::Access::RELAXED_ORDERING),
+        (Access::ON_DEMAND, emu::Access::ON_DEMAND),
     ];
     let granted = rights
         .into_iter()

@@ -1,6 +1,7 @@
 //! The driver over the software ConnectX, called directly. It needs no C library.
 
 mod convert;
+mod devx;
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
@@ -50,9 +51,23 @@ impl Driver for Emulator {
         self.context.nic().now()
     }
 
-    unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
+    unsafe fn register(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+        dmabuf: Option<DmaBuf<'_>>,
+    ) -> Result<Key> {
+        let (context, access) = (&self.context, convert::access(access));
         // SAFETY: the caller promises the same.
-        let key = unsafe { self.context.register(addr, len, convert::access(access)) };
+        let key = unsafe {
+            match dmabuf {
+                Some(DmaBuf { fd, offset }) => {
+                    context.register_dmabuf(fd, offset, len, addr.addr() as u64, access)
+                }
+                None => context.register(addr, len, access),
+            }
+        };
         let key = key.map_err(refusal("registering memory"))?;
         Ok(Key {
             local: key.value(),

@@ -15,6 +15,8 @@ pub fn access_flags(access: Access) -> ibv_access_flags {
         (Access::REMOTE_WRITE, IBV_ACCESS_REMOTE_WRITE),
         (Access::REMOTE_READ, IBV_ACCESS_REMOTE_READ),
         (Access::REMOTE_ATOMIC, IBV_ACCESS_REMOTE_ATOMIC),
+        (Access::RELAXED_ORDERING, IBV_ACCESS_RELAXED_ORDERING),
+        (Access::ON_DEMAND, IBV_ACCESS_ON_DEMAND),
     ];
     rights
         .into_iter()

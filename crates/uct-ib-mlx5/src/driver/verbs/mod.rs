@@ -1,7 +1,9 @@
 //! The driver over rdma-core. It uses verbs and mlx5dv, so the kernel fills in every context.
 
 mod attr;
+mod devx;
 mod handle;
+mod keys;
 mod list;
 mod memlock;
 mod query;
@@ -58,12 +60,13 @@ impl Verbs {
                 lib.ibv_dealloc_pd,
             )
         }?;
-        let verbs = Self {
+        let mut verbs = Self {
             pd,
             context,
             info,
             opened: Instant::now(),
         };
+        verbs.info.limits.offloads.dmabuf = verbs.takes_dmabufs();
         set_nonblocking(verbs.event_fd())?;
         Ok(verbs)
     }
@@ -95,20 +98,15 @@ impl Driver for Verbs {
         self.opened.elapsed()
     }
 
-    unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
-        let lib = self.context.lib;
-        let flags = attr::access_flags(access).cast_signed();
-        // SAFETY: the caller answers for the memory, and the two calls are a pair.
-        unsafe {
-            let create = || (lib.ibv_reg_mr)(self.pd.as_ptr(), addr.cast(), len, flags);
-            let mr = self.own("ibv_reg_mr", len, create, lib.ibv_dereg_mr)?;
-            let ibv_mr { lkey, rkey, .. } = *mr.as_ptr();
-            Ok(Key {
-                object: Box::new(mr),
-                local: lkey,
-                remote: rkey,
-            })
-        }
+    unsafe fn register(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+        dmabuf: Option<DmaBuf<'_>>,
+    ) -> Result<Key> {
+        // SAFETY: the caller promises the same.
+        unsafe { self.key(addr, len, access, dmabuf) }
     }
 
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {

@@ -83,7 +83,11 @@ impl Context {
                 } else {
                     2
                 },
-                offloads: Offloads::default(),
+                offloads: Offloads {
+                    // SAFETY: the context is open.
+                    on_demand: unsafe { super::keys::pages_on_demand(self.as_ptr()) },
+                    ..Offloads::default()
+                },
             },
         };
         info.limits
