@@ -151,6 +151,31 @@ layouts! {
         pub op_own: u8,
     }
 
+    /// What sets a compressed completion apart from the one before it.
+    pub struct MiniCqe {
+        /// As in [`Cqe64`], for a send.
+        pub wqe_counter: Be16,
+        /// The opcode of a send's WQE.
+        pub wqe_opcode: u8,
+        /// Unused.
+        pub reserved: u8,
+        /// As in [`Cqe64`].
+        pub byte_cnt: Be32,
+    }
+
+    /// Compressed completions, in the first of as many entries (the enhanced layout).
+    pub struct MiniCqeBlock {
+        /// The completions.
+        pub minis: [MiniCqe; 7],
+        /// Unused.
+        pub reserved: [u8; 6],
+        /// The lap of the ring. In a CQ that compresses, [`Cqe64::signature`] is that too, and
+        /// takes the owner bit's place.
+        pub lap: u8,
+        /// Their number less one (4 bits), then [`op_own::FORMAT_MASK`].
+        pub op_own: u8,
+    }
+
     /// A failed completion (`mlx5_err_cqe`).
     pub struct ErrorCqe {
         /// Unused.
@@ -187,6 +212,33 @@ assert_layout!(
     ErrorCqe, 64, srqn_uidx @ 32, hw_syndrome @ 52, vendor_syndrome @ 54, syndrome @ 55,
     s_wqe_opcode_qpn @ 56, wqe_counter @ 60, op_own @ 63,
 );
+
+assert_layout!(MiniCqe, 8, wqe_opcode @ 2, byte_cnt @ 4);
+assert_layout!(MiniCqeBlock, 64, lap @ 62, op_own @ 63);
+
+impl MiniCqe {
+    /// What is kept of `cqe`.
+    pub fn of(cqe: &Cqe64) -> Self {
+        let mut mini = Self { byte_cnt: cqe.byte_cnt, ..Self::default() };
+        if cqe.opcode() == CqeOpcode::REQ {
+            (mini.wqe_counter, mini.wqe_opcode) = (cqe.wqe_counter, cqe.wqe_opcode().0);
+        }
+        mini
+    }
+
+    /// The completion that this stands for, after `previous`. Receives count up by one.
+    #[inline]
+    pub fn restore(&self, previous: &Cqe64) -> Cqe64 {
+        let mut cqe = Cqe64 { byte_cnt: self.byte_cnt, ..*previous };
+        if cqe.opcode() == CqeOpcode::REQ {
+            cqe.wqe_counter = self.wqe_counter;
+            cqe.sop_drop_qpn = (u32::from(self.wqe_opcode) << 24 | cqe.qpn()).into();
+        } else {
+            cqe.wqe_counter = cqe.wqe_counter.get().wrapping_add(1).into();
+        }
+        cqe
+    }
+}
 
 impl Cqe64 {
     /// What the entry reports.

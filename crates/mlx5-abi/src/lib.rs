@@ -75,7 +75,7 @@ pub mod doorbell;
 pub mod wqe;
 
 pub use av::{AddressVector, BaseAv, GrhAv};
-pub use cqe::{Cqe64, CqeOpcode, ErrorCqe, Syndrome};
+pub use cqe::{Cqe64, CqeOpcode, ErrorCqe, MiniCqe, MiniCqeBlock, Syndrome};
 pub use doorbell::CqArm;
 pub use wqe::{
     AtomicSeg, CtrlSeg, DataSeg, InlineSeg, MaskedCompareSwap32Seg, MaskedCompareSwap64Seg,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use mlx5_emu::{LinkLayer, NicConfig};
+use mlx5_emu::{LinkLayer, NicConfig, Port};
 use serde::{Deserialize, Serialize};
 
 /// The most devices that a session can show.
@@ -15,6 +15,12 @@ pub struct Settings {
     pub devices: u8,
     /// Whether the ports are RoCE, not InfiniBand.
     pub roce: bool,
+    /// Each InfiniBand port has 2 to this power of LIDs.
+    pub lmc: u8,
+    /// The Ethernet ports that are bonded under each RoCE port.
+    pub bond: u8,
+    /// Whether the odd service levels route adaptively, and writes are placed out of order.
+    pub adaptive_routing: bool,
     /// Whether a context can be opened for DEVX.
     pub devx: bool,
     /// The bytes that each process may pin, if there is a limit.
@@ -53,6 +59,11 @@ impl Settings {
 
     /// The device `mlx5_N`. Every process that opens it has the same addresses.
     pub fn adapter(&self, index: usize) -> NicConfig {
-        NicConfig::new(self.link(), index as u16)
+        let mut config = NicConfig::new(self.link(), index as u16);
+        config.port = Port::new(self.link(), index as u16, self.lmc);
+        config.bonded_ports = self.bond.max(1);
+        config.out_of_order_writes = self.adaptive_routing;
+        config.adaptive_service_levels = if self.adaptive_routing { 0xaaaa } else { 0 };
+        config
     }
 }

@@ -13,7 +13,7 @@ use crate::handles::Handles;
 use crate::ioctl::{DRIVER_NS, Ioctl};
 use crate::uar::{self, Uars};
 use crate::uverbs::layout::AsyncEvent;
-use crate::uverbs::{self, Ah, Cq, Mr, Qp, Srq};
+use crate::uverbs::{self, Ah, Cq, DeviceMemory, Mr, Qp, Srq};
 use crate::{devx, process};
 
 /// The application's side of a verbs object that raises events.
@@ -39,6 +39,7 @@ pub struct Context {
     /// The NIC's number for each protection domain.
     pub pds: Handles<u32>,
     pub mrs: Handles<Mr>,
+    pub device_memory: Handles<DeviceMemory>,
     pub ahs: Handles<Ah>,
     pub cqs: Handles<Cq>,
     pub srqs: Handles<Srq>,
@@ -62,6 +63,7 @@ impl Context {
             uars,
             pds: Handles::default(),
             mrs: Handles::default(),
+            device_memory: Handles::default(),
             ahs: Handles::default(),
             cqs: Handles::default(),
             srqs: Handles::default(),
@@ -204,6 +206,7 @@ impl Context {
             .drain()
             .for_each(|cq| _ = nic.destroy_cq(cq.number));
         self.mrs.drain().for_each(|mr| _ = nic.destroy_key(mr.key));
+        self.device_memory.drain().for_each(|memory| memory.free(nic));
         self.pds.drain().for_each(|pd| _ = nic.free_pd(pd));
         self.uars.close(nic);
     }

@@ -68,6 +68,13 @@ impl Uars {
         }
     }
 
+    /// The NIC's view of a part of the file, which grows sparsely to hold it.
+    pub fn map(&self, offset: u64, len: u64) -> Result<MmapRaw> {
+        let end = offset + len.next_multiple_of(page_size());
+        self.file.set_len(end.max(self.file.metadata()?.len()))?;
+        Ok(MmapOptions::new().offset(offset).len(len as usize).map_raw(&self.file)?)
+    }
+
     fn alloc(&mut self, nic: &mut Nic, call: &mut Ioctl) -> Result {
         let kind = match call.value::<u64>(TYPE)? {
             0 => UarKind::BlueFlame,
@@ -76,11 +83,7 @@ impl Uars {
         };
         let (offset, size) = (self.len, page_size());
         self.len += size;
-        self.file.set_len(self.len)?;
-        let memory = MmapOptions::new()
-            .offset(offset)
-            .len(size as usize)
-            .map_raw(&self.file)?;
+        let memory = self.map(offset, size)?;
         // SAFETY: the mapping is kept until the NIC has let go of the page.
         let id = unsafe { nic.alloc_uar(memory.as_mut_ptr() as usize, kind) }?;
         call.set_handle(HANDLE, self.pages.insert(Page { id, memory }))?;

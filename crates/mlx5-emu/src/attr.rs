@@ -19,6 +19,8 @@ bitflags::bitflags! {
         const ON_DEMAND = 1 << 6;
         /// See [`NicConfig::relaxed_write_delay`](crate::NicConfig::relaxed_write_delay).
         const RELAXED_ORDERING = 1 << 20;
+        /// Not of verbs: the memory is the adapter's own, so it is not pinned.
+        const DEVICE_MEMORY = 1 << 31;
     }
 }
 
@@ -104,6 +106,8 @@ pub struct CqAttr {
     pub uar: Option<u32>,
     /// Whether the adapter disregards the consumer index.
     pub ignore_overrun: bool,
+    /// Whether runs of like completions are compressed, in the enhanced layout.
+    pub compress: bool,
 }
 
 /// How a shared receive queue finds its next WQE.

@@ -44,6 +44,8 @@ pub struct Limits {
     pub message_size: u32,
     /// Log2 of the stream channels in one DCI, as on a ConnectX-7. Zero turns streams off.
     pub log_dci_streams: u8,
+    /// Bytes of memory on the adapter.
+    pub device_memory: u64,
     /// Bytes that rings and keys may pin, like `RLIMIT_MEMLOCK`.
     pub memlock: u64,
 }
@@ -63,6 +65,7 @@ impl Default for Limits {
             rd_atomic: 16,
             message_size: 1 << 30,
             log_dci_streams: 8,
+            device_memory: 128 << 10,
             memlock: u64::MAX,
         }
     }
@@ -101,6 +104,14 @@ pub struct NicConfig {
     /// How long a peer's write through a relaxed key may linger on its way to memory, after it is
     /// acknowledged. Later relaxed writes pass it; any other access, and any CQE, follows it.
     pub relaxed_write_delay: Duration,
+    /// A bit for each InfiniBand service level on which switches are said to route adaptively.
+    pub adaptive_service_levels: u16,
+    /// The Ethernet ports that are bonded under the one RoCE port; 1 for no bond.
+    pub bonded_ports: u8,
+    /// The options of enhanced connection establishment that it has; 0 for no ECE.
+    pub ece_options: u32,
+    /// Whether CQs can be compressed.
+    pub cqe_compression: bool,
     /// The shortest time to wait for an acknowledgement, whatever a QP asks for.
     pub min_ack_timeout: Duration,
     /// How long a DCT keeps a receive WQE for a sender that went silent in mid-message.
@@ -129,6 +140,10 @@ impl NicConfig {
             out_of_order_writes: false,
             on_demand_paging: true,
             relaxed_write_delay: Duration::ZERO,
+            adaptive_service_levels: 0,
+            bonded_ports: 1,
+            ece_options: 0b11,
+            cqe_compression: true,
             min_ack_timeout: Duration::ZERO,
             dc_abort_timeout: Duration::from_secs(60),
             doorbell_grace: Duration::from_secs(5),

@@ -96,6 +96,22 @@ stats! {
     on_demand_requests,
     /// Connections that DCIs opened.
     dc_connects,
+    /// Connections that its DCIs or DCTs asked a full handshake for.
+    dc_full_handshakes,
+    /// Send WQEs with data in device memory.
+    device_memory_wqes,
+    /// Bursts of requests that left by a bonded port other than the first.
+    lag_spread_bursts,
+    /// Writes placed before earlier packets.
+    out_of_order_writes,
+    /// QPs and DCTs that were given an ECE option.
+    ece_queues,
+    /// QPs and DCTs that overrode the adapter's ordering.
+    forced_ordering_queues,
+    /// Receives into a cyclic SRQ.
+    cyclic_receives,
+    /// CQEs that were compressed.
+    compressed_cqes,
     /// CQEs, including failures.
     cqes,
     /// CQEs that report a failure or a flush.

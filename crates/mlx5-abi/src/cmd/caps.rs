@@ -7,6 +7,7 @@ values! {
         GENERAL = 0x0;
         ODP = 0x2;
         ATOMIC = 0x3;
+        GENERAL_2 = 0x20;
         ROCE = 0x4;
     }
 }
@@ -27,6 +28,8 @@ table! {
         LOG_MAX_SRQ_SZ: 0x80, 8;
         LOG_MAX_QP_SZ: 0x88, 8;
         LOG_MAX_QP: 0x9b, 5;
+        /// Enhanced connection establishment.
+        ECE: 0xa3, 1;
         LOG_MAX_SRQ: 0xab, 5;
         LOG_MAX_CQ_SZ: 0xc8, 8;
         LOG_MAX_CQ: 0xdb, 5;
@@ -39,8 +42,11 @@ table! {
         /// Transitions take a [`modify_ext_in`](crate::cmd::qp::modify_ext_in).
         QPC_EXTENSION: 0x122, 1;
         LOG_MAX_RA_REQ_DC: 0x12a, 6;
+        /// `QUERY_HCA_VPORT_CONTEXT` tells which service levels route adaptively.
+        OOO_SL_MASK: 0x138, 1;
         LOG_MAX_RA_RES_DC: 0x13a, 6;
         LOG_MAX_RA_REQ_QP: 0x14a, 6;
+        RTS2RTS_LAG_TX_PORT_AFFINITY: 0x152, 1;
         LOG_MAX_RA_RES_QP: 0x15a, 6;
         /// 0 for InfiniBand, 1 for Ethernet.
         PORT_TYPE: 0x1b6, 2;
@@ -50,6 +56,7 @@ table! {
         DP_ORDERING_OOO_RW_DC: 0x1c9, 1;
         /// So may RC.
         DP_ORDERING_OOO_RW_RC: 0x1ca, 1;
+        INIT2_LAG_TX_PORT_AFFINITY: 0x1f8, 1;
         CQE_VERSION: 0x1fc, 4;
         COMPACT_ADDRESS_VECTOR: 0x200, 1;
         /// Indirect keys cannot allow atomics.
@@ -69,6 +76,10 @@ table! {
         /// BlueFlame.
         BF: 0x260, 1;
         LOG_BF_REG_SIZE: 0x26b, 5;
+        /// DC works on bonded ports.
+        LAG_DCT: 0x276, 2;
+        LAG_TX_PORT_AFFINITY: 0x278, 1;
+        NUM_LAG_PORTS: 0x27c, 4;
         MAX_WQE_SZ_SQ: 0x290, 16;
         MAX_WQE_SZ_RQ: 0x2b0, 16;
         MAX_WQE_SZ_SQ_DC: 0x2d0, 16;
@@ -80,6 +91,17 @@ table! {
         LOG_MAX_RMP: 0x383, 5;
         LOG_MAX_WQ_SZ: 0x3db, 5;
         LOG_MAX_DCI_STREAM_CHANNELS: 0x58b, 5;
+        ENHANCED_CQE_COMPRESSION: 0x5b0, 1;
+        CQE_COMPRESSION_128B: 0x5be, 1;
+        CQE_COMPRESSION: 0x5bf, 1;
+    }
+}
+
+table! {
+    /// `cmd_hca_cap_2`.
+    general_2[0x100] {
+        /// A context can override the administrator's choice of ordering.
+        DP_ORDERING_FORCE: 0x88, 1;
     }
 }
 

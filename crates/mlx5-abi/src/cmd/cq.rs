@@ -21,6 +21,8 @@ table! {
         /// Ignore overrun.
         OI: 0xe, 1;
         CQE_COMP_EN: 0x11, 1;
+        /// 1 for enhanced compression.
+        CQE_COMP_LAYOUT: 0x19, 7;
         DBR_UMEM_ID: 0x20, 32;
         LOG_CQ_SIZE: 0x63, 5;
         UAR_PAGE: 0x68, 24;

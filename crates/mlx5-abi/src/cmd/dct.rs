@@ -20,6 +20,7 @@ table! {
         RRE: 0x6c, 1;
         RWE: 0x6d, 1;
         RAE: 0x6e, 1;
+        FORCE_FULL_HANDSHAKE: 0x72, 1;
         DP_ORDERING_0: 0x73, 1;
         DP_ORDERING_1: 0x74, 1;
         /// A target cannot scatter 32 bytes, only none or 64.
@@ -36,5 +37,6 @@ table! {
         /// The source GID's index.
         MY_ADDR_INDEX: 0x168, 8;
         HOP_LIMIT: 0x178, 8;
+        ECE: 0x200, 32;
     }
 }

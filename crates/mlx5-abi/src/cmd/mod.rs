@@ -62,6 +62,7 @@ pub mod cq;
 pub mod dct;
 mod field;
 pub mod mkey;
+pub mod port;
 pub mod qp;
 pub mod rmp;
 
@@ -109,6 +110,7 @@ values! {
         QUERY_QP = 0x50b;
         INIT2INIT_QP = 0x50e;
         CREATE_DCT = 0x710;
+        QUERY_HCA_VPORT_CONTEXT = 0x762;
         QUERY_LAG = 0x842;
         CREATE_RMP = 0x90c;
     }

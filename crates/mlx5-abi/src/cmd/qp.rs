@@ -16,6 +16,8 @@ table! {
     modify_in[0x110] {
         /// The [`optional`](super::optional) fields to apply as well.
         OPT_PARAM_MASK: 0x80, 32;
+        /// The options of enhanced connection establishment.
+        ECE: 0xa0, 32;
         +
         /// A [`qpc`](super::qpc).
         QPC: 0xc0, 0x740;
@@ -47,6 +49,8 @@ table! {
     qpc[0xe8] {
         /// One of [`state`](super::state).
         STATE: 0x0, 4;
+        /// The bonded port to send on, from 1.
+        LAG_TX_PORT_AFFINITY: 0x4, 4;
         /// One of [`service_type`](super::service_type).
         ST: 0x8, 8;
         PM_STATE: 0x13, 2;
@@ -70,6 +74,7 @@ table! {
         UAR_PAGE: 0x68, 24;
         /// Not 0 if the send queue has no doorbell record.
         SEND_DBR_MODE: 0x80, 2;
+        FULL_HANDSHAKE: 0x83, 1;
         USER_INDEX: 0x88, 24;
         REMOTE_QPN: 0xa8, 24;
         LOG_ACK_REQ_FREQ: 0x380, 4;
@@ -80,6 +85,7 @@ table! {
         NEXT_SEND_PSN: 0x3c8, 24;
         LOG_NUM_DCI_STREAM_CHANNELS: 0x3e4, 4;
         CQN_SND: 0x3e8, 24;
+        LOG_NUM_DCI_ERRORED_STREAMS: 0x404, 4;
         /// Reads and atomics in flight, as responder.
         LOG_RRA_MAX: 0x488, 3;
         /// One of [`atomic_mode`](super::atomic_mode).
@@ -206,5 +212,6 @@ values! {
         RRE = 1 << 1;
         RAE = 1 << 2;
         RWE = 1 << 3;
+        LAG_TX_AFFINITY = 1 << 15;
     }
 }

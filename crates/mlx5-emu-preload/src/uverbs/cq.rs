@@ -43,6 +43,7 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         ring,
         record: driver.db_addr as usize,
         uar: Some(uar),
+        compress: false,
         ignore_overrun: request.flags & IGNORE_OVERRUN != 0,
     };
     // SAFETY: the ring and the record are accessible, and libmlx5 keeps them until it destroys the CQ.

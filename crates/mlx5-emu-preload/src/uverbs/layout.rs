@@ -61,7 +61,9 @@ layouts! {
         reserved_odp: u32,
         clock: [u64; 2],
         device_cap_flags_ex: u64,
-        other_capabilities: [u64; 9],
+        other_capabilities: [u64; 7],
+        max_dm_size: u64,
+        xrc_odp_caps: u64,
     }
 
     /// `ib_uverbs_query_port_resp`.

@@ -4,6 +4,7 @@
 //! command, wrapped in `UVERBS_METHOD_INVOKE_WRITE`. So only the classic forms are needed.
 
 mod cq;
+mod device_memory;
 pub mod layout;
 mod memory;
 mod paging;
@@ -19,6 +20,7 @@ use mlx5_emu::Nic;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::cq::Cq;
+pub use self::device_memory::DeviceMemory;
 pub use self::memory::Mr;
 pub use self::path::Ah;
 pub use self::qp::Qp;
@@ -167,6 +169,9 @@ pub fn ioctl(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Result {
         }
         (OBJECT_MR, METHOD_ADVISE_MR) => paging::advise(context, call),
         (OBJECT_MR, METHOD_REG_DMABUF_MR) => paging::register_dmabuf(context, nic, call),
+        (device_memory::OBJECT, device_memory::ALLOC) => device_memory::alloc(context, nic, call),
+        (device_memory::OBJECT, device_memory::FREE) => device_memory::free(context, nic, call),
+        (OBJECT_MR, device_memory::REGISTER) => device_memory::register(context, nic, call),
         _ => execute(context, nic, &mut Command::new(call)?),
     }
 }

@@ -1,7 +1,7 @@
 //! Creating and destroying QPs and DC targets.
 
 use mlx5_emu::{
-    Access, DciStreams, DctAttr, Mtu, Nic, Path, QpAttr, QpKind, QpState, Receives, Resource, Ring,
+    Access, DciStreams, DctAttr, Mtu, Nic, Path, PathOptions, QpAttr, QpKind, QpState, Receives, Resource, Ring,
     Scatter,
 };
 
@@ -104,7 +104,9 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         response_length: command.response_len(size_of::<CreatedQp>()),
         ..Default::default()
     })?;
-    command.respond_as_driver(&driver.bfreg_index)
+    // A new QP answers with every option that it could have.
+    let ece = PathOptions::default().set_ece(u32::MAX, nic.config());
+    command.respond_as_driver(&[driver.bfreg_index, ece])
 }
 
 fn qp_attr(context: &Context, request: &CreateQp, driver: &Mlx5CreateQp) -> Result<QpAttr> {

@@ -107,14 +107,23 @@ pub fn modify(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
     if has(AV) {
         qp.destination = request.dest;
     }
+    let number = qp.number;
     if let Some(number) = new_dct {
         let user_handle = qp.user_handle;
         context.listen((Resource::Qp, number), user_handle, None);
     }
     if command.is_extended {
+        // `mlx5_ib_modify_qp`: a mask, the burst settings, and the ECE options.
+        let [.., wanted] = command.driver_request::<[u32; 4]>().unwrap_or_default();
+        let mut ece = 0;
+        if let (Some(number), 1..) = (number, wanted) {
+            let mut options = nic.path_options(number)?;
+            ece = options.set_ece(wanted, nic.config());
+            nic.set_path_options(number, options)?;
+        }
         let comp_mask = 0;
         command.respond(&[comp_mask, command.response_len(8)])?;
-        command.respond_as_driver(&[command.driver_response_len(8), new_dct.unwrap_or(0)])?;
+        command.respond_as_driver(&[command.driver_response_len(16), new_dct.unwrap_or(0), ece, 0])?;
     }
     Ok(())
 }

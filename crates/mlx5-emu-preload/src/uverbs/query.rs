@@ -21,6 +21,7 @@ pub const MAX_SRQ_SGE: u32 = 31;
 
 pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -> Result<Context> {
     const WANTS_DEVX: u32 = 1;
+    const HAS_ECE: u32 = 1 << 2;
     const DRIVER_DATA_IN_QUERY_DEVICE_AND_CREATE_AH: u8 = 0b11;
     let has_devx = command.driver_request::<Mlx5GetContext>()?.flags & WANTS_DEVX != 0;
     require(!has_devx || process::session().is_some_and(|session| session.settings().devx))?;
@@ -38,6 +39,7 @@ pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -
         max_srq_recv_wr: limits.queue_entries,
         num_ports: 1,
         response_length: command.driver_response_len(size_of::<Mlx5Context>()),
+        comp_mask: if nic.config().ece_options == 0 { 0 } else { HAS_ECE },
         cqe_version: 1,
         cmds_supp_uhw: DRIVER_DATA_IN_QUERY_DEVICE_AND_CREATE_AH,
         log_uar_size: 12,
@@ -96,6 +98,7 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
         odp_general_caps: paging(ODP_SUPPORT_AND_IMPLICIT).into(),
         rc_odp_caps: paging(ODP_MESSAGES | ODP_WRITE_READ_ATOMIC),
         ud_odp_caps: paging(ODP_MESSAGES),
+        max_dm_size: limits.device_memory,
         ..Default::default()
     })?;
     command.respond_as_driver(&Mlx5DeviceAttributes {

@@ -7,6 +7,7 @@
 mod caps;
 mod key;
 mod mailbox;
+mod path_options;
 mod qp;
 mod queues;
 #[cfg(test)]
@@ -55,7 +56,7 @@ impl From<Error> for Refusal {
             Error::NotFound { .. } => Status::BAD_RESOURCE,
             Error::Busy { .. } => Status::RESOURCE_BUSY,
             Error::Exhausted { .. } => Status::EXCEEDS_LIMIT,
-            Error::Memlock { .. } | Error::Injected => Status::NO_RESOURCES,
+            Error::Memlock { .. } | Error::NoDeviceMemory { .. } | Error::Injected => Status::NO_RESOURCES,
             Error::Transition { .. } => Status::BAD_QP_STATE,
             Error::Fatal | Error::Os { .. } => Status::INTERNAL_ERROR,
             Error::Invalid(_) | Error::Unreachable(_) | Error::Unsupported(_) => Status::BAD_PARAM,
@@ -174,8 +175,8 @@ pub fn general(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
             room(output, cmd::caps::query_out::SIZE)?;
             caps::query(nic.config(), command, output)
         }
-        // A context of zeros says that no ports are bonded.
-        opcode::QUERY_LAG => Ok(()),
+        opcode::QUERY_LAG => path_options::query_lag(nic.config(), output),
+        opcode::QUERY_HCA_VPORT_CONTEXT => path_options::query_vport(nic.config(), command, output),
         _ => command.unknown(),
     })
 }

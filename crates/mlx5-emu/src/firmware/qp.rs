@@ -7,11 +7,11 @@ use mlx5_abi::cmd::qp::{
 use mlx5_abi::cmd::{Field, header};
 use mlx5_abi::wqe::BLOCK_SIZE;
 
-use super::Result;
+use super::{Result, path_options};
 use super::mailbox::Mailbox;
 use super::umem::Claims;
 use crate::{
-    Access, DciStreams, DctAttr, Gid, GlobalRoute, LinkLayer, Nic, Path, QpAttr, QpKind, QpState,
+    Access, DciStreams, DctAttr, Gid, GlobalRoute, LinkLayer, Nic, Path, PathOptions, QpAttr, QpKind, QpState,
     Receives, Scatter,
 };
 
@@ -43,7 +43,6 @@ pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u3
         qpc::RDMA_WR_DISABLED,
         qpc::WQ_SIGNATURE,
         qpc::SEND_DBR_MODE,
-        qpc::LOG_NUM_DCI_STREAM_CHANNELS,
     ])?;
     let kind = context.choice(qpc::ST, &KINDS)?;
 
@@ -83,10 +82,16 @@ pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u3
         user_index: context.u32(qpc::USER_INDEX),
         send_scatter: context.choice(qpc::CS_REQ, &SEND_SCATTER)?,
         recv_scatter: context.choice(qpc::CS_RES, &RECEIVE_SCATTER)?,
-        streams: DciStreams::default(),
+        streams: DciStreams {
+            log_concurrent: context.u8(qpc::LOG_NUM_DCI_STREAM_CHANNELS),
+            log_errored: context.u8(qpc::LOG_NUM_DCI_ERRORED_STREAMS),
+        },
     };
     // SAFETY: the rings and the record lie in umems, which stay registered while the QP exists.
-    Ok(unsafe { nic.create_qp(&attr) }?)
+    let qpn = unsafe { nic.create_qp(&attr) }?;
+    let full_handshake = context.flag(qpc::FULL_HANDSHAKE);
+    nic.set_path_options(qpn, PathOptions { full_handshake, ..PathOptions::default() })?;
+    Ok(qpn)
 }
 
 pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
@@ -95,10 +100,14 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
         .part(dct::create_in::DCTC);
     context.unsupported(&[
         dctc::OFFLOAD_TYPE,
-        dctc::DP_ORDERING_0,
-        dctc::DP_ORDERING_1,
-        dctc::DP_ORDERING_FORCE,
     ])?;
+    let ordering = [dctc::DP_ORDERING_0, dctc::DP_ORDERING_1, dctc::DP_ORDERING_FORCE];
+    let mut options = PathOptions {
+        out_of_order: path_options::ordering(nic.config(), context, ordering)?,
+        full_handshake: context.flag(dctc::FORCE_FULL_HANDSHAKE),
+        ..PathOptions::default()
+    };
+    options.set_ece(context.u32(dctc::ECE), nic.config());
     context.require(
         dctc::PORT,
         |port| port == 1,
@@ -121,7 +130,7 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
         traffic_class: context.u8(dctc::TCLASS),
         flow_label: context.u32(dctc::FLOW_LABEL),
     };
-    Ok(nic.create_dct(&DctAttr {
+    let dctn = nic.create_dct(&DctAttr {
         pd: context.u32(dctc::PD),
         cq: context.u32(dctc::CQN),
         srq: context.u32(dctc::SRQN_XRQN),
@@ -136,7 +145,9 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
         },
         user_index: context.u32(dctc::USER_INDEX),
         scatter: context.choice(dctc::CS_RES, &scatters)?,
-    })?)
+    })?;
+    nic.set_path_options(dctn, options)?;
+    Ok(dctn)
 }
 
 pub fn check_atomic_mode(nic: &Nic, context: Mailbox, field: Field) -> Result {
@@ -170,6 +181,7 @@ pub fn query(nic: &Nic, command: Mailbox, output: &mut [u8]) -> Result {
         (qpc::STATE, state.into()),
         (qpc::ST, code_of(attr.kind, &KINDS)),
         (qpc::PD, attr.pd),
+        (qpc::LAG_TX_PORT_AFFINITY, nic.path_options(command.u32(header::OBJECT))?.lag_port.into()),
         (qpc::NO_SQ, attr.send_ring.is_none().into()),
         (
             qpc::LOG_SQ_SIZE,

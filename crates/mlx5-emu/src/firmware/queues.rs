@@ -10,7 +10,11 @@ use crate::{CqAttr, Nic, SrqAttr, SrqKind};
 
 pub fn create_cq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
     let context = command.sized(cq::create_in::SIZE)?.part(cq::create_in::CQC);
-    context.unsupported(&[cqc::CC, cqc::CQE_COMP_EN])?;
+    context.unsupported(&[cqc::CC])?;
+    let compress = context.flag(cqc::CQE_COMP_EN);
+    if compress {
+        context.choice(cqc::CQE_COMP_LAYOUT, &[(1, ())])?;
+    }
     context.require(
         cqc::C_EQN,
         |eqn| eqn == COMPLETION_EQ.into(),
@@ -33,6 +37,7 @@ pub fn create_cq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result
         record: memory.record(context.u32(cqc::DBR_UMEM_ID), context.u64(cqc::DBR_ADDR))?,
         uar: Some(context.u32(cqc::UAR_PAGE)),
         ignore_overrun: context.flag(cqc::OI),
+        compress,
     };
     // SAFETY: the ring and the record lie in umems, which stay registered while the CQ exists.
     Ok(unsafe { nic.create_cq(&attr) }?)

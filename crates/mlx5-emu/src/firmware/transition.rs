@@ -8,7 +8,7 @@ use mlx5_abi::cmd::{Field, Status, header, opcode};
 
 use super::mailbox::Mailbox;
 use super::qp::{RIGHTS, check_atomic_mode, read_path};
-use super::{Result, refuse};
+use super::{Result, path_options, refuse};
 use crate::{Access, Nic, QpChange, QpInfo, QpKind, QpState};
 
 pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
@@ -43,7 +43,18 @@ pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
         _ => QpChange::default(),
     };
     change.access = change.access.or(optional_access(&qp, command, context)?);
-    Ok(nic.modify_qp_raw(qpn, to, &change)?)
+    let mut options = nic.path_options(qpn)?;
+    if (from, to) == (Init, Rtr) {
+        let ordering = [qpc::DP_ORDERING_0, qpc::DP_ORDERING_1, qpc::DP_ORDERING_FORCE];
+        options.out_of_order = path_options::ordering(nic.config(), context, ordering)?;
+        options.set_ece(command.u32(modify_in::ECE), nic.config());
+    }
+    if command.u32(modify_in::OPT_PARAM_MASK) & optional::LAG_TX_AFFINITY != 0 {
+        options.lag_port = context.u8(qpc::LAG_TX_PORT_AFFINITY);
+    }
+    options.check(nic.config())?;
+    nic.modify_qp_raw(qpn, to, &change)?;
+    Ok(nic.set_path_options(qpn, options)?)
 }
 
 fn to_init(kind: QpKind, context: Mailbox) -> QpChange {
@@ -61,11 +72,6 @@ fn to_rtr(nic: &Nic, kind: QpKind, context: Mailbox) -> Result<QpChange> {
     if kind == QpKind::Ud {
         return Ok(QpChange::default());
     }
-    context.unsupported(&[
-        qpc::DP_ORDERING_0,
-        qpc::DP_ORDERING_1,
-        qpc::DP_ORDERING_FORCE,
-    ])?;
     check_atomic_mode(nic, context, qpc::ATOMIC_MODE)?;
     let config = nic.config();
     let fits = |log: u64| 1 << log <= config.limits.message_size;
@@ -106,11 +112,11 @@ fn in_flight(context: Mailbox, log: Field) -> u8 {
 /// The QP's rights after those in `opt_param_mask` are replaced, if it names any.
 fn optional_access(qp: &QpInfo, command: Mailbox, context: Mailbox) -> Result<Option<Access>> {
     let bits = [optional::RRE, optional::RAE, optional::RWE];
-    let mask = command.u32(modify_in::OPT_PARAM_MASK);
+    let mask = command.u32(modify_in::OPT_PARAM_MASK) & !optional::LAG_TX_AFFINITY;
     if mask & !(optional::RRE | optional::RAE | optional::RWE) != 0 {
         return command.bad(
             modify_in::OPT_PARAM_MASK,
-            "names a field other than rre, rae and rwe",
+            "names a field other than rre, rae, rwe and lag_tx_port_affinity",
         );
     }
     let mut access = qp.settings.access.unwrap_or_default();

@@ -5,6 +5,7 @@
 //! Every object keeps what it depends on alive, so they may be dropped in any order.
 
 mod devx;
+mod device_memory;
 mod events;
 mod memory;
 mod qp;
@@ -18,6 +19,7 @@ use mlx5_abi::AddressVector;
 use mlx5_abi::doorbell::UAR_PAGE_SIZE;
 
 pub use devx::FirmwareObject;
+pub use device_memory::DeviceMemory;
 pub use events::EventQueue;
 pub use memory::map_dmabuf;
 use memory::{Pages, Records};

@@ -10,7 +10,7 @@ use super::memory::{OwnedRing, Record, pointer};
 use super::{Context, Cq, Object, Queue, Srq, ThreadDomain, Uar};
 use crate::error::require;
 use crate::{
-    Access, BlueFlame, DciStreams, DctAttr, Mtu, Path, QpAttr, QpChange, QpInfo, QpKind, QpState,
+    Access, BlueFlame, DciStreams, DctAttr, Mtu, Path, PathOptions, QpAttr, QpChange, QpInfo, QpKind, QpState,
     Receives, Resource, Result, Scatter,
 };
 
@@ -261,6 +261,11 @@ impl Qp {
         self.context
             .nic()
             .with(|station| station.nic.query_qp(self.number()))
+    }
+
+    /// Changes its [`PathOptions`].
+    pub fn set_path_options(&self, options: PathOptions) -> Result<()> {
+        self.context.nic().with(|station| station.nic.set_path_options(self.number(), options))
     }
 
     /// Lets a DCI's failed stream channel run WQEs again.

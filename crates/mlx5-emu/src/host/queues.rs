@@ -47,6 +47,8 @@ pub struct CqOptions<'a> {
     pub channel: Option<&'a Arc<EventQueue>>,
     /// Whether the adapter disregards the consumer index.
     pub ignore_overrun: bool,
+    /// Whether runs of like completions are compressed.
+    pub compress: bool,
 }
 
 impl Default for CqOptions<'_> {
@@ -56,6 +58,7 @@ impl Default for CqOptions<'_> {
             cqe_size: 64,
             channel: None,
             ignore_overrun: false,
+            compress: false,
         }
     }
 }
@@ -104,6 +107,7 @@ impl Context {
             cqe_size,
             channel,
             ignore_overrun,
+            compress,
         } = *options;
         require(matches!(cqe_size, 64 | 128), || {
             format!("a CQE has 64 or 128 bytes, not {cqe_size}")
@@ -114,13 +118,14 @@ impl Context {
             record: record.addr,
             uar: Some(self.0.uar.object.number),
             ignore_overrun,
+            compress,
         };
         // SAFETY: the ring and the record are dropped after the object.
         let object =
             self.create_queue(Resource::Cq, channel, |nic| unsafe { nic.create_cq(&attr) })?;
         for entry in 1..=entries as usize {
             ring.pages
-                .write(entry * cqe_size as usize - 1, &[CqeOpcode::INVALID.0 << 4]);
+                .write(entry * cqe_size as usize - 2, &[u8::MAX, CqeOpcode::INVALID.0 << 4]);
         }
         Ok(Cq(Arc::new(Parts {
             object,

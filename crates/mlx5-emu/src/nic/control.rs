@@ -27,6 +27,11 @@ fn pinned_size(addr: usize, len: usize) -> u64 {
     }
 }
 
+/// The adapter's memory comes in pieces of 64 bytes.
+fn device_memory_size(len: u64) -> u64 {
+    len.div_ceil(64).saturating_mul(64)
+}
+
 pub(super) fn ring_size(ring: Ring) -> u64 {
     pinned_size(ring.addr, ring.bytes())
 }
@@ -157,7 +162,7 @@ impl Nic {
         if access.contains(Access::ON_DEMAND) && !self.config().on_demand_paging {
             return Err(Error::Unsupported("on-demand paging"));
         }
-        let pinned = if access.contains(Access::ON_DEMAND) {
+        let pinned = if access.intersects(Access::ON_DEMAND | Access::DEVICE_MEMORY) {
             0
         } else {
             pinned_size(addr, len)
@@ -177,6 +182,23 @@ impl Nic {
                 pinned,
             },
         )
+    }
+
+    /// Takes `len` bytes of the adapter's memory, which the caller provides and gives keys with
+    /// [`Access::DEVICE_MEMORY`].
+    pub fn reserve_device_memory(&mut self, len: u64) -> Result<()> {
+        self.begin_call()?;
+        let (used, limit) = (self.engine.device_memory, self.config().limits.device_memory);
+        let requested = device_memory_size(len);
+        let total = used.checked_add(requested).filter(|&total| total <= limit);
+        self.engine.device_memory = total.ok_or(Error::NoDeviceMemory { requested, used, limit })?;
+        Ok(())
+    }
+
+    /// Gives back what [`Nic::reserve_device_memory`] took.
+    pub fn release_device_memory(&mut self, len: u64) {
+        let used = &mut self.engine.device_memory;
+        *used = used.saturating_sub(device_memory_size(len));
     }
 
     /// Creates a key out of other keys.
@@ -248,6 +270,9 @@ impl Nic {
         self.begin_call()?;
         check_ring("CQ", attr.ring, self.config().limits.cq_entries, [64, 128])?;
         check_address("doorbell record", attr.record, 4)?;
+        if attr.compress && !self.config().cqe_compression {
+            return Err(Error::Unsupported("CQE compression"));
+        }
         self.page(attr.uar)?;
         let cqn = self.engine.cqs.vacancy(self.config().limits.cqs)?;
         self.pin(ring_size(attr.ring))?;

@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::report::Report;
 use super::uar::Overdue;
+use super::zip::Zipper;
 use crate::dma::Region;
 use crate::{CqAttr, Event, Scatter, Violation};
 
@@ -103,6 +104,7 @@ pub(super) struct Cq {
     overran: bool,
     holding: bool,
     held: VecDeque<Completion>,
+    zipper: Zipper,
     pub unrung: Overdue,
 }
 
@@ -123,6 +125,7 @@ impl Cq {
             overran: false,
             holding: false,
             held: VecDeque::new(),
+            zipper: Zipper::default(),
             unrung: Overdue::default(),
         }
     }
@@ -155,6 +158,7 @@ impl Cq {
         for completion in self.held.drain(..count).collect::<Vec<_>>() {
             self.write(&completion, None, report);
         }
+        self.write_block(report);
     }
 
     #[inline]
@@ -162,17 +166,63 @@ impl Cq {
         if !self.has_room(turn, report) {
             return;
         }
-        let (entries, stride) = (self.attr.ring.entries, self.attr.ring.stride as usize);
-        let offset = (self.produced as usize & (entries as usize - 1)) * stride;
-        let mut cqe = completion.cqe;
-        cqe.op_own |= u8::from(self.produced & u64::from(entries) != 0);
-        if cqe.op_own & op_own::INLINE_SCATTER_64 != 0 {
-            self.ring.write(offset, &completion.front);
+        if self.attr.compress && self.compress(&completion.cqe, report) {
+            return;
         }
-        self.ring
-            .publish(offset + stride - CQE_SIZE, cqe.as_bytes());
+        if completion.cqe.op_own & op_own::INLINE_SCATTER_64 != 0 {
+            self.ring.write(self.offset(self.produced), &completion.front);
+        }
         self.produced += 1;
-        if cqe.op_own & (op_own::SOLICITED | op_own::ERROR) != 0 {
+        self.publish(self.produced - 1, completion.cqe);
+        self.announce(completion.cqe.op_own, report);
+    }
+
+    #[inline]
+    fn offset(&self, index: u64) -> usize {
+        let ring = self.attr.ring;
+        (index as usize & (ring.entries as usize - 1)) * ring.stride as usize
+    }
+
+    #[inline]
+    fn publish(&self, index: u64, mut cqe: Cqe64) {
+        let ring = self.attr.ring;
+        let lap = (index >> ring.entries.trailing_zeros()) as u8;
+        cqe.op_own |= lap & op_own::OWNER;
+        if self.attr.compress {
+            cqe.signature = lap;
+        }
+        self.ring.publish(self.offset(index) + ring.stride as usize - CQE_SIZE, cqe.as_bytes());
+    }
+
+    /// Whether `cqe` has joined a block. If not, it is to be written in full.
+    fn compress(&mut self, cqe: &Cqe64, report: &mut Report) -> bool {
+        // UCX stamps a block's entries with its title's lap, so no run may pass the ring's end.
+        if self.offset(self.produced) == 0 || !self.zipper.add(cqe) {
+            self.write_block(report);
+            self.zipper.start_run(cqe);
+            return false;
+        }
+        self.produced += 1;
+        report.stats.compressed_cqes += 1;
+        if self.zipper.is_full() {
+            self.write_block(report);
+        }
+        true
+    }
+
+    /// Writes the compressed completions that wait for more.
+    pub fn write_block(&mut self, report: &mut Report) {
+        let first = self.produced - u64::from(self.zipper.len());
+        if let Some(block) = self.zipper.take() {
+            self.publish(first, block);
+            self.announce(self.zipper.op_own(), report);
+        }
+    }
+
+    /// Raises the event, if any, for a completion with these `op_own` bits.
+    #[inline]
+    fn announce(&mut self, bits: u8, report: &mut Report) {
+        if bits & (op_own::SOLICITED | op_own::ERROR) != 0 {
             self.solicited_end = self.produced;
         }
         if self.armed == Armed::Any
@@ -218,6 +268,7 @@ impl Cq {
             return None;
         }
         self.unrung = Overdue::default();
+        self.write_block(report);
         let arm = CqArm(u32::from_be(
             self.record
                 .word32(4 * CQ_ARM_WORD)

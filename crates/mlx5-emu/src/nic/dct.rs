@@ -43,7 +43,7 @@ impl Connection {
 
 pub(super) struct Dct {
     pub attr: DctAttr,
-    target: Target,
+    pub target: Target,
     connections: BTreeMap<Initiator, Connection>,
     /// Connections with a deadline, and a time no later than the first of them.
     filling: usize,
@@ -66,6 +66,7 @@ impl Dct {
             mtu: attr.mtu.bytes(),
             min_rnr_timer: attr.min_rnr_timer,
             max_reads,
+            options: Default::default(),
         };
         Self {
             attr,
@@ -99,6 +100,7 @@ impl Dct {
         }
         if header.session > connection.responder.template.session {
             connection.abort(&self.target, engine);
+            engine.report.stats.dc_full_handshakes += u64::from(self.target.options.full_handshake);
             connection.refusal = (header.key != self.attr.dc_key).then_some(Refusal::Access);
             let template = Header {
                 route: route.reversed(),

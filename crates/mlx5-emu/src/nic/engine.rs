@@ -31,6 +31,10 @@ pub(super) struct Engine {
     pub turn: u64,
     pub last_session: u64,
     pub lingering: Option<LingeringWrite>,
+    /// Bytes of it in use.
+    pub device_memory: u64,
+    /// CQs that may have compressed completions to write.
+    pub zipping: Vec<u32>,
 }
 
 impl Engine {
@@ -107,7 +111,22 @@ impl Engine {
         let turn = self.is_synchronous().then_some(self.turn);
         if let Some(cq) = self.cqs.get_mut(cqn) {
             cq.push(completion, turn, &mut self.report);
+            if cq.attr.compress && !self.zipping.contains(&cqn) {
+                self.zipping.push(cqn);
+            }
         }
+    }
+
+    /// Writes the compressed completions that wait for more; returns whether any may have.
+    #[inline]
+    pub fn write_blocks(&mut self) -> bool {
+        let any = !self.zipping.is_empty();
+        while let Some(cqn) = self.zipping.pop() {
+            if let Some(cq) = self.cqs.get_mut(cqn) {
+                cq.write_block(&mut self.report);
+            }
+        }
+        any
     }
 
     pub fn fail_receive(&mut self, owner: Owner, wqe: RecvWqe, syndrome: Syndrome, vendor: u8) {

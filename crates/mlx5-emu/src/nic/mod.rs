@@ -6,6 +6,7 @@ mod cq;
 mod dct;
 mod engine;
 mod keys;
+mod path_options;
 mod qp;
 mod qp_control;
 mod queues;
@@ -19,11 +20,13 @@ mod table;
 mod transition;
 mod uar;
 mod wqe;
+mod zip;
 
 use std::time::Duration;
 
 use engine::Engine;
 use mlx5_abi::MASK_24;
+pub use path_options::PathOptions;
 use queues::Queues;
 use table::Table;
 use uar::Uar;
@@ -53,6 +56,8 @@ pub struct Usage {
     pub qps: u32,
     /// Bytes that count against [`Limits::memlock`].
     pub pinned: u64,
+    /// Bytes of device memory.
+    pub device_memory: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,6 +106,8 @@ impl Nic {
             turn: 0,
             last_session: 0,
             lingering: None,
+            device_memory: 0,
+            zipping: Vec::new(),
         };
         Self {
             engine,
@@ -132,6 +139,7 @@ impl Nic {
                 .for_each(|uar| uar.audit(false, engine));
         }
         let cqes = engine.report.stats.cqes;
+        let rung = rung | engine.write_blocks();
         queues.flush_receives(engine);
         rung | engine.settle_due_writes()
             | queues.expire(engine)
@@ -210,6 +218,13 @@ impl Nic {
     /// The oldest event. Destroying an object withdraws those about it.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
+        if self.engine.report.events.is_empty() {
+            return None;
+        }
+        // An event follows the CQEs that came before it.
+        if self.health == Health::Running {
+            self.engine.write_blocks();
+        }
         let events = &mut self.engine.report.events;
         let passes = |event: &Event| {
             !self.holding_events || matches!(event, Event::Completion(_) | Event::DeviceFatal)
@@ -248,6 +263,7 @@ impl Nic {
             srqs: srqs.len(),
             qps,
             pinned: self.pinned,
+            device_memory: self.engine.device_memory,
         }
     }
 

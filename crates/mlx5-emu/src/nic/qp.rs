@@ -30,7 +30,7 @@ pub(super) struct Qp {
     pub settings: QpChange,
     pub requester: Requester,
     responder: Responder,
-    target: Target,
+    pub target: Target,
     record: Region,
     /// The send counter as of the last doorbell.
     posted: u16,
@@ -54,6 +54,7 @@ impl Qp {
             mtu: 0,
             min_rnr_timer: 0,
             max_reads: 0,
+            options: Default::default(),
         };
         Self {
             attr,
@@ -164,6 +165,7 @@ impl Qp {
     pub fn reset(&mut self, engine: &mut Engine) {
         self.responder.abandon(&self.target, engine);
         self.requester = Requester::new(self.requester.queue.emptied(), self.attr);
+        self.requester.options = self.target.options;
         if let Source::Own(queue) = &mut self.target.source {
             queue.reset();
         }

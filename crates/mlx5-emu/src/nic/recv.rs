@@ -111,6 +111,7 @@ impl RecvQueue {
             self.head = next.next_wqe_index.get();
         }
         if self.kind.is_some() {
+            report.stats.cyclic_receives += u64::from(!linked);
             list = list.slice(SEG_SIZE, stride - SEG_SIZE);
         }
         self.taken = self.taken.wrapping_add(1);

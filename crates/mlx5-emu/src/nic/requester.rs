@@ -14,7 +14,7 @@ use super::engine::Engine;
 use super::send_queue::{SendQueue, Wqe};
 use super::wqe::{Flaw, Verb, address_vector};
 use crate::packet::{Header, Op, Route, Transport, flags};
-use crate::{Path, QpAttr, QpKind};
+use crate::{Path, PathOptions, QpAttr, QpKind};
 
 /// Request packets that may be unacknowledged.
 const WINDOW: u64 = 256;
@@ -49,6 +49,7 @@ pub(super) struct Requester {
     pub queue: SendQueue,
     pub attr: QpAttr,
     pub tuning: Tuning,
+    pub options: PathOptions,
     /// What every request to the current peer has in common.
     pub template: Header,
     pub peer: Option<Peer>,
@@ -93,6 +94,7 @@ impl Requester {
             queue,
             attr,
             tuning: Tuning::default(),
+            options: PathOptions::default(),
             template,
             peer: None,
             acked: 0,
@@ -171,6 +173,10 @@ impl Requester {
             }
             self.cursor += usize::from(self.next == wqe.end_psn);
         }
+        if let (Some(_), ports @ 2..) = (last_packet, engine.config.bonded_ports) {
+            let spread = self.options.avoids_first_port(&self.template.route, ports);
+            engine.report.stats.lag_spread_bursts += u64::from(spread);
+        }
         if self.attr.kind == QpKind::Ud {
             self.acked = self.next;
         } else if let Some(position) = last_packet {
@@ -227,6 +233,7 @@ impl Requester {
             // Taken from the clock, so that a new owner of this QP number starts higher still.
             engine.last_session = engine.now.max(engine.last_session + 1);
             engine.report.stats.dc_connects += 1;
+            engine.report.stats.dc_full_handshakes += u64::from(self.options.full_handshake);
             (self.template.session, self.template.key) =
                 (engine.last_session.into(), base.key.get().into());
             self.template.sequence = (self.next as u32 & MASK_24).into();

@@ -14,7 +14,7 @@ use super::engine::Engine;
 use super::keys::Span;
 use super::recv::{RecvWqe, Source};
 use crate::packet::{AtomicOperands, Header, Network, Op, Transport, aeth, flags};
-use crate::{Access, DropReason, Packet, Scatter, wire};
+use crate::{Access, DropReason, Packet, PathOptions, Scatter, wire};
 
 /// The QP or DCT that a request is for.
 pub(super) struct Target {
@@ -27,6 +27,7 @@ pub(super) struct Target {
     pub mtu: u32,
     pub min_rnr_timer: u8,
     pub max_reads: u8,
+    pub options: PathOptions,
 }
 
 /// Why a request was not executed.
@@ -170,10 +171,11 @@ impl Responder {
 
     fn on_early(&mut self, packet: Packet<'_>, target: &Target, engine: &mut Engine) {
         let header = packet.header();
-        if engine.config.out_of_order_writes
+        if target.options.out_of_order.unwrap_or(engine.config.out_of_order_writes)
             && header.op == Op::WriteOnly
             && target.access.contains(Access::REMOTE_WRITE)
         {
+            engine.report.stats.out_of_order_writes += 1;
             // If the key is wrong, the request is refused when it comes again in order.
             _ = engine.keys.write(
                 target.pd,

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
-use mlx5_abi::{CqeOpcode, CtrlSeg, Syndrome};
+use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Syndrome};
 
 use super::cq::{Completion, Owner};
 use super::engine::Engine;
@@ -13,7 +13,7 @@ use super::wqe::{Flaw, Layout};
 use crate::dma::Region;
 use crate::fifo::ByteFifo;
 use crate::trace::Record;
-use crate::{QpAttr, Violation};
+use crate::{Access, QpAttr, Violation};
 
 #[derive(Clone, Copy)]
 pub(super) struct Wqe {
@@ -122,6 +122,12 @@ impl SendQueue {
             .report
             .stats
             .count_wqe(attr.kind.into(), ctrl.opcode());
+        if engine.device_memory != 0 {
+            let key = |seg: DataSeg| engine.keys.get(seg.lkey.get() >> 8);
+            let mut keys = wqe.layout.scatter_list(bytes).filter_map(key);
+            let is_on_device = keys.any(|key| key.access.contains(Access::DEVICE_MEMORY));
+            engine.report.stats.device_memory_wqes += u64::from(is_on_device);
+        }
         let link = engine.config.port.link;
         engine
             .report

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{PathBuf, absolute};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum, value_parser};
 use mlx5_emu_fabric::{MAX_DEVICES, Settings};
 
@@ -30,6 +30,15 @@ pub struct Run {
     /// Link layer of every port
     #[arg(long, value_enum, ignore_case = true, default_value = "ib")]
     link: LinkWord,
+    /// Give each InfiniBand port 2^N LIDs
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(0..=7))]
+    lmc: u8,
+    /// Bond this many Ethernet ports under each RoCE port
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=8))]
+    bond: u8,
+    /// Place writes that arrive early at once, and route the odd service levels adaptively
+    #[arg(long)]
+    adaptive_routing: bool,
     /// Refuse DEVX, as an old kernel or firmware does
     #[arg(long)]
     no_devx: bool,
@@ -89,9 +98,15 @@ enum LinkWord {
 
 impl Run {
     pub fn settings(&self) -> Result<Settings> {
+        let roce = matches!(self.link, LinkWord::Roce);
+        ensure!(roce || self.bond == 1, "only RoCE ports are bonded; add --link roce");
+        ensure!(!roce || self.lmc == 0, "only InfiniBand ports have an LMC; drop --link roce");
         Ok(Settings {
             devices: self.nics,
-            roce: matches!(self.link, LinkWord::Roce),
+            roce,
+            lmc: self.lmc,
+            bond: self.bond,
+            adaptive_routing: self.adaptive_routing,
             devx: !self.no_devx,
             memlock: Some(self.memlock).filter(|bytes| *bytes != UNLIMITED),
             loss: self.loss,

@@ -1,0 +1,30 @@
+//! The fields that become [`PathOptions`], and the queries about the fabric.
+
+use mlx5_abi::cmd::Field;
+use mlx5_abi::cmd::port::{lag_out, vport_in, vport_out};
+
+use super::Result;
+use super::mailbox::{Mailbox, room};
+use crate::NicConfig;
+
+/// The forced ordering in a context's `dp_ordering_0`, `dp_ordering_1` and `dp_ordering_force`.
+pub fn ordering(config: &NicConfig, context: Mailbox, [writes, sends, force]: [Field; 3]) -> Result<Option<bool>> {
+    context.unsupported(&[sends])?;
+    if !config.out_of_order_writes {
+        context.unsupported(&[writes, force])?;
+    }
+    Ok(context.flag(force).then(|| context.flag(writes)))
+}
+
+pub fn query_lag(config: &NicConfig, output: &mut [u8]) -> Result {
+    room(output, lag_out::SIZE)?;
+    lag_out::LAG_STATE.set(output, config.bonded_ports > 1);
+    Ok(())
+}
+
+pub fn query_vport(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result {
+    room(output, vport_out::SIZE)?;
+    command.require(vport_in::PORT_NUM, |port| port <= 1, "is not the adapter's only port, 1")?;
+    vport_out::OOO_SL_MASK.set(output, config.adaptive_service_levels);
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! How a QP or a DCT uses the fabric, beyond what InfiniBand's attributes say.
+
+#![forbid(unsafe_code)]
+
+use super::Nic;
+use super::queues::Queue;
+use crate::error::require;
+use crate::packet::Route;
+use crate::{Error, NicConfig, Result};
+
+/// The version of the ECE options, in their top four bits.
+const ECE_VERSION: u32 = 1 << 28;
+
+/// Options of a QP or a DCT, which last until it is destroyed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathOptions {
+    /// Enhanced connection establishment: those of [`NicConfig::ece_options`] that are on. They
+    /// change nothing in the model.
+    pub ece: u32,
+    /// The bonded port that it sends on, from 1; with 0 the UDP source port decides.
+    pub lag_port: u8,
+    /// Whether it may place writes out of order, if it overrides [`NicConfig::out_of_order_writes`].
+    pub out_of_order: Option<bool>,
+    /// Whether a DC connection starts with a full handshake, which takes no packets in the model.
+    pub full_handshake: bool,
+}
+
+impl PathOptions {
+    /// Turns on the `wanted` ECE options that the adapter has, and returns its answer.
+    pub fn set_ece(&mut self, wanted: u32, config: &NicConfig) -> u32 {
+        self.ece = wanted & config.ece_options;
+        if config.ece_options == 0 { 0 } else { ECE_VERSION | self.ece }
+    }
+
+    /// Refuses what an adapter with `config` cannot do.
+    pub fn check(&self, config: &NicConfig) -> Result<()> {
+        if self.out_of_order.is_some() && !config.out_of_order_writes {
+            return Err(Error::Unsupported("out-of-order placement"));
+        }
+        let (port, ports) = (self.lag_port, config.bonded_ports);
+        require(port <= ports, || format!("a bond of {ports} has no port {port}"))
+    }
+
+    /// Whether packets on `route` leave by another port than the first of `ports`.
+    pub(super) fn avoids_first_port(&self, route: &Route, ports: u8) -> bool {
+        match self.lag_port {
+            0 => !route.slid.get().is_multiple_of(ports.into()),
+            port => port > 1,
+        }
+    }
+}
+
+impl Nic {
+    /// The options of a QP or a DCT.
+    pub fn path_options(&self, number: u32) -> Result<PathOptions> {
+        let table = &self.queues.table;
+        match &table.get(number).ok_or_else(|| table.missing(number))?.queue {
+            Queue::Qp(qp) => Ok(qp.target.options),
+            Queue::Dct(dct) => Ok(dct.target.options),
+        }
+    }
+
+    /// Replaces the options of a QP or a DCT.
+    pub fn set_path_options(&mut self, number: u32, options: PathOptions) -> Result<()> {
+        options.check(self.config())?;
+        let target = match &mut self.queues.table.find(number)?.queue {
+            Queue::Qp(qp) => {
+                qp.requester.options = options;
+                &mut qp.target
+            }
+            Queue::Dct(dct) => &mut dct.target,
+        };
+        let (old, stats) = (std::mem::replace(&mut target.options, options), &mut self.engine.report.stats);
+        stats.ece_queues += u64::from(old.ece == 0 && options.ece != 0);
+        stats.forced_ordering_queues += u64::from(old.out_of_order.is_none() && options.out_of_order.is_some());
+        Ok(())
+    }
+}
