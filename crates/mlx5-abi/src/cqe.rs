@@ -219,7 +219,10 @@ assert_layout!(MiniCqeBlock, 64, lap @ 62, op_own @ 63);
 impl MiniCqe {
     /// What is kept of `cqe`.
     pub fn of(cqe: &Cqe64) -> Self {
-        let mut mini = Self { byte_cnt: cqe.byte_cnt, ..Self::default() };
+        let mut mini = Self {
+            byte_cnt: cqe.byte_cnt,
+            ..Self::default()
+        };
         if cqe.opcode() == CqeOpcode::REQ {
             (mini.wqe_counter, mini.wqe_opcode) = (cqe.wqe_counter, cqe.wqe_opcode().0);
         }
@@ -229,7 +232,10 @@ impl MiniCqe {
     /// The completion that this stands for, after `previous`. Receives count up by one.
     #[inline]
     pub fn restore(&self, previous: &Cqe64) -> Cqe64 {
-        let mut cqe = Cqe64 { byte_cnt: self.byte_cnt, ..*previous };
+        let mut cqe = Cqe64 {
+            byte_cnt: self.byte_cnt,
+            ..*previous
+        };
         if cqe.opcode() == CqeOpcode::REQ {
             cqe.wqe_counter = self.wqe_counter;
             cqe.sop_drop_qpn = (u32::from(self.wqe_opcode) << 24 | cqe.qpn()).into();

@@ -99,6 +99,7 @@ fn port(directory: &Directory, port: &Port) -> io::Result<()> {
     directory.file("phys_state", "5: LinkUp")?;
     directory.file("rate", "100 Gb/sec (4X EDR)")?;
     directory.file("lid", format!("{:#x}", port.lid))?;
+    directory.file("lid_mask_count", port.lmc)?;
     let link_layer = match port.link {
         LinkLayer::InfiniBand => "InfiniBand",
         LinkLayer::Roce => "Ethernet",

@@ -206,7 +206,9 @@ impl Context {
             .drain()
             .for_each(|cq| _ = nic.destroy_cq(cq.number));
         self.mrs.drain().for_each(|mr| _ = nic.destroy_key(mr.key));
-        self.device_memory.drain().for_each(|memory| memory.free(nic));
+        self.device_memory
+            .drain()
+            .for_each(|memory| memory.free(nic));
         self.pds.drain().for_each(|pd| _ = nic.free_pd(pd));
         self.uars.close(nic);
     }

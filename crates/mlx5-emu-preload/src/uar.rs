@@ -72,7 +72,10 @@ impl Uars {
     pub fn map(&self, offset: u64, len: u64) -> Result<MmapRaw> {
         let end = offset + len.next_multiple_of(page_size());
         self.file.set_len(end.max(self.file.metadata()?.len()))?;
-        Ok(MmapOptions::new().offset(offset).len(len as usize).map_raw(&self.file)?)
+        Ok(MmapOptions::new()
+            .offset(offset)
+            .len(len as usize)
+            .map_raw(&self.file)?)
     }
 
     fn alloc(&mut self, nic: &mut Nic, call: &mut Ioctl) -> Result {

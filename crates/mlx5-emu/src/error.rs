@@ -62,7 +62,11 @@ pub enum Error {
         detail: String,
     },
     #[error("{requested} bytes of device memory on top of {used} exceed the adapter's {limit}")]
-    NoDeviceMemory { requested: u64, used: u64, limit: u64 },
+    NoDeviceMemory {
+        requested: u64,
+        used: u64,
+        limit: u64,
+    },
     #[error("no port on the fabric has the GID {0}")]
     Unreachable(Gid),
     #[error("this adapter has no {0}")]
@@ -81,7 +85,10 @@ impl Error {
         match self {
             Self::Invalid(_) | Self::NotFound { .. } | Self::Transition { .. } => libc::EINVAL,
             Self::Busy { .. } => libc::EBUSY,
-            Self::Exhausted { .. } | Self::Memlock { .. } | Self::NoDeviceMemory { .. } | Self::Injected => libc::ENOMEM,
+            Self::Exhausted { .. }
+            | Self::Memlock { .. }
+            | Self::NoDeviceMemory { .. }
+            | Self::Injected => libc::ENOMEM,
             Self::Unreachable(_) => libc::ETIMEDOUT,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Fatal => libc::EIO,

@@ -9,6 +9,7 @@ mod launcher;
 mod mpi;
 mod plugin;
 mod pyverbs;
+mod queues_and_paths;
 mod runner;
 mod tools;
 mod transports;
@@ -46,6 +47,7 @@ fn all_checks() -> Vec<Check> {
         conformance::checks,
         ucx::checks,
         transports::checks,
+        queues_and_paths::checks,
         mpi::checks,
         plugin::checks,
         tools::checks,

@@ -54,25 +54,49 @@ pub fn alloc(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Result {
     let page = page.ok_or(Errno(libc::ENOMEM))?;
     let memory = context.uars.map(file_offset(page), len)?;
     nic.reserve_device_memory(len)?;
-    call.set_handle(handle, context.device_memory.insert(DeviceMemory { page, len, memory }))?;
+    call.set_handle(
+        handle,
+        context
+            .device_memory
+            .insert(DeviceMemory { page, len, memory }),
+    )?;
     call.output(start_offset, &0u64)?;
     call.output(page_index, &page)
 }
 
 pub fn free(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Result {
     let handle = call.handle(0)?;
-    if context.mrs.values().any(|mr| mr.device_memory() == Some(handle)) {
+    if context
+        .mrs
+        .values()
+        .any(|mr| mr.device_memory() == Some(handle))
+    {
         return Err(Errno::BUSY);
     }
-    context.device_memory.remove(handle).map(|memory| memory.free(nic))
+    context
+        .device_memory
+        .remove(handle)
+        .map(|memory| memory.free(nic))
 }
 
 pub fn register(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Result {
-    let [handle, offset, length, pd, flags, owner, local_key, remote_key] = [0, 1, 2, 3, 4, 5, 6, 7];
-    let (offset, len, flags): (u64, u64, u32) = (call.value(offset)?, call.value(length)?, call.value(flags)?);
+    let [
+        handle,
+        offset,
+        length,
+        pd,
+        flags,
+        owner,
+        local_key,
+        remote_key,
+    ] = [0, 1, 2, 3, 4, 5, 6, 7];
+    let (offset, len, flags): (u64, u64, u32) =
+        (call.value(offset)?, call.value(length)?, call.value(flags)?);
     let owner = call.handle(owner)?;
     let whole = context.device_memory.get(owner)?;
-    require(flags & ZERO_BASED != 0 && offset.checked_add(len).is_some_and(|end| end <= whole.len))?;
+    require(
+        flags & ZERO_BASED != 0 && offset.checked_add(len).is_some_and(|end| end <= whole.len),
+    )?;
     let attr = KeyAttr {
         pd: *context.pds.get(call.handle(pd)?)?,
         addr: whole.memory.as_mut_ptr() as usize + offset as usize,
@@ -83,7 +107,10 @@ pub fn register(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -> Resul
     };
     // SAFETY: the range is in our own mapping, which is not freed while a key refers to it.
     let key = unsafe { nic.create_key(&attr) }?;
-    call.set_handle(handle, context.mrs.insert(Mr::over_device_memory(key, owner)))?;
+    call.set_handle(
+        handle,
+        context.mrs.insert(Mr::over_device_memory(key, owner)),
+    )?;
     call.output(local_key, &key)?;
     call.output(remote_key, &key)
 }

@@ -26,6 +26,21 @@ pub(super) enum Memory {
     Pinned { _pages: Pinned },
     OnDemand,
     DmaBuf { _mapping: MmapRaw },
+    /// The device memory with this handle.
+    Device(u32),
+}
+
+impl Mr {
+    pub fn over_device_memory(key: u32, handle: u32) -> Mr {
+        Mr { key, request: zerocopy::FromZeros::new_zeroed(), memory: Memory::Device(handle) }
+    }
+
+    pub fn device_memory(&self) -> Option<u32> {
+        match self.memory {
+            Memory::Device(handle) => Some(handle),
+            _ => None,
+        }
+    }
 }
 
 pub fn alloc_pd(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
@@ -57,6 +72,7 @@ pub(super) fn key_attr(
     let ignored = MW_BIND | ZERO_BASED | HUGETLB | OPTIONAL & !Access::RELAXED_ORDERING.bits();
     let flags = request.access_flags & !ignored;
     let access = Access::from_bits(flags).ok_or(Errno::INVALID)?;
+    require(!access.contains(Access::DEVICE_MEMORY))?;
     let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     require(!peers_write || access.contains(Access::LOCAL_WRITE))?;
     require(request.start % page_size() == request.hca_va % page_size())?;
@@ -105,7 +121,7 @@ pub fn reregister(context: &mut Context, nic: &mut Nic, command: &mut Command) -
     } = command.request()?;
     require(flags != 0 && flags & !(RANGE | PD | ACCESS) == 0)?;
     let old = context.mrs.get(mr_handle)?;
-    if matches!(old.memory, Memory::DmaBuf { .. }) {
+    if matches!(old.memory, Memory::DmaBuf { .. } | Memory::Device(_)) {
         return Err(Errno::UNSUPPORTED);
     }
     let source = |flag| {

@@ -1,8 +1,8 @@
 //! Creating and destroying QPs and DC targets.
 
 use mlx5_emu::{
-    Access, DciStreams, DctAttr, Mtu, Nic, Path, PathOptions, QpAttr, QpKind, QpState, Receives, Resource, Ring,
-    Scatter,
+    Access, DciStreams, DctAttr, Mtu, Nic, Path, PathOptions, QpAttr, QpKind, QpState, Receives,
+    Resource, Ring, Scatter,
 };
 
 use super::Command;

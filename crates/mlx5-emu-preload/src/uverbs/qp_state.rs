@@ -123,7 +123,12 @@ pub fn modify(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         }
         let comp_mask = 0;
         command.respond(&[comp_mask, command.response_len(8)])?;
-        command.respond_as_driver(&[command.driver_response_len(16), new_dct.unwrap_or(0), ece, 0])?;
+        command.respond_as_driver(&[
+            command.driver_response_len(16),
+            new_dct.unwrap_or(0),
+            ece,
+            0,
+        ])?;
     }
     Ok(())
 }

@@ -39,7 +39,11 @@ pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -
         max_srq_recv_wr: limits.queue_entries,
         num_ports: 1,
         response_length: command.driver_response_len(size_of::<Mlx5Context>()),
-        comp_mask: if nic.config().ece_options == 0 { 0 } else { HAS_ECE },
+        comp_mask: if nic.config().ece_options == 0 {
+            0
+        } else {
+            HAS_ECE
+        },
         cqe_version: 1,
         cmds_supp_uhw: DRIVER_DATA_IN_QUERY_DEVICE_AND_CREATE_AH,
         log_uar_size: 12,

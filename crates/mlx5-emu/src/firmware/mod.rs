@@ -56,7 +56,9 @@ impl From<Error> for Refusal {
             Error::NotFound { .. } => Status::BAD_RESOURCE,
             Error::Busy { .. } => Status::RESOURCE_BUSY,
             Error::Exhausted { .. } => Status::EXCEEDS_LIMIT,
-            Error::Memlock { .. } | Error::NoDeviceMemory { .. } | Error::Injected => Status::NO_RESOURCES,
+            Error::Memlock { .. } | Error::NoDeviceMemory { .. } | Error::Injected => {
+                Status::NO_RESOURCES
+            }
             Error::Transition { .. } => Status::BAD_QP_STATE,
             Error::Fatal | Error::Os { .. } => Status::INTERNAL_ERROR,
             Error::Invalid(_) | Error::Unreachable(_) | Error::Unsupported(_) => Status::BAD_PARAM,

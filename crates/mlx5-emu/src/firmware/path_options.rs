@@ -8,7 +8,11 @@ use super::mailbox::{Mailbox, room};
 use crate::NicConfig;
 
 /// The forced ordering in a context's `dp_ordering_0`, `dp_ordering_1` and `dp_ordering_force`.
-pub fn ordering(config: &NicConfig, context: Mailbox, [writes, sends, force]: [Field; 3]) -> Result<Option<bool>> {
+pub fn ordering(
+    config: &NicConfig,
+    context: Mailbox,
+    [writes, sends, force]: [Field; 3],
+) -> Result<Option<bool>> {
     context.unsupported(&[sends])?;
     if !config.out_of_order_writes {
         context.unsupported(&[writes, force])?;
@@ -24,7 +28,11 @@ pub fn query_lag(config: &NicConfig, output: &mut [u8]) -> Result {
 
 pub fn query_vport(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result {
     room(output, vport_out::SIZE)?;
-    command.require(vport_in::PORT_NUM, |port| port <= 1, "is not the adapter's only port, 1")?;
+    command.require(
+        vport_in::PORT_NUM,
+        |port| port <= 1,
+        "is not the adapter's only port, 1",
+    )?;
     vport_out::OOO_SL_MASK.set(output, config.adaptive_service_levels);
     Ok(())
 }

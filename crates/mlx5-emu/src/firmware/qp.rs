@@ -7,12 +7,12 @@ use mlx5_abi::cmd::qp::{
 use mlx5_abi::cmd::{Field, header};
 use mlx5_abi::wqe::BLOCK_SIZE;
 
-use super::{Result, path_options};
 use super::mailbox::Mailbox;
 use super::umem::Claims;
+use super::{Result, path_options};
 use crate::{
-    Access, DciStreams, DctAttr, Gid, GlobalRoute, LinkLayer, Nic, Path, PathOptions, QpAttr, QpKind, QpState,
-    Receives, Scatter,
+    Access, DciStreams, DctAttr, Gid, GlobalRoute, LinkLayer, Nic, Path, PathOptions, QpAttr,
+    QpKind, QpState, Receives, Scatter,
 };
 
 const KINDS: [(u8, QpKind); 3] = [
@@ -90,7 +90,13 @@ pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u3
     // SAFETY: the rings and the record lie in umems, which stay registered while the QP exists.
     let qpn = unsafe { nic.create_qp(&attr) }?;
     let full_handshake = context.flag(qpc::FULL_HANDSHAKE);
-    nic.set_path_options(qpn, PathOptions { full_handshake, ..PathOptions::default() })?;
+    nic.set_path_options(
+        qpn,
+        PathOptions {
+            full_handshake,
+            ..PathOptions::default()
+        },
+    )?;
     Ok(qpn)
 }
 
@@ -98,10 +104,12 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
     let context = command
         .sized(dct::create_in::SIZE)?
         .part(dct::create_in::DCTC);
-    context.unsupported(&[
-        dctc::OFFLOAD_TYPE,
-    ])?;
-    let ordering = [dctc::DP_ORDERING_0, dctc::DP_ORDERING_1, dctc::DP_ORDERING_FORCE];
+    context.unsupported(&[dctc::OFFLOAD_TYPE])?;
+    let ordering = [
+        dctc::DP_ORDERING_0,
+        dctc::DP_ORDERING_1,
+        dctc::DP_ORDERING_FORCE,
+    ];
     let mut options = PathOptions {
         out_of_order: path_options::ordering(nic.config(), context, ordering)?,
         full_handshake: context.flag(dctc::FORCE_FULL_HANDSHAKE),
@@ -181,7 +189,12 @@ pub fn query(nic: &Nic, command: Mailbox, output: &mut [u8]) -> Result {
         (qpc::STATE, state.into()),
         (qpc::ST, code_of(attr.kind, &KINDS)),
         (qpc::PD, attr.pd),
-        (qpc::LAG_TX_PORT_AFFINITY, nic.path_options(command.u32(header::OBJECT))?.lag_port.into()),
+        (
+            qpc::LAG_TX_PORT_AFFINITY,
+            nic.path_options(command.u32(header::OBJECT))?
+                .lag_port
+                .into(),
+        ),
         (qpc::NO_SQ, attr.send_ring.is_none().into()),
         (
             qpc::LOG_SQ_SIZE,

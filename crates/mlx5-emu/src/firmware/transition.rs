@@ -45,7 +45,11 @@ pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
     change.access = change.access.or(optional_access(&qp, command, context)?);
     let mut options = nic.path_options(qpn)?;
     if (from, to) == (Init, Rtr) {
-        let ordering = [qpc::DP_ORDERING_0, qpc::DP_ORDERING_1, qpc::DP_ORDERING_FORCE];
+        let ordering = [
+            qpc::DP_ORDERING_0,
+            qpc::DP_ORDERING_1,
+            qpc::DP_ORDERING_FORCE,
+        ];
         options.out_of_order = path_options::ordering(nic.config(), context, ordering)?;
         options.set_ece(command.u32(modify_in::ECE), nic.config());
     }

@@ -18,21 +18,37 @@ struct Share(Context, u64);
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.nic().with(|station| station.nic.release_device_memory(self.1));
+        self.0
+            .nic()
+            .with(|station| station.nic.release_device_memory(self.1));
     }
 }
 
 impl Context {
     /// Allocates `len` bytes on the adapter, which only local WQEs can read.
     pub fn alloc_device_memory(&self, len: usize) -> Result<DeviceMemory> {
-        self.nic().with(|station| station.nic.reserve_device_memory(len as u64))?;
+        self.nic()
+            .with(|station| station.nic.reserve_device_memory(len as u64))?;
         let share = Share(self.clone(), len as u64);
         let pages = Pages::new(len)?;
         let (pd, access) = (self.0.pd.number, Access::DEVICE_MEMORY);
-        let attr = KeyAttr { pd, addr: pages.addr(), len, iova: 0, access, tag: None };
+        let attr = KeyAttr {
+            pd,
+            addr: pages.addr(),
+            len,
+            iova: 0,
+            access,
+            tag: None,
+        };
         // SAFETY: the pages are dropped after the key.
-        let key = Object::create(self.nic(), Resource::Key, |nic| unsafe { nic.create_key(&attr) })?;
-        Ok(DeviceMemory { key, pages, _share: share })
+        let key = Object::create(self.nic(), Resource::Key, |nic| unsafe {
+            nic.create_key(&attr)
+        })?;
+        Ok(DeviceMemory {
+            key,
+            pages,
+            _share: share,
+        })
     }
 }
 

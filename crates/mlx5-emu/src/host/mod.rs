@@ -4,8 +4,8 @@
 //! tells where they are, as `mlx5dv_init_obj` does. Posting and polling are the caller's part.
 //! Every object keeps what it depends on alive, so they may be dropped in any order.
 
-mod devx;
 mod device_memory;
+mod devx;
 mod events;
 mod memory;
 mod qp;

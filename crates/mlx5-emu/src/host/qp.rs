@@ -10,8 +10,8 @@ use super::memory::{OwnedRing, Record, pointer};
 use super::{Context, Cq, Object, Queue, Srq, ThreadDomain, Uar};
 use crate::error::require;
 use crate::{
-    Access, BlueFlame, DciStreams, DctAttr, Mtu, Path, PathOptions, QpAttr, QpChange, QpInfo, QpKind, QpState,
-    Receives, Resource, Result, Scatter,
+    Access, BlueFlame, DciStreams, DctAttr, Mtu, Path, PathOptions, QpAttr, QpChange, QpInfo,
+    QpKind, QpState, Receives, Resource, Result, Scatter,
 };
 
 /// What [`Context::create_qp`] makes.
@@ -265,7 +265,9 @@ impl Qp {
 
     /// Changes its [`PathOptions`].
     pub fn set_path_options(&self, options: PathOptions) -> Result<()> {
-        self.context.nic().with(|station| station.nic.set_path_options(self.number(), options))
+        self.context
+            .nic()
+            .with(|station| station.nic.set_path_options(self.number(), options))
     }
 
     /// Lets a DCI's failed stream channel run WQEs again.

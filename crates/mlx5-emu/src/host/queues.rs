@@ -124,8 +124,10 @@ impl Context {
         let object =
             self.create_queue(Resource::Cq, channel, |nic| unsafe { nic.create_cq(&attr) })?;
         for entry in 1..=entries as usize {
-            ring.pages
-                .write(entry * cqe_size as usize - 2, &[u8::MAX, CqeOpcode::INVALID.0 << 4]);
+            ring.pages.write(
+                entry * cqe_size as usize - 2,
+                &[u8::MAX, CqeOpcode::INVALID.0 << 4],
+            );
         }
         Ok(Cq(Arc::new(Parts {
             object,

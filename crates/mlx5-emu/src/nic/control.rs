@@ -188,10 +188,17 @@ impl Nic {
     /// [`Access::DEVICE_MEMORY`].
     pub fn reserve_device_memory(&mut self, len: u64) -> Result<()> {
         self.begin_call()?;
-        let (used, limit) = (self.engine.device_memory, self.config().limits.device_memory);
+        let (used, limit) = (
+            self.engine.device_memory,
+            self.config().limits.device_memory,
+        );
         let requested = device_memory_size(len);
         let total = used.checked_add(requested).filter(|&total| total <= limit);
-        self.engine.device_memory = total.ok_or(Error::NoDeviceMemory { requested, used, limit })?;
+        self.engine.device_memory = total.ok_or(Error::NoDeviceMemory {
+            requested,
+            used,
+            limit,
+        })?;
         Ok(())
     }
 

@@ -170,7 +170,8 @@ impl Cq {
             return;
         }
         if completion.cqe.op_own & op_own::INLINE_SCATTER_64 != 0 {
-            self.ring.write(self.offset(self.produced), &completion.front);
+            self.ring
+                .write(self.offset(self.produced), &completion.front);
         }
         self.produced += 1;
         self.publish(self.produced - 1, completion.cqe);
@@ -191,7 +192,10 @@ impl Cq {
         if self.attr.compress {
             cqe.signature = lap;
         }
-        self.ring.publish(self.offset(index) + ring.stride as usize - CQE_SIZE, cqe.as_bytes());
+        self.ring.publish(
+            self.offset(index) + ring.stride as usize - CQE_SIZE,
+            cqe.as_bytes(),
+        );
     }
 
     /// Whether `cqe` has joined a block. If not, it is to be written in full.

@@ -30,7 +30,11 @@ impl PathOptions {
     /// Turns on the `wanted` ECE options that the adapter has, and returns its answer.
     pub fn set_ece(&mut self, wanted: u32, config: &NicConfig) -> u32 {
         self.ece = wanted & config.ece_options;
-        if config.ece_options == 0 { 0 } else { ECE_VERSION | self.ece }
+        if config.ece_options == 0 {
+            0
+        } else {
+            ECE_VERSION | self.ece
+        }
     }
 
     /// Refuses what an adapter with `config` cannot do.
@@ -39,7 +43,9 @@ impl PathOptions {
             return Err(Error::Unsupported("out-of-order placement"));
         }
         let (port, ports) = (self.lag_port, config.bonded_ports);
-        require(port <= ports, || format!("a bond of {ports} has no port {port}"))
+        require(port <= ports, || {
+            format!("a bond of {ports} has no port {port}")
+        })
     }
 
     /// Whether packets on `route` leave by another port than the first of `ports`.
@@ -55,7 +61,11 @@ impl Nic {
     /// The options of a QP or a DCT.
     pub fn path_options(&self, number: u32) -> Result<PathOptions> {
         let table = &self.queues.table;
-        match &table.get(number).ok_or_else(|| table.missing(number))?.queue {
+        match &table
+            .get(number)
+            .ok_or_else(|| table.missing(number))?
+            .queue
+        {
             Queue::Qp(qp) => Ok(qp.target.options),
             Queue::Dct(dct) => Ok(dct.target.options),
         }
@@ -71,9 +81,13 @@ impl Nic {
             }
             Queue::Dct(dct) => &mut dct.target,
         };
-        let (old, stats) = (std::mem::replace(&mut target.options, options), &mut self.engine.report.stats);
+        let (old, stats) = (
+            std::mem::replace(&mut target.options, options),
+            &mut self.engine.report.stats,
+        );
         stats.ece_queues += u64::from(old.ece == 0 && options.ece != 0);
-        stats.forced_ordering_queues += u64::from(old.out_of_order.is_none() && options.out_of_order.is_some());
+        stats.forced_ordering_queues +=
+            u64::from(old.out_of_order.is_none() && options.out_of_order.is_some());
         Ok(())
     }
 }

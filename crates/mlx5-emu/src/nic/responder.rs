@@ -171,7 +171,10 @@ impl Responder {
 
     fn on_early(&mut self, packet: Packet<'_>, target: &Target, engine: &mut Engine) {
         let header = packet.header();
-        if target.options.out_of_order.unwrap_or(engine.config.out_of_order_writes)
+        if target
+            .options
+            .out_of_order
+            .unwrap_or(engine.config.out_of_order_writes)
             && header.op == Op::WriteOnly
             && target.access.contains(Access::REMOTE_WRITE)
         {

@@ -39,11 +39,17 @@ impl Zipper {
 
     /// Adds `cqe` to the block, if the title and a mini CQE can say all that it does.
     pub fn add(&mut self, cqe: &Cqe64) -> bool {
-        let Some(title) = &mut self.title else { return false };
+        let Some(title) = &mut self.title else {
+            return false;
+        };
         let mini = MiniCqe::of(cqe);
-        let restored = Cqe64 { timestamp: cqe.timestamp, ..mini.restore(title) };
+        let restored = Cqe64 {
+            timestamp: cqe.timestamp,
+            ..mini.restore(title)
+        };
         // The other opcodes have fields that a mini CQE has no room for.
-        let fits = matches!(cqe.opcode(), CqeOpcode::REQ | CqeOpcode::RESP_SEND) && restored == *cqe;
+        let fits =
+            matches!(cqe.opcode(), CqeOpcode::REQ | CqeOpcode::RESP_SEND) && restored == *cqe;
         if fits {
             (*title, self.block.minis[usize::from(self.len)]) = (restored, mini);
             self.len += 1;
@@ -55,6 +61,9 @@ impl Zipper {
     pub fn take(&mut self) -> Option<Cqe64> {
         let last = std::mem::take(&mut self.len).checked_sub(1)?;
         let op_own = last << 4 | op_own::FORMAT_MASK;
-        Some(zerocopy::transmute!(MiniCqeBlock { op_own, ..std::mem::take(&mut self.block) }))
+        Some(zerocopy::transmute!(MiniCqeBlock {
+            op_own,
+            ..std::mem::take(&mut self.block)
+        }))
     }
 }

@@ -4,6 +4,7 @@ mod dc;
 mod events;
 mod fabric;
 mod faults;
+mod offloads;
 mod rc;
 mod rig;
 mod ud;

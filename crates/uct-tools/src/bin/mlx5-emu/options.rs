@@ -99,8 +99,14 @@ enum LinkWord {
 impl Run {
     pub fn settings(&self) -> Result<Settings> {
         let roce = matches!(self.link, LinkWord::Roce);
-        ensure!(roce || self.bond == 1, "only RoCE ports are bonded; add --link roce");
-        ensure!(!roce || self.lmc == 0, "only InfiniBand ports have an LMC; drop --link roce");
+        ensure!(
+            roce || self.bond == 1,
+            "only RoCE ports are bonded; add --link roce"
+        );
+        ensure!(
+            !roce || self.lmc == 0,
+            "only InfiniBand ports have an LMC; drop --link roce"
+        );
         Ok(Settings {
             devices: self.nics,
             roce,
