@@ -44,6 +44,8 @@ pub struct Limits {
     pub message_size: u32,
     /// Log2 of the stream channels in one DCI, as on a ConnectX-7. Zero turns streams off.
     pub log_dci_streams: u8,
+    /// Bytes in one copy by the DMA engine, as on a BlueField: a power of two, or zero for none.
+    pub copy_size: u32,
     /// Bytes of memory on the adapter.
     pub device_memory: u64,
     /// Bytes that rings and keys may pin, like `RLIMIT_MEMLOCK`.
@@ -65,6 +67,7 @@ impl Default for Limits {
             rd_atomic: 16,
             message_size: 1 << 30,
             log_dci_streams: 8,
+            copy_size: 2 << 20,
             device_memory: 128 << 10,
             memlock: u64::MAX,
         }

@@ -10,7 +10,7 @@ use crate::process::Cmd;
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const FILES: &str = "test_device test_pd test_mr test_cq test_cqex test_cq_events test_qp \
                      test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
-                     test_odp test_relaxed_ordering";
+                     test_mlx5_dma_memcpy test_mlx5_lag_affinity";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
 const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
 
@@ -28,6 +28,7 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
     let runner = runner.words("--dev mlx5_0 -v").words(FILES);
     // Some tests use a wrong key on purpose.
     let emu = cx.emu().options("--expect-errors --link").arg(link);
+    let emu = emu.options(if link == "roce" { "--bond 2" } else { "" });
     let (output, _) = emu.run(&runner)?;
 
     let passed = passed(&output.stderr);

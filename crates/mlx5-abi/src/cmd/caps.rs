@@ -25,6 +25,7 @@ table! {
     /// `cmd_hca_cap`.
     general[0x100] {
         VHCA_ID: 0x30, 16;
+        LOG_DMA_MMO_MAX_SIZE: 0x6b, 5;
         LOG_MAX_SRQ_SZ: 0x80, 8;
         LOG_MAX_QP_SZ: 0x88, 8;
         LOG_MAX_QP: 0x9b, 5;
@@ -47,6 +48,8 @@ table! {
         LOG_MAX_RA_RES_DC: 0x13a, 6;
         LOG_MAX_RA_REQ_QP: 0x14a, 6;
         RTS2RTS_LAG_TX_PORT_AFFINITY: 0x152, 1;
+        /// Every RC QP and DCI can post copies to the DMA engine.
+        DMA_MMO_SQ: 0x153, 1;
         LOG_MAX_RA_RES_QP: 0x15a, 6;
         /// 0 for InfiniBand, 1 for Ethernet.
         PORT_TYPE: 0x1b6, 2;

@@ -94,6 +94,8 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::ENHANCED_CQE_COMPRESSION, config.cqe_compression.into()),
         (general::CQE_COMPRESSION, config.cqe_compression.into()),
         (general::CQE_COMPRESSION_128B, config.cqe_compression.into()),
+        (general::DMA_MMO_SQ, (limits.copy_size != 0).into()),
+        (general::LOG_DMA_MMO_MAX_SIZE, log(limits.copy_size)),
         (general::ECE, (config.ece_options != 0).into()),
         (general::OOO_SL_MASK, (!is_roce).into()),
         (general::NUM_LAG_PORTS, is_bonded * u32::from(config.bonded_ports)),

@@ -34,7 +34,7 @@ impl Requester {
             if let Some(syndrome) = oldest.fault {
                 return Err(syndrome);
             }
-            if oldest.end_psn > self.acked {
+            if oldest.end_psn > self.acked || oldest.must_copy {
                 break;
             }
             self.succeed(None, engine);
@@ -96,7 +96,7 @@ impl Requester {
     fn acknowledge(&mut self, end: u64, engine: &mut Engine) -> Result<bool, Syndrome> {
         while self.acked < end {
             match self.queue.wqes.front() {
-                Some(oldest) if !oldest.layout.expects_reply() => {
+                Some(oldest) if !oldest.layout.expects_reply() && !oldest.must_copy => {
                     self.advance(oldest.end_psn.min(end), engine)
                 }
                 _ => return Ok(false),

@@ -2,6 +2,7 @@
 
 mod acks;
 mod control;
+mod copy;
 mod cq;
 mod dct;
 mod engine;

@@ -170,6 +170,12 @@ impl Requester {
                     Ok(false) => break,
                     Err(syndrome) => self.queue.wqes[self.cursor].fault = Some(syndrome),
                 }
+            } else if wqe.must_copy {
+                let (qpn, bytes) = (self.queue.owner.qpn, self.queue.bytes(&wqe));
+                let fault = super::copy::run(qpn, self.attr.pd, bytes, engine).err();
+                let copied = &mut self.queue.wqes[self.cursor];
+                (copied.fault, copied.must_copy) = (fault, false);
+                continue;
             }
             self.cursor += usize::from(self.next == wqe.end_psn);
         }

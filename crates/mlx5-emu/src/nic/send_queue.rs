@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
-use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Syndrome};
+use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Opcode, Syndrome};
 
 use super::cq::{Completion, Owner};
 use super::engine::Engine;
@@ -25,6 +25,8 @@ pub(super) struct Wqe {
     pub end_psn: u64,
     /// It fails with this once all before it have completed.
     pub fault: Option<Syndrome>,
+    /// It is for the DMA engine, and has not run.
+    pub must_copy: bool,
 }
 
 pub(super) struct SendQueue {
@@ -111,6 +113,7 @@ impl SendQueue {
             first_psn: 0,
             end_psn: 0,
             fault: None,
+            must_copy: ctrl.opcode() == Opcode::MMO,
         };
         let bytes = self.bytes(&wqe);
         let decoded = match self.check_control(&ctrl, &wqe) {

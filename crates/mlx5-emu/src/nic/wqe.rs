@@ -94,7 +94,7 @@ pub(super) fn address_vector(bytes: &[u8], link: LinkLayer) -> AddressVector {
 }
 
 impl Layout {
-    /// Stands for a WQE that will not run.
+    /// Stands for a WQE that sends nothing.
     pub fn inert(ctrl: CtrlSeg) -> Self {
         Self {
             ctrl,
@@ -113,6 +113,9 @@ impl Layout {
         kind: QpKind,
         config: &NicConfig,
     ) -> Result<Self, Flaw> {
+        if ctrl.opcode() == Opcode::MMO && config.limits.copy_size != 0 {
+            return super::copy::check(&ctrl, bytes, kind, config).map(|()| Self::inert(ctrl));
+        }
         let (verb, operands) = classify(&ctrl, config)?;
         if verb == Verb::Nop {
             return Ok(Self::inert(ctrl));

@@ -139,3 +139,35 @@ fn options_that_the_adapter_lacks_are_refused() {
         assert!(refusal.to_string().contains(expected), "{refusal}");
     }
 }
+
+#[test]
+fn the_dma_engine_copies_once_even_if_the_queue_goes_back() {
+    let mut rig = Rig::new();
+    let (mut sq, _peer) = rig.rc();
+    let data = pattern(3, 5000);
+    rig.a.store(0, &data);
+    let opaque = DataSeg::new(rig.a.addr(20_000), 0, rig.a.key.value());
+    let copy = Wqe {
+        opmod: 1,
+        ..Wqe::new(Opcode::MMO)
+    }
+    .with(opaque)
+    .with(rig.a.local(0, 5000));
+    rig.once(Op::WriteOnly, Verdict::Drop);
+    sq.write(Wqe::write(rig.b.remote(0), rig.a.local(0, 8)));
+    sq.post(copy.clone().with(rig.a.local(8192, 5000)));
+    rig.run();
+    rig.a.store(0, &[0; 5000]);
+    rig.fabric.advance(LONG);
+    assert_eq!(
+        (rig.a.sends.outcomes(), rig.a.load(8192, 5000)),
+        (vec![None; 2], data)
+    );
+
+    sq.post(copy.with(rig.a.local(MEMORY - 4999, 5000)));
+    assert!(matches!(
+        rig.violations()[..],
+        [Violation::DmaOutsideKey { .. }]
+    ));
+    assert_eq!(rig.a.sends.outcomes(), [Some(Syndrome::LOCAL_PROTECTION)]);
+}
