@@ -8,7 +8,11 @@ use super::{Check, Context};
 use crate::process::Cmd;
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
-const FILES: &str = "test_device test_pd test_mr test_cq test_cqex test_cq_events test_qp \
+/// Of the device's tests, two are left out: they use one context in several processes or twice in one.
+const DEVICE_TESTS: &str = "DeviceTest DMTest.test_create_dm DMTest.test_destroy_dm \
+                            DMTest.test_create_dm_bad_flow DMTest.test_destroy_dm_bad_flow \
+                            DMTest.test_dm_write DMTest.test_dm_write_bad_flow DMTest.test_dm_read";
+const FILES: &str = "test_pd test_mr test_cq test_cqex test_cq_events test_qp \
                      test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
                      test_mlx5_dma_memcpy test_mlx5_lag_affinity";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
@@ -26,6 +30,11 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
     Cmd::new("gunzip").arg("-r").arg(&tests).run()?;
     let runner = Cmd::new("/usr/bin/python3").arg(tests.join("run_tests.py"));
     let runner = runner.words("--dev mlx5_0 -v").words(FILES);
+    let runner = runner.args(
+        DEVICE_TESTS
+            .split_whitespace()
+            .map(|name| format!("test_device.{name}")),
+    );
     // Some tests use a wrong key on purpose.
     let emu = cx.emu().options("--expect-errors --link").arg(link);
     let emu = emu.options(if link == "roce" { "--bond 2" } else { "" });

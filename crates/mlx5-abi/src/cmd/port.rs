@@ -7,6 +7,9 @@ table! {
         PORT_SELECT_MODE: 0x55, 3;
         /// Not 0 if ports are bonded.
         LAG_STATE: 0x5d, 3;
+        /// The port that stands in for port 2: itself, while its link is up.
+        TX_REMAP_AFFINITY_2: 0x74, 4;
+        TX_REMAP_AFFINITY_1: 0x7c, 4;
     }
 }
 

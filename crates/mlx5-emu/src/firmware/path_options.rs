@@ -22,7 +22,11 @@ pub fn ordering(
 
 pub fn query_lag(config: &NicConfig, output: &mut [u8]) -> Result {
     room(output, lag_out::SIZE)?;
-    lag_out::LAG_STATE.set(output, config.bonded_ports > 1);
+    if config.bonded_ports > 1 {
+        lag_out::LAG_STATE.set(output, true);
+        lag_out::TX_REMAP_AFFINITY_1.set(output, 1u8);
+        lag_out::TX_REMAP_AFFINITY_2.set(output, 2u8);
+    }
     Ok(())
 }
 

@@ -173,7 +173,13 @@ impl Nic {
     /// Moves a QP to the state `to`, which may be its present one, by the kernel's rules: `change`
     /// must have all attributes that the transition requires, and none that it does not take.
     pub fn modify_qp(&mut self, qpn: u32, to: QpState, change: &QpChange) -> Result<()> {
-        self.transition(qpn, to, change, verbs_objection)
+        self.transition(qpn, to, change, verbs_objection)?;
+        // The kernel deals its QPs out among the ports of a bond.
+        let (ports, mut options) = (self.config().bonded_ports, self.path_options(qpn)?);
+        if to == QpState::Init && ports > 1 {
+            options.lag_port = 1 + (qpn % u32::from(ports)) as u8;
+        }
+        self.set_path_options(qpn, options)
     }
 
     /// As [`Nic::modify_qp`], by the firmware's rules: any attributes may be given, and those
