@@ -23,16 +23,24 @@ pub struct Mr {
 
 /// What keeps a region's memory within the NIC's reach.
 pub(super) enum Memory {
-    Pinned { _pages: Pinned },
+    Pinned {
+        _pages: Pinned,
+    },
     OnDemand,
-    DmaBuf { _mapping: MmapRaw },
+    DmaBuf {
+        _mapping: MmapRaw,
+    },
     /// The device memory with this handle.
     Device(u32),
 }
 
 impl Mr {
     pub fn over_device_memory(key: u32, handle: u32) -> Mr {
-        Mr { key, request: zerocopy::FromZeros::new_zeroed(), memory: Memory::Device(handle) }
+        Mr {
+            key,
+            request: zerocopy::FromZeros::new_zeroed(),
+            memory: Memory::Device(handle),
+        }
     }
 
     pub fn device_memory(&self) -> Option<u32> {

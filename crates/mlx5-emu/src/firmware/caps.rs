@@ -1,7 +1,8 @@
 //! `QUERY_HCA_CAP`: a ConnectX-5, less what the model lacks.
 
 use mlx5_abi::cmd::caps::{
-    atomic, atomic_operation, general, general_2, odp, odp_operation, odp_scheme, page, query_out, roce,
+    atomic, atomic_operation, general, general_2, odp, odp_operation, odp_scheme, page, query_out,
+    roce,
 };
 use mlx5_abi::cmd::{Field, Status, header};
 
@@ -15,7 +16,10 @@ pub fn query(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result 
     let fields = match command.u16(header::OP_MOD) >> 1 {
         page::GENERAL => general_page(config),
         page::ODP if config.on_demand_paging => odp_page(),
-        page::GENERAL_2 => vec![(general_2::DP_ORDERING_FORCE, config.out_of_order_writes.into())],
+        page::GENERAL_2 => vec![(
+            general_2::DP_ORDERING_FORCE,
+            config.out_of_order_writes.into(),
+        )],
         page::ATOMIC => atomic_page(config),
         page::ROCE if config.port.link == LinkLayer::Roce => {
             vec![(roce::SW_R_ROCE_SRC_UDP_PORT, 1)]
@@ -91,14 +95,20 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::LOG_PG_SZ, 12),
         (general::BF, (config.blueflame != BlueFlame::Absent).into()),
         (general::LOG_BF_REG_SIZE, 9),
-        (general::ENHANCED_CQE_COMPRESSION, config.cqe_compression.into()),
+        (
+            general::ENHANCED_CQE_COMPRESSION,
+            config.cqe_compression.into(),
+        ),
         (general::CQE_COMPRESSION, config.cqe_compression.into()),
         (general::CQE_COMPRESSION_128B, config.cqe_compression.into()),
         (general::DMA_MMO_SQ, (limits.copy_size != 0).into()),
         (general::LOG_DMA_MMO_MAX_SIZE, log(limits.copy_size)),
         (general::ECE, (config.ece_options != 0).into()),
         (general::OOO_SL_MASK, (!is_roce).into()),
-        (general::NUM_LAG_PORTS, is_bonded * u32::from(config.bonded_ports)),
+        (
+            general::NUM_LAG_PORTS,
+            is_bonded * u32::from(config.bonded_ports),
+        ),
         (general::LAG_DCT, is_bonded),
         (general::LAG_TX_PORT_AFFINITY, is_bonded),
         (general::INIT2_LAG_TX_PORT_AFFINITY, is_bonded),

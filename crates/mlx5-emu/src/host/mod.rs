@@ -18,8 +18,8 @@ use memmap2::MmapRaw;
 use mlx5_abi::AddressVector;
 use mlx5_abi::doorbell::UAR_PAGE_SIZE;
 
-pub use devx::FirmwareObject;
 pub use device_memory::DeviceMemory;
+pub use devx::FirmwareObject;
 pub use events::EventQueue;
 pub use memory::map_dmabuf;
 use memory::{Pages, Records};
