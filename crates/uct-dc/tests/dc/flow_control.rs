@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use mlx5_emu::{PacketBuf, Verdict};
-use uct_api::{Cause, EpId, Iface, Sender};
+use uct_api::{Cause, Ep, EpId, Iface, Sender};
 use uct_dc::DciPolicy;
 
 use crate::cluster::{Cluster, MINUTE, Node, config};
@@ -130,17 +130,17 @@ fn a_grant_passes_data_that_fills_every_queue() {
         (config.flow_control.window, config.queues.send_cq_len) = (WINDOW, 16);
         let mut cluster = Cluster::new(3, &config);
         cluster.kill(2);
-        for _ in 0..8 {
-            let stuck = cluster.connect(0, 2);
-            cluster.nodes[0].queue(stuck, 20);
-        }
+        let stuck = cluster.connect(0, 2);
+        let target = cluster.nodes[2].iface.domain().window(8).unwrap();
+        let mut ep = cluster.nodes[0].iface.ep(stuck).unwrap();
+        while ep.put_short(&[1], target.remote()).is_ok() {}
         cluster.settle();
         let credits = cluster.nodes[0]
             .iface
             .snapshot()
             .gauge("cq_credits")
             .unwrap();
-        assert!(credits.used >= 13, "{policy}: {credits:?}");
+        assert_eq!(credits.used, 14, "{policy}");
         let ep = cluster.connect(1, 0);
         cluster.nodes[1].queue(ep, 100);
         cluster.settle();
@@ -170,7 +170,7 @@ fn grants_behind_one_for_a_dead_peer_are_sent_again() {
 
 #[test]
 fn a_requester_without_receive_buffers_does_not_hold_up_other_grants() {
-    let mut config = config(DciPolicy::DcsQuota, 2);
+    let mut config = config(DciPolicy::DcsQuota, 3);
     (config.flow_control.window, config.queues.recv_queue_len) = (WINDOW, 15);
     config.retry.rnr_timeout = Duration::from_millis(100);
     let mut cluster = Cluster::new(3, &config);

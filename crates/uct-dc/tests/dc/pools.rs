@@ -199,7 +199,7 @@ fn each_path_has_a_pool_and_a_source_lid_of_its_own() {
     for ep in eps {
         cluster.nodes[0].queue(ep, 600);
     }
-    cluster.settle();
+    cluster.run_for(MINUTE);
     assert_eq!(
         eps.map(|ep| cluster.nodes[1].log.received_from(ep)),
         [601; 2]

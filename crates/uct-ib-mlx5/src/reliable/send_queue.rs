@@ -412,8 +412,11 @@ impl SendQueue {
             .reset()
             .inspect_err(|error| tracing::debug!(%error, "QP reset failed"));
         self.advance(resources, self.in_flight(), failure);
-        self.ring.rewind();
-        (self.limit, self.completed, self.signaled) = (0, 0, 0);
+        if reset.is_ok() {
+            self.ring.rewind();
+        }
+        let start = self.produced();
+        (self.limit, self.completed, self.signaled) = (start, start, start);
         resources.arbiter.release();
         resources.attend();
         reset.is_ok()
