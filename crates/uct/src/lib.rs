@@ -2,6 +2,7 @@
 //!
 //! Open a [`Device`], and on it an [`Iface`] for each thread. Connect endpoints, post operations
 //! through [`Ep`], and call [`Iface::progress`] with a [`Handler`] to learn what happened.
+#![cfg_attr(feature = "emu", doc = include_str!("tour.md"))]
 
 mod any;
 #[cfg(feature = "emu")]

@@ -57,6 +57,14 @@ impl FromStr for Transport {
 }
 
 /// The settings of every transport, for [`AnyIface::open`](crate::AnyIface::open).
+/// [`Environment`](crate::Environment) makes one from UCX's variables.
+///
+/// ```
+/// let mut config = uct::Config::default();
+/// config.rc.port.service_level = 3;
+/// config.dc.policy = "rand".parse()?;
+/// # Ok::<(), uct::SetupError>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Config {

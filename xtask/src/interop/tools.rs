@@ -38,6 +38,8 @@ const RMA_AND_ATOMICS: &[Test] = &[
     ("-t add_mr", STREAMED, "ATOMIC_FA"),
     ("-t fadd", ROUND_TRIPS, "ATOMIC_FA"),
     ("-t cswap", ROUND_TRIPS, "ATOMIC_CS"),
+    ("-t swap", ROUND_TRIPS, "ATOMIC_MASKED_CS"),
+    ("-t add_lat -s 4", ROUND_TRIPS, "ATOMIC_MASKED_FA"),
 ];
 
 const BENCHMARKS: [&str; 4] = ["-p", "uct-benches", "--bench", "transports"];
@@ -88,6 +90,8 @@ fn result(output: &Output) -> Result<Value> {
 
 fn perftest(cx: &Context, link: &str, transport: &str, ends: Ends) -> Result<()> {
     let tests = match transport {
+        // UCX does not offer its UD put.
+        "ud_mlx5" if ends != Ends::BothOurs => MESSAGES.to_vec(),
         "ud_mlx5" => [MESSAGES, SHORT_PUTS].concat(),
         _ => [MESSAGES, SHORT_PUTS, RMA_AND_ATOMICS].concat(),
     };
@@ -268,7 +272,7 @@ fn sample(key: &str, default: &str, round: usize) -> String {
         "RETRY_COUNT" | "RNR_RETRY_COUNT" => round.to_string(),
         _ if ["y", "n"].contains(&default) => one_of(&["n", "y", "n"]),
         _ if default.ends_with('s') => format!("{}ms", round + 2),
-        _ if default.parse().is_ok_and(|n: u32| n > 255) => (256 * (round + 1)).to_string(),
+        _ if default.parse().is_ok_and(|n: u32| n > 255) => (256 + 64 * round).to_string(),
         _ => (round + 8).to_string(),
     }
 }

@@ -63,10 +63,11 @@ fn atomics_verify_where_they_are_offered() {
             .unwrap()
             .capabilities()
             .features;
-        for test in ["add_lat", "add_mr", "fadd", "cswap -O 4"] {
+        let tests = ["add_lat", "add_mr", "fadd", "swap", "cswap -O 4"];
+        for (test, size) in tests.into_iter().flat_map(|test| [(test, 4), (test, 8)]) {
             let mut run = tool(
                 PERFTEST,
-                &format!("-d emu -l --verify -n 300 -x {transport} -t {test}"),
+                &format!("-d emu -l --verify -w 0 -n 300 -x {transport} -t {test} -s {size}"),
             );
             match features.contains(uct::Features::ATOMIC_64) {
                 true => assert_eq!(json(&mut run)["verified"], true),

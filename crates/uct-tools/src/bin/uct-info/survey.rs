@@ -34,6 +34,7 @@ pub struct Adapter {
     pub guid: String,
     pub part_id: u32,
     pub fork: String,
+    pub offloads: Vec<&'static str>,
     pub limits: Limits,
 }
 
@@ -80,6 +81,13 @@ pub type Limits = BTreeMap<&'static str, usize>;
 macro_rules! limits {
     ($from:expr; $($field:ident),*) => {
         Limits::from([$((stringify!($field), usize::from($from.$field))),*])
+    };
+}
+
+/// The names of those flags of `$from` that are set.
+macro_rules! present {
+    ($from:expr; $($field:ident),*) => {
+        [$($from.$field.then_some(stringify!($field))),*].into_iter().flatten().collect()
     };
 }
 
@@ -158,6 +166,8 @@ impl Adapter {
             guid: format!("{:016x}", adapter.guid),
             part_id: adapter.part_id,
             fork: adapter.fork.to_string(),
+            offloads: present!(adapter.limits.offloads; devx, masked_atomics, indirect_keys,
+                out_of_order, on_demand, dmabuf),
             limits: limits!(adapter.limits; max_qp, max_qp_wr, max_cq, max_cqe, max_srq, max_srq_wr,
                 max_keys, max_rd_atomic, max_message),
         }

@@ -31,6 +31,9 @@ fn device(f: &mut Formatter<'_>, device: &DeviceReport) -> fmt::Result {
             "  adapter    part {part}, firmware {firmware}, GUID {guid}"
         )?;
         writeln!(f, "  fork       {}", adapter.fork)?;
+        if !adapter.offloads.is_empty() {
+            writeln!(f, "  offloads   {}", adapter.offloads.join(", "))?;
+        }
     }
     if let Some(found) = &device.port {
         port(f, found)?;

@@ -27,6 +27,8 @@ pub enum Test {
     AddMr,
     /// Atomic fetch-and-add latency
     Fadd,
+    /// Atomic swap latency
+    Swap,
     /// Atomic compare-and-swap latency
     Cswap,
 }
@@ -39,6 +41,7 @@ pub enum Operation {
     Get,
     Add,
     FetchAdd,
+    Swap,
     CompareSwap,
 }
 
@@ -61,6 +64,7 @@ impl Test {
             Test::Get | Test::GetBw => Operation::Get,
             Test::AddLat | Test::AddMr => Operation::Add,
             Test::Fadd => Operation::FetchAdd,
+            Test::Swap => Operation::Swap,
             Test::Cswap => Operation::CompareSwap,
         }
     }
@@ -68,7 +72,7 @@ impl Test {
     pub fn pace(self) -> Pace {
         match self {
             Test::AmLat | Test::PutLat | Test::AddLat => Pace::PingPong,
-            Test::Get | Test::Fadd | Test::Cswap => Pace::RoundTrip,
+            Test::Get | Test::Fadd | Test::Swap | Test::Cswap => Pace::RoundTrip,
             Test::AmBw | Test::PutBw | Test::GetBw | Test::AddMr => Pace::Stream,
         }
     }

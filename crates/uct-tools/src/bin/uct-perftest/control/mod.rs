@@ -120,18 +120,20 @@ impl Control {
         } else {
             IN_PROGRESS
         };
-        let verdict = self
+        let theirs = self
             .exchange(&[status])
-            .and_then(|theirs| match theirs[..] {
-                [OK] => Ok(mine),
-                [IN_PROGRESS] => Ok(Verdict::Continue),
-                _ => Err(anyhow!(
-                    "the other end cannot run this test; see its output"
-                )),
-            });
-        match verdict {
-            Err(error) if first && self.ucx => Err(anyhow!("{error:#}. {}", ucx::ADVICE)),
-            verdict => verdict,
+            .map_err(|error| match first && self.ucx {
+                true => anyhow!("{error:#}. {}", ucx::ADVICE),
+                false => error,
+            })?;
+        match theirs[..] {
+            [OK] => Ok(mine),
+            [IN_PROGRESS] => Ok(Verdict::Continue),
+            [UNSUPPORTED] => bail!("the other end does not offer this test; see its output"),
+            _ => bail!(
+                "the other end cannot run this test; see its output. {}",
+                ucx::ADVICE
+            ),
         }
     }
 

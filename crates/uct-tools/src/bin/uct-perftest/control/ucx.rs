@@ -64,19 +64,19 @@ const NO_ACCELERATOR: [i32; 2] = [10, -1];
 const AM_HEADER: usize = 8;
 const MOST_SIZES: u64 = 256;
 
-/// By their number in `perftest.c`. The gap is `swap`.
-const TESTS: [Option<Test>; 11] = [
-    Some(Test::AmLat),
-    Some(Test::PutLat),
-    Some(Test::AddLat),
-    Some(Test::Get),
-    Some(Test::Fadd),
-    None,
-    Some(Test::Cswap),
-    Some(Test::AmBw),
-    Some(Test::PutBw),
-    Some(Test::GetBw),
-    Some(Test::AddMr),
+/// By their number in `perftest.c`.
+const TESTS: [Test; 11] = [
+    Test::AmLat,
+    Test::PutLat,
+    Test::AddLat,
+    Test::Get,
+    Test::Fadd,
+    Test::Swap,
+    Test::Cswap,
+    Test::AmBw,
+    Test::PutBw,
+    Test::GetBw,
+    Test::AddMr,
 ];
 /// By their number in `uct_perf_data_layout_t`. The second is `shortiov`.
 const LAYOUTS: [Layout; 4] = [Layout::Short, Layout::Short, Layout::Bcopy, Layout::Zcopy];
@@ -89,6 +89,7 @@ fn codes(test: Test) -> (u32, u32) {
         Operation::Get => 2,
         Operation::Add => 3,
         Operation::FetchAdd => 4,
+        Operation::Swap => 5,
         Operation::CompareSwap => 6,
     };
     (command, if test.pace() == Pace::PingPong { 0 } else { 2 })
@@ -96,7 +97,7 @@ fn codes(test: Test) -> (u32, u32) {
 
 pub fn propose(socket: &mut Socket, spec: &Spec) -> Result<()> {
     let (test, layout) = (spec.test, spec.layout.unwrap_or(Layout::Short));
-    let test_id = TESTS.iter().position(|&known| known == Some(test));
+    let test_id = TESTS.iter().position(|&known| known == test);
     let (command, test_type) = codes(test);
     let mut params = Params {
         api: API_UCT,
@@ -165,8 +166,7 @@ pub fn take_proposal(socket: &mut Socket) -> Result<Spec> {
 
     params.check_supported()?;
     let test = match TESTS.get(params.test_id as usize) {
-        Some(&Some(test)) if codes(test) == (params.command, params.test_type) => test,
-        Some(None) => bail!("the client asked for swap, which this library does not offer"),
+        Some(&test) if codes(test) == (params.command, params.test_type) => test,
         _ => return Err(unreadable()),
     };
     let transport = CStr::from_bytes_until_nul(&params.transport).map_err(|_| unreadable())?;

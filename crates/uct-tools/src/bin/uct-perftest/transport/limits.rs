@@ -1,8 +1,9 @@
 //! Fitting a test to what an interface offers.
 
 use anyhow::{Result, bail, ensure};
-use uct::{Capabilities, Features};
+use uct::Capabilities;
 
+use super::traffic::atomic;
 use crate::catalog::{Layout, Operation};
 use crate::spec::Spec;
 
@@ -13,34 +14,30 @@ const MOST_BYTES_IN_FLIGHT: usize = 256 << 20;
 pub fn settle(spec: &mut Spec, offer: &Capabilities) -> Result<()> {
     let Spec { test, size, .. } = *spec;
     let transport = offer.transport;
-    let atomic = 8 * usize::from(offer.features.contains(Features::ATOMIC_64));
-    let (largest, exact) = match test.operation() {
-        Operation::Am => (
-            [offer.max_am_short, offer.max_am_bcopy, offer.max_am_zcopy],
-            false,
-        ),
-        Operation::Put => (
-            [
-                offer.max_put_short,
-                offer.max_put_bcopy,
-                offer.max_put_zcopy,
-            ],
-            false,
-        ),
-        Operation::Get => ([0, offer.max_get_bcopy, offer.max_get_zcopy], false),
-        Operation::Add | Operation::FetchAdd | Operation::CompareSwap => ([atomic, 0, 0], true),
+    let largest = match test.operation() {
+        Operation::Am => [offer.max_am_short, offer.max_am_bcopy, offer.max_am_zcopy],
+        Operation::Put => [
+            offer.max_put_short,
+            offer.max_put_bcopy,
+            offer.max_put_zcopy,
+        ],
+        Operation::Get => [0, offer.max_get_bcopy, offer.max_get_zcopy],
+        operation => {
+            ensure!(
+                size == 4 || size == 8,
+                "{test} works on words, not {size} bytes; use -s 8 or -s 4"
+            );
+            let feature = atomic(operation, size, 0, 0).feature();
+            [size * usize::from(offer.features.contains(feature)), 0, 0]
+        }
     };
     let layouts = [Layout::Short, Layout::Bcopy, Layout::Zcopy].into_iter();
     let offered: Vec<_> = layouts.zip(largest).filter(|(_, max)| *max > 0).collect();
     ensure!(
         !offered.is_empty(),
-        "{transport} on {} does not offer the operation of {test}; choose another transport with \
+        "{transport} on {} does not offer the operation of {test} -s {size}; choose another transport with \
          -x, or see `uct-info`",
         offer.device
-    );
-    ensure!(
-        !exact || size == 8,
-        "{test} works on 8-byte words, not {size}; use -s 8"
     );
 
     let allowed = |layout| spec.layout.is_none_or(|asked| asked == layout);

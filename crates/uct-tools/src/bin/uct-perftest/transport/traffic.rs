@@ -138,7 +138,7 @@ impl Traffic {
             Operation::Am | Operation::Put => self.post_data(ep, memory, sequence),
             Operation::Get => self.post_get(ep, memory.offset(self.offset(self.posted))),
             Operation::Add => ep.atomic(self.atomic(sequence), memory),
-            Operation::FetchAdd | Operation::CompareSwap => {
+            Operation::FetchAdd | Operation::Swap | Operation::CompareSwap => {
                 let accepted = ep.fetch_atomic(self.atomic(sequence), memory, self.posted);
                 accepted.map(|()| self.in_flight += 1)
             }
@@ -217,23 +217,25 @@ impl Traffic {
     #[inline]
     fn atomic(&self, sequence: u8) -> Atomic {
         let (before, after) = match self.spec.test.pace() {
-            _ if self.spec.verify => (self.sum(self.posted), self.sum(self.posted + 1)),
+            _ if self.spec.verify => (
+                self.word_after(self.posted),
+                self.word_after(self.posted + 1),
+            ),
             Pace::PingPong => (0, 1),
             _ => (0, sequence.into()),
         };
-        match self.operation {
-            Operation::CompareSwap => Atomic::CompareSwap64 {
-                compare: before,
-                swap: after,
-            },
-            _ => Atomic::Add64(after.wrapping_sub(before)),
-        }
+        atomic(self.operation, self.spec.size, before, after)
     }
 
-    /// What `count` verified atomics add to the word. Each touches all of it, and adds 1 to its low
-    /// byte, which a ping-pong polls.
-    fn sum(&self, count: u64) -> u64 {
-        (self.pattern.word(0) << 8 | 1).wrapping_mul(count)
+    /// The word after `count` verified atomics. Each touches all of it, and adds 1 to its low byte,
+    /// which a ping-pong polls.
+    fn word_after(&self, count: u64) -> u64 {
+        let ping_pong = self.spec.test.pace() == Pace::PingPong;
+        let first = if ping_pong { NOTHING_YET.into() } else { 0 };
+        let word = (self.pattern.word(0) << 8 | 1)
+            .wrapping_mul(count)
+            .wrapping_add(first);
+        word & (u64::MAX >> (64 - 8 * self.spec.size))
     }
 
     #[inline]
@@ -280,15 +282,9 @@ impl Traffic {
                 self.checker
                     .check(self.pattern, index, &self.message, range)
             }
-            Operation::Add | Operation::FetchAdd | Operation::CompareSwap => {
-                let first = if ping_pong { NOTHING_YET.into() } else { 0 };
+            Operation::Add | Operation::FetchAdd | Operation::Swap | Operation::CompareSwap => {
                 let found = self.window.words()[0].load(Ordering::Acquire);
-                check_word(
-                    "the result",
-                    index,
-                    found,
-                    self.sum(index + 1).wrapping_add(first),
-                )
+                check_word("the result", index, found, self.word_after(index + 1))
             }
         }
     }
@@ -312,7 +308,7 @@ impl Traffic {
             (Operation::Get, Output::Buf(buf)) => &buf[..],
             (Operation::Get, Output::Bytes(bytes)) => bytes,
             (_, Output::Value(old)) => {
-                return check_word("the old value", index, *old, self.sum(index));
+                return check_word("the old value", index, *old, self.word_after(index));
             }
             _ => {
                 return Err(anyhow!(
@@ -326,6 +322,26 @@ impl Traffic {
 
     fn note(&mut self, result: Result<()>) {
         self.failure = self.failure.take().or(result.err());
+    }
+}
+
+/// The atomic that turns a word of `size` bytes from `before` into `after`.
+#[inline]
+pub fn atomic(operation: Operation, size: usize, before: u64, after: u64) -> Atomic {
+    let difference = after.wrapping_sub(before);
+    match (operation, size) {
+        (Operation::CompareSwap, 4) => Atomic::CompareSwap32 {
+            compare: before as u32,
+            swap: after as u32,
+        },
+        (Operation::CompareSwap, _) => Atomic::CompareSwap64 {
+            compare: before,
+            swap: after,
+        },
+        (Operation::Swap, 4) => Atomic::Swap32(after as u32),
+        (Operation::Swap, _) => Atomic::Swap64(after),
+        (_, 4) => Atomic::Add32(difference as u32),
+        _ => Atomic::Add64(difference),
     }
 }
 
