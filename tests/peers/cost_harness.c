@@ -1,10 +1,11 @@
 /*
  * Runs the rounds of `cargo xtask cost`, the same way for every library. See docs/performance.md.
  *
- *     cost_harness count|time|heap (DRIVER TRANSPORT OPERATION SIZE ENDPOINTS ROUND)...
+ *     cost_harness count|time|heap|stream (DRIVER TRANSPORT OPERATION SIZE ENDPOINTS ROUND)...
  *
  * `count` is for callgrind, told to collect inside the functions named region_*. `time` has the
- * drivers take turns. `heap` weighs ROUND more connections. Each prints one JSON object a driver,
+ * drivers take turns. `heap` weighs ROUND more connections. `stream` gives the rate on the real
+ * clock, for `cargo xtask loss`. Each prints one JSON object a driver,
  * and needs `mlx5-emu run --manual-step`.
  */
 
@@ -27,6 +28,8 @@
 #define WATCHED 2048
 #define WORDS_PER_DRIVER 6
 #define STALL_SECONDS 30
+#define STREAM_WARM_UP_NS 200000000
+#define STREAM_NS 600000000
 
 struct subject {
     struct cost_driver driver;
@@ -139,6 +142,23 @@ static void weigh(struct subject *s)
     printf("{\"bytes\":%f}\n", (double)heap_bytes / endpoints);
 }
 
+/* Runs whole rounds for at least `ns`, and returns the operations accepted each second. */
+static double run_for(struct subject *s, int64_t ns)
+{
+    uint64_t before = s->accepted;
+    int64_t start = now_ns();
+    while (now_ns() - start < ns)
+        run(s, 1);
+    return (s->accepted - before) * 1e9 / (now_ns() - start);
+}
+
+static void stream(struct subject *s)
+{
+    run_for(s, STREAM_WARM_UP_NS);
+    double rate = run_for(s, STREAM_NS);
+    printf("{\"rate\":%f,\"messages\":%" PRIu64 "}\n", rate, s->accepted);
+}
+
 static int ascending(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -182,6 +202,8 @@ int main(int argc, char **argv)
         count(subjects);
     else if (!strcmp(argv[1], "heap"))
         weigh(subjects);
+    else if (!strcmp(argv[1], "stream"))
+        stream(subjects);
     else
         time_in_turns(subjects, subject_count);
     for (int i = 0; i < subject_count; i++)

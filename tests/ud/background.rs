@@ -24,7 +24,9 @@ fn absent_peer() -> (UdNet, Link, UdIface) {
 #[test]
 fn an_absent_application_accepts_connections_and_acknowledges_messages() {
     let (mut net, link, mut peer) = absent_peer();
-    (0..40).for_each(|number| drop(net.post(link, Form::AmBcopy.of(900).numbered(number))));
+    for number in 0..40 {
+        net.post(link, Form::AmBcopy.of(900).numbered(number));
+    }
     net.flush(link);
     net.call(link, Form::Check);
     assert_eq!(peer.arm(uct::Wake::Any).unwrap(), uct::Armed::Busy);
@@ -36,7 +38,9 @@ fn an_absent_application_accepts_connections_and_acknowledges_messages() {
 #[test]
 fn a_sender_waits_past_its_timeout_for_an_absent_application_with_no_room() {
     let (mut net, link, mut peer) = absent_peer();
-    (0..500).for_each(|number| drop(net.queue(link, Op::am(number))));
+    for number in 0..500 {
+        net.queue(link, Op::am(number));
+    }
     net.run_for(2 * TIMEOUT);
     assert_eq!(peer.snapshot().gauge("held_packets").unwrap().used, 50);
     let mut log = Log::default();
@@ -61,8 +65,10 @@ fn an_absent_sender_resends() {
         ..Faults::default()
     });
     let (ep, back) = (from.create_ep().unwrap(), to.create_ep().unwrap());
-    from.connect_ep(ep, to.address(), &to.ep_address(back).unwrap()).unwrap();
-    to.connect_ep(back, from.address(), &from.ep_address(ep).unwrap()).unwrap();
+    from.connect_ep(ep, to.address(), &to.ep_address(back).unwrap())
+        .unwrap();
+    to.connect_ep(back, from.address(), &from.ep_address(ep).unwrap())
+        .unwrap();
     let (mut sender, mut log) = (Log::default(), Log::default());
     for number in 0..16 {
         sender.ledger.post(&mut from, ep, Op::am(number)).unwrap();

@@ -26,7 +26,12 @@ fn dial_and_queue(net: &mut UdNet, from: usize, to: usize) -> Link {
 /// among so many. A step is the second side's `connect`, or the arrival of one of the four
 /// connection packets, each at most twice. Those that have not arrived by the end are lost.
 fn play(mut choose: impl FnMut(usize) -> usize) {
-    let variant = ud!(recv_queue_len = 8, bounce_buffers = 1, max_kept = 0, send_queue_len = 32);
+    let variant = ud!(
+        recv_queue_len = 8,
+        bounce_buffers = 1,
+        max_kept = 0,
+        send_queue_len = 32
+    );
     let mut net = net_on(LinkLayer::InfiniBand, 2, variant);
     assert_eq!([net.add(), net.add()], [A, B]);
     let tap = Tap::losing(&net, Datagram::is_control);
@@ -79,7 +84,10 @@ fn every_loss_duplication_and_order_of_the_connection_packets_makes_one_connecti
         }));
         assert!(outcome.is_ok(), "with the choices {history:?}");
         count += 1;
-        while history.pop_if(|(choice, options)| *choice + 1 == *options).is_some() {}
+        while history
+            .pop_if(|(choice, options)| *choice + 1 == *options)
+            .is_some()
+        {}
         match history.last_mut() {
             Some((choice, _)) => *choice += 1,
             None => break,
@@ -105,10 +113,14 @@ fn many_connections_pair_up_on_a_bad_fabric() {
             for (from, to) in [(A, B), (B, A)] {
                 let link = dial(&mut net, from, to);
                 net.queue(link, Op::am(number));
-                (0..(number + seed) % 4).for_each(|_| drop(net.round()));
+                for _ in 0..(number + seed) % 4 {
+                    net.round();
+                }
             }
         }
-        net.until("messages", |net| [A, B].iter().all(|&n| net[n].log.messages.len() >= 300));
+        net.until("messages", |net| {
+            [A, B].iter().all(|&n| net[n].log.messages.len() >= 300)
+        });
         net.run_for(SECOND);
         for node in [A, B] {
             let mut numbers = net[node].log.numbers();
@@ -152,7 +164,10 @@ fn a_request_to_nobody_fails_with_its_waiters_and_flushes() {
     assert!(failure.detail.contains("connection request"), "{failure}");
     assert!(net.bed.now() >= net.settings.patience());
     for token in [flush, waiter] {
-        assert_eq!(net.wait(A, token).result, Err(Error::Failed(Cause::PeerUnreachable)));
+        assert_eq!(
+            net.wait(A, token).result,
+            Err(Error::Failed(Cause::PeerUnreachable))
+        );
     }
     // The peer wakes up, gives up on its replies in turn, and can be connected to afresh.
     net[B].paused = false;
@@ -214,9 +229,13 @@ fn a_reply_sets_the_first_psn() {
     net[B].paused = true;
     let reply = tap.take().pop().unwrap();
     let body = &reply.0.payload[8..];
-    reply.forge(CONTROL | ACK_REQUEST, 40_000, 1, body).deliver(&mut net);
+    reply
+        .forge(CONTROL | ACK_REQUEST, 40_000, 1, body)
+        .deliver(&mut net);
     assert_eq!(tap.take().pop().unwrap().ack(), 40_000);
-    reply.forge(AM, 40_001, 1, &Op::am(7).payload()).deliver(&mut net);
+    reply
+        .forge(AM, 40_001, 1, &Op::am(7).payload())
+        .deliver(&mut net);
     net.expect(A, [7]);
 }
 

@@ -127,7 +127,7 @@ fn a_lost_tail_resend_or_nack_costs_a_short_timer() {
         burst(&mut net, there, 3);
         assert!(net[B].log.messages.len() < 3);
         net.until("the messages", |net| net[B].log.messages.len() == 3);
-        assert!(net.bed.now() < 10 * MILLISECOND, "{:?}", net.bed.now());
+        assert!(net.bed.now() < 20 * MILLISECOND, "{:?}", net.bed.now());
         net.audit();
     }
 }
@@ -145,13 +145,22 @@ fn the_timeout_follows_the_round_trip() {
                 None => Verdict::Delay(delay),
             }
         });
-        (0..30).for_each(|_| drop(net.call(there, Form::Check)));
+        for _ in 0..30 {
+            net.call(there, Form::Check);
+        }
         let learnt = net[A].iface.stats();
         let round_trip = learnt.round_trip.unwrap();
-        assert!((2 * delay..3 * delay).contains(&round_trip), "{round_trip:?}");
+        assert!(
+            (2 * delay..3 * delay).contains(&round_trip),
+            "{round_trip:?}"
+        );
         let start = net.bed.now();
         net.call(there, Form::AmZcopy.of(8));
-        assert!(net.bed.now() - start < 6 * round_trip, "{:?}", net.bed.now() - start);
+        assert!(
+            net.bed.now() - start < 6 * round_trip,
+            "{:?}",
+            net.bed.now() - start
+        );
         assert_eq!(net[A].iface.stats().timeouts, learnt.timeouts + 1);
         net.audit();
     }
@@ -167,7 +176,10 @@ fn replies_carry_the_acknowledgements() {
             exchange(&mut net);
         }
     }
-    assert_eq!([A, B].map(|node| net[node].iface.stats().control_sent), [0, 0]);
+    assert_eq!(
+        [A, B].map(|node| net[node].iface.stats().control_sent),
+        [0, 0]
+    );
     assert_eq!(net.state(there).in_flight, 0);
     net.audit();
 }

@@ -22,7 +22,10 @@ fn puts_are_off_by_default_and_the_keepalive_is_not() {
     let failure = net.failure(there);
     assert!(failure.cause == Cause::PeerAccess && failure.detail.contains("`put` setting"));
     net.failure(back);
-    assert_eq!(window.words()[0].load(std::sync::atomic::Ordering::Relaxed), 0);
+    assert_eq!(
+        window.words()[0].load(std::sync::atomic::Ordering::Relaxed),
+        0
+    );
     drop(window);
     net.audit();
 }
@@ -37,8 +40,18 @@ fn a_put_outside_writable_memory_changes_nothing_and_is_never_acknowledged() {
     let buf = domain.alloc(100).unwrap();
     let at = |address: u64| Remote::new(address, gone.key());
     let (inside, local) = (window.remote(), at(buf.as_ptr() as u64));
-    let targets = [inside.offset(93), at(inside.addr() - 1), readable.remote(), local, at(0), at(!3)];
-    for (early, target) in [false, true].into_iter().flat_map(|early| targets.map(|t| (early, t))) {
+    let targets = [
+        inside.offset(93),
+        at(inside.addr() - 1),
+        readable.remote(),
+        local,
+        at(0),
+        at(!3),
+    ];
+    for (early, target) in [false, true]
+        .into_iter()
+        .flat_map(|early| targets.map(|t| (early, t)))
+    {
         let (there, back) = net.connect(A, B);
         Tap::losing_messages(&net, early.then_some(1));
         net.post(there, Op::am(0));
@@ -55,7 +68,9 @@ fn a_put_outside_writable_memory_changes_nothing_and_is_never_acknowledged() {
     assert!(buf.iter().all(|&byte| byte == 0));
 
     let (there, back) = net.connect(A, B);
-    net.ep(there).put_short(&[1; 19], inside.offset(81)).unwrap();
+    net.ep(there)
+        .put_short(&[1; 19], inside.offset(81))
+        .unwrap();
     net.expect_bytes(&window, 80, &[&[0][..], &[1; 19]].concat());
     drop(window);
     net.ep(there).put_short(&[1], inside).unwrap();
@@ -73,7 +88,9 @@ fn puts_take_effect_in_order_whatever_order_they_arrive_in() {
     let mut first = true;
     Tap::losing(&net, move |_| std::mem::take(&mut first));
     for value in 1..=3 {
-        net.ep(there).put_short(&[value; 8], window.remote()).unwrap();
+        net.ep(there)
+            .put_short(&[value; 8], window.remote())
+            .unwrap();
     }
     net.flush(there);
     let mut found = [0; 8];

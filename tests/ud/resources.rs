@@ -1,7 +1,7 @@
 //! What endpoints share, and what each costs.
 
 use mlx5_emu::Mtu;
-use uct::{Error, Iface, Limit, Sender, UdIface};
+use uct::{Error, Iface, Limit, UdIface};
 use uct_tests::{A, B, C, Form, Op};
 
 use crate::{SECOND, dial, exchange, net, ud};
@@ -18,7 +18,9 @@ fn silent_peers_leave_records_and_buffers_for_others() {
             net.post(link, Op::am(0));
             net.fill(link, form.of(8));
         }
-        (0..100).for_each(|number| drop(net.queue(living, Form::AmBcopy.of(8).numbered(number))));
+        for number in 0..100 {
+            net.queue(living, Form::AmBcopy.of(8).numbered(number));
+        }
         exchange(&mut net);
         assert_eq!(net[C].log.numbers(), Vec::from_iter(0..100), "{form:?}");
         net.flush(living);
@@ -48,9 +50,15 @@ fn a_message_too_long_for_the_peers_mtu_is_refused() {
     net.add();
     net.add_with(|nic| nic.port.mtu = Mtu::B1024);
     let (there, _) = net.connect(A, B);
-    for (form, limit) in [(Form::AmBcopy, Limit::AmBcopy), (Form::AmZcopy, Limit::AmZcopy)] {
+    for (form, limit) in [
+        (Form::AmBcopy, Limit::AmBcopy),
+        (Form::AmZcopy, Limit::AmZcopy),
+    ] {
         let (len, max) = (1017, 1016);
-        assert_eq!(net.try_post(there, form.of(len)), Err(Error::TooLong { limit, len, max }));
+        assert_eq!(
+            net.try_post(there, form.of(len)),
+            Err(Error::TooLong { limit, len, max })
+        );
         net.post(there, form.of(max));
         net.expect(B, [0]);
     }
@@ -66,11 +74,21 @@ fn settings_out_of_range_are_refused_by_name() {
         ("send_queue_len", ud!(send_queue_len = 8)),
         ("max_passive", ud!(max_endpoints = 1_000_000)),
         ("peer_timeout", ud!(peer_timeout = SECOND * 0)),
-        ("background_progress", ud!(background_progress = Some(SECOND * 0))),
+        (
+            "background_progress",
+            ud!(background_progress = Some(SECOND * 0)),
+        ),
     ] {
         net.variant = variant;
-        let message = net.open(&net[A].device).map(|_: UdIface| ()).unwrap_err().to_string();
-        assert!(message.starts_with(name) && message.contains("set it to"), "{message}");
+        let message = net
+            .open(&net[A].device)
+            .map(|_: UdIface| ())
+            .unwrap_err()
+            .to_string();
+        assert!(
+            message.starts_with(name) && message.contains("set it to"),
+            "{message}"
+        );
     }
 }
 
@@ -92,6 +110,9 @@ fn a_hundred_thousand_connections_take_three_packets_and_160_bytes_each_and_then
     let packets = |net: &crate::UdNet| [A, B].map(|node| net.bed.stats(node).packets_sent());
     assert_eq!(packets(&net), [2 * COUNT as u64, COUNT as u64]);
     let asleep = uct::Armed::Sleep { timeout: None };
-    assert_eq!([A, B].map(|node| net[node].iface.arm(uct::Wake::Any).unwrap()), [asleep; 2]);
+    assert_eq!(
+        [A, B].map(|node| net[node].iface.arm(uct::Wake::Any).unwrap()),
+        [asleep; 2]
+    );
     net.expect_working(last.unwrap(), B);
 }

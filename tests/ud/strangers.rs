@@ -54,7 +54,9 @@ fn truncated_unknown_stale_and_contradictory_packets_are_counted_and_dropped() {
         edited(12, request.0.payload[12] ^ 1),
         edited(48, 0xff),
     ];
-    bad.extend((0..request.0.payload.len()).map(|len| request.with_bytes(&request.0.payload[..len])));
+    bad.extend(
+        (0..request.0.payload.len()).map(|len| request.with_bytes(&request.0.payload[..len])),
+    );
     for (count, packet) in (1..).zip(&bad) {
         packet.deliver(&mut net);
         let dropped = net[B].iface.snapshot().counters.dropped;
@@ -110,7 +112,8 @@ fn on_roce_a_packet_for_another_address_is_dropped() {
     net.bed.nic(B).change_port(|port| {
         let rows = port.gids.iter().flatten();
         let same = Vec::from_iter(rows.filter(|row| row.gid.octets() == own).copied());
-        port.gids.extend(same.iter().map(|&row| Some(GidEntry { gid: other, ..row })));
+        port.gids
+            .extend(same.iter().map(|&row| Some(GidEntry { gid: other, ..row })));
     });
     stray.deliver(&mut net);
     assert_eq!(net[B].iface.snapshot().counters.dropped, 1);

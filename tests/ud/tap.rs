@@ -50,14 +50,6 @@ impl Datagram {
         self.destination() == DESTINATION
     }
 
-    /// The index of its sender's adapter, on InfiniBand.
-    pub fn sender(&self, net: &UdNet) -> usize {
-        let lid = self.0.header.route.slid.get();
-        let nics = net.bed.fabric().nics().iter();
-        let mut lids = nics.map(|nic| nic.config().port.lid);
-        lids.position(|known| known == lid).unwrap()
-    }
-
     /// Another packet on the same way, to the same endpoint.
     pub fn forge(&self, flags: u32, psn: u16, ack: u16, body: &[u8]) -> Datagram {
         let kind = (self.destination() ^ flags).to_le_bytes();
@@ -104,7 +96,9 @@ impl Tap {
     pub fn losing_messages(net: &UdNet, psns: impl IntoIterator<Item = u16>) -> Tap {
         let mut psns = Vec::from_iter(psns);
         Tap::losing(net, move |packet| {
-            let at = psns.iter().position(|&psn| packet.is_am() && psn == packet.psn());
+            let at = psns
+                .iter()
+                .position(|&psn| packet.is_am() && psn == packet.psn());
             at.map(|at| psns.remove(at)).is_some()
         })
     }

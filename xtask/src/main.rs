@@ -36,6 +36,8 @@ enum Task {
     Interop(interop::Args),
     /// Build the UCX plug-in, target/release/libuct_rs.so.0
     Plugin,
+    /// Measure UD's message rate under packet loss beside UCX's, on the emulator
+    Loss(cost::loss::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
     #[command(hide = true)]
     Pair(pair::Args),
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Task::InstallCheck => install::run(),
         Task::Interop(args) => interop::run(&args),
         Task::Plugin => plugin::run(),
+        Task::Loss(args) => cost::loss::run(&args),
         Task::Pair(args) => pair::run(&args),
     };
     match result {

@@ -42,8 +42,12 @@ impl Endpoint {
     /// Takes in the acknowledgement that a packet carried. Returns whether it covered anything new.
     #[inline]
     pub(crate) fn on_ack(&mut self, shared: &mut Shared, ack: Psn, nack: bool) -> bool {
+        let was_repairing = self.window.is_repairing();
         let count = self.window.on_ack(ack, nack, shared.max_window);
         if self.window.is_repairing() {
+            if !was_repairing {
+                self.retry.on_nack();
+            }
             self.take_stopwatch(shared);
             self.close_gate();
             if self.window.due().is_some() {
@@ -195,7 +199,7 @@ impl Endpoint {
             return self.close_gate();
         }
         let awaits_answer = self.window.awaits_answer() || self.owes_probe;
-        let delay = self.retry.start(awaits_answer, &shared.timing);
+        let delay = self.retry.start(awaits_answer, &mut shared.timing);
         shared
             .timers
             .set(self.index(), &mut self.timer, now + delay);

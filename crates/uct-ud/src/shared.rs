@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use uct_api::transport::{Arbiter, Blocked, DomainId};
 use uct_api::{Cause, Counters, Error, SetupError};
@@ -78,6 +79,8 @@ impl Shared {
         config: &UdConfig,
     ) -> Result<Shared, SetupError> {
         let domain = port.device().domain();
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let seed = hasher.hash_one((port.address(), queue.qp().number()));
         Ok(Shared {
             queue,
             packets: Packets::new(
@@ -88,7 +91,7 @@ impl Shared {
             )?,
             routes: Routes::default(),
             timers: Timers::new(port.now().as_nanos() as Nanos),
-            timing: Timing::new(config.min_timeout, config.peer_timeout),
+            timing: Timing::new(config.min_timeout, config.peer_timeout, seed),
             held: Held::new(config.max_held),
             events: Events::default(),
             attention: false,

@@ -103,7 +103,7 @@ impl Timers {
             let affordable = (LONGEST_GAP / each.max(1)).clamp(1, BUSY_POLLS as Nanos) as i32;
             self.busy_period = affordable.min(2 * self.busy_period);
         }
-        (self.last_tick, self.may_measure) = (now, true);
+        self.last_tick = now;
         (self.countdown, self.period) = (self.busy_period, self.busy_period);
         polls
     }

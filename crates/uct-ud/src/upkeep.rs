@@ -112,6 +112,7 @@ impl UdSender {
     /// Starts and runs the timers. Returns whether a peer has been silent for several tries.
     pub(crate) fn run_timers(&mut self, now: Nanos) -> bool {
         self.start_timers(now);
+        self.shared.timers.may_measure = true;
         let mut silence = false;
         while let Some((deadline, index)) = self.shared.timers.first()
             && deadline <= now

@@ -35,6 +35,8 @@ const fn one_sided(case: Case) -> Case {
     }
 }
 
+pub const AM_BCOPY_1K: Case = case("am_bcopy_1k", "am_bcopy", 1024, 0.65);
+
 pub const CASES: [Case; 11] = [
     case("am_short_8", "am_short", 8, 0.35),
     Case {
@@ -50,7 +52,7 @@ pub const CASES: [Case; 11] = [
         ..case("am_short_8_single", "am_short", 8, 0.65)
     },
     case("am_short_128", "am_short", 128, 0.50),
-    case("am_bcopy_1k", "am_bcopy", 1024, 0.65),
+    AM_BCOPY_1K,
     one_sided(case("put_short_8", "put_short", 8, 0.50)),
     one_sided(case("put_zcopy_4k", "put_zcopy", 4096, 0.65)),
     one_sided(case("get_zcopy_4k", "get_zcopy", 4096, 0.65)),

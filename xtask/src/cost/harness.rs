@@ -8,11 +8,11 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::cases::Case;
+use super::cases::{AM_BCOPY_1K, Case};
 use super::profile::{CALLGRIND_OPTIONS, Profile};
 use crate::emu::Emu;
 use crate::peers::{Peers, RdmaCore};
-use crate::process::Cmd;
+use crate::process::{Cmd, Output};
 use crate::sandbox;
 use crate::workspace::Build;
 
@@ -24,6 +24,8 @@ pub enum Library {
     Ucx,
     /// UCX with the doorbell of a worker that may move between threads, as our interfaces may.
     UcxMovable,
+    /// UCX with a UD timer tick of 100 µs instead of 10 ms.
+    UcxQuickTick,
 }
 
 pub struct Harness {
@@ -46,6 +48,13 @@ pub struct Timing {
     pub ns: f64,
     pub doorbells: f64,
     pub mmio_bytes: f64,
+}
+
+/// A stream of messages, on the real clock.
+pub struct Stream {
+    /// Messages a second.
+    pub rate: f64,
+    pub packets_per_message: f64,
 }
 
 impl Harness {
@@ -112,6 +121,23 @@ impl Harness {
         Ok(self.run::<Printed>(&self.command("heap", &[library], transport, case))?[0].bytes)
     }
 
+    /// Streams 1 KiB messages over UD, under the faults that the launcher's `options` ask for.
+    pub fn stream(&self, library: Library, options: &str) -> Result<Stream> {
+        #[derive(Deserialize)]
+        struct Printed {
+            rate: f64,
+            messages: f64,
+        }
+        let harness = self.command("stream", &[library], "ud_mlx5", &AM_BCOPY_1K);
+        let emu = self.emu.clone().options(options);
+        let (output, stats) = emu.run(&sandbox::confine(&harness, TIME_LIMIT))?;
+        let printed: Printed = parse(&output)?.remove(0);
+        Ok(Stream {
+            rate: printed.rate,
+            packets_per_message: stats.get("packets_sent") as f64 / printed.messages,
+        })
+    }
+
     fn command(&self, mode: &str, libraries: &[Library], transport: &str, case: &Case) -> Cmd {
         let mut cmd = self.program.clone().arg(mode);
         for &library in libraries {
@@ -126,16 +152,21 @@ impl Harness {
             cmd = cmd.args([case.size, case.endpoints, case.round].map(|n| n.to_string()));
             if library == Library::UcxMovable {
                 cmd = cmd.env("UCX_IB_MMIO_MODE", "bf_post_mt");
+            } else if library == Library::UcxQuickTick {
+                cmd = cmd.env("UCX_UD_MLX5_TIMER_TICK", "100us");
             }
         }
         cmd
     }
 
     fn run<T: DeserializeOwned>(&self, cmd: &Cmd) -> Result<Vec<T>> {
-        let output = sandbox::confine(&self.emu.wrap(cmd), TIME_LIMIT).run()?;
-        let lines = output.stdout.lines().filter(|line| line.starts_with('{'));
-        let printed: Vec<T> = lines.map(serde_json::from_str).collect::<Result<_, _>>()?;
-        ensure!(!printed.is_empty(), "the harness printed nothing\n{output}");
-        Ok(printed)
+        parse(&sandbox::confine(&self.emu.wrap(cmd), TIME_LIMIT).run()?)
     }
+}
+
+fn parse<T: DeserializeOwned>(output: &Output) -> Result<Vec<T>> {
+    let lines = output.stdout.lines().filter(|line| line.starts_with('{'));
+    let printed: Vec<T> = lines.map(serde_json::from_str).collect::<Result<_, _>>()?;
+    ensure!(!printed.is_empty(), "the harness printed nothing\n{output}");
+    Ok(printed)
 }

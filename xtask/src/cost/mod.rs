@@ -2,6 +2,7 @@
 
 mod cases;
 mod harness;
+pub mod loss;
 mod profile;
 mod row;
 
@@ -165,7 +166,7 @@ impl Meter<'_> {
         let side = match library {
             Library::Ours => Some("ours"),
             Library::Ucx => Some("ucx"),
-            Library::UcxMovable => None,
+            Library::UcxMovable | Library::UcxQuickTick => None,
         };
         let kept = (self.args.keep.as_ref().zip(side))
             .map(|(dir, side)| dir.join(format!("{transport}.{}.{side}.callgrind", case.name)));

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use fastrand::Rng;
+
 /// A time on the device's clock, or a length of time.
 pub(crate) type Nanos = u64;
 
@@ -25,16 +27,19 @@ pub(crate) struct Timing {
     timeout: Nanos,
     shortest: Nanos,
     patience: Nanos,
+    random: Rng,
 }
 
 impl Timing {
-    pub(crate) fn new(min_timeout: Duration, peer_timeout: Duration) -> Timing {
+    /// `seed` should differ between interfaces.
+    pub(crate) fn new(min_timeout: Duration, peer_timeout: Duration, seed: u64) -> Timing {
         let shortest = min_timeout.as_nanos() as Nanos;
         Timing {
             measured: None,
             timeout: FIRST_TIMEOUT.max(shortest),
             shortest,
             patience: peer_timeout.as_nanos() as Nanos,
+            random: Rng::with_seed(seed),
         }
     }
 
@@ -73,7 +78,7 @@ impl Timing {
 /// What to do when an endpoint's timer runs out with packets in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Expiry {
-    /// The peer has acknowledged more meanwhile.
+    /// The peer has been heard meanwhile.
     Wait,
     TryAgain,
     GiveUp,
@@ -99,6 +104,11 @@ impl Retry {
         std::mem::take(&mut self.tries) > 1
     }
 
+    /// The peer has said what to send again, and needs time to answer that.
+    pub(crate) fn on_nack(&mut self) {
+        self.advanced = true;
+    }
+
     /// The peer has answered that it can take nothing more for now.
     pub(crate) fn on_busy(&mut self) {
         (self.alive, self.last_try) = (true, false);
@@ -109,9 +119,12 @@ impl Retry {
     }
 
     /// The timer starts. Returns its delay.
-    pub(crate) fn start(&mut self, awaits_answer: bool, timing: &Timing) -> Nanos {
+    pub(crate) fn start(&mut self, awaits_answer: bool, timing: &mut Timing) -> Nanos {
         self.advanced = false;
-        self.delay(awaits_answer, timing)
+        let delay = self.delay(awaits_answer, timing);
+        // Senders that overflowed one receiver together would otherwise do so at every try.
+        let spread = if self.tries > 1 { delay / 2 } else { 0 };
+        delay + timing.random.u64(..=spread)
     }
 
     fn delay(&self, awaits_answer: bool, timing: &Timing) -> Nanos {
