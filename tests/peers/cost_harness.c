@@ -16,6 +16,7 @@
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
+#include "cost_clock.h"
 #include "cost_driver.h"
 #include "cost_heap.h"
 #include "cost_mmio.h"
@@ -58,13 +59,6 @@ __attribute__((noipa)) static void region_sender(struct subject *s)
     s->driver.drain_sender(s->driver.state);
 }
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 static void run_region(void (*region)(struct subject *), struct subject *s)
 {
     if (around == STOPWATCH) {
@@ -84,6 +78,7 @@ static void run_region(void (*region)(struct subject *), struct subject *s)
 
 static void drain(struct subject *s)
 {
+    clock_advance(NS_PER_ROUND);
     step_nic();
     run_region(region_receiver, s);
     step_nic();
@@ -98,6 +93,7 @@ static uint64_t run(struct subject *s, uint64_t wanted)
     while (s->accepted - start < wanted) {
         uint64_t before = s->accepted;
         run_region(region_post, s);
+        clock_advance((s->accepted - before) * NS_PER_OPERATION);
         drain(s);
         stalled_since = s->accepted > before ? 0 : stalled_since ?: time(NULL);
         REQUIRE(!stalled_since || time(NULL) - stalled_since < STALL_SECONDS,
@@ -124,6 +120,7 @@ static void open_subject(struct subject *s, char **words)
 
 static void count(struct subject *s)
 {
+    clock_pace();
     run(s, WARM_UP);
     heap_allocations = 0;
     CALLGRIND_START_INSTRUMENTATION;
@@ -177,6 +174,7 @@ static void time_in_turns(struct subject *subjects, int subject_count)
         }
     }
     around = WATCH_MMIO;
+    clock_pace();
     for (struct subject *s = subjects; s < subjects + subject_count; s++) {
         mmio_begin();
         double operations = run(s, WATCHED);

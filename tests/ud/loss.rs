@@ -155,7 +155,10 @@ fn the_timeout_follows_the_round_trip() {
             "{round_trip:?}"
         );
         let start = net.bed.now();
-        net.call(there, Form::AmZcopy.of(8));
+        let send = net.post(there, Form::AmZcopy.of(8));
+        while net[A].log.ledger.is_open(send) {
+            net.round();
+        }
         assert!(
             net.bed.now() - start < 6 * round_trip,
             "{:?}",

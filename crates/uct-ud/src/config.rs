@@ -63,7 +63,7 @@ impl Default for UdConfig {
             port: PortConfig::default(),
             send_queue_len: 512,
             recv_queue_len: 4096,
-            signal_interval: 64,
+            signal_interval: 128,
             window: MAX_WINDOW.into(),
             max_in_flight: 1 << 15,
             bounce_buffers: 2048,

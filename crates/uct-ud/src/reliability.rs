@@ -42,12 +42,9 @@ impl Endpoint {
     /// Takes in the acknowledgement that a packet carried. Returns whether it covered anything new.
     #[inline]
     pub(crate) fn on_ack(&mut self, shared: &mut Shared, ack: Psn, nack: bool) -> bool {
-        let was_repairing = self.window.is_repairing();
         let count = self.window.on_ack(ack, nack, shared.max_window);
         if self.window.is_repairing() {
-            if !was_repairing {
-                self.retry.on_nack();
-            }
+            shared.timing.on_loss();
             self.take_stopwatch(shared);
             self.close_gate();
             if self.window.due().is_some() {
@@ -220,7 +217,10 @@ impl Endpoint {
     }
 
     fn try_again(&mut self, shared: &mut Shared) {
-        shared.stats.timeouts += u64::from(self.window.awaits_answer());
+        match self.window.awaits_answer() {
+            true => shared.stats.timeouts += 1,
+            false => shared.timing.on_tail_probe(),
+        }
         if self.take_stopwatch(shared) {
             shared.timing.on_overrun();
         }

@@ -84,7 +84,7 @@ impl Timers {
         self.countdown <= 0
     }
 
-    /// Has the next tick start the timer of endpoint `ep`, or bring it forward.
+    /// Has the next tick start the timer of endpoint `ep`, or start it anew.
     #[inline]
     pub(crate) fn start(&mut self, ep: u32, timer: &mut Timer) {
         if !std::mem::replace(&mut timer.starting, true) {
@@ -119,13 +119,9 @@ impl Timers {
         self.starting.pop()
     }
 
-    /// Has the timer run out at `deadline` at the latest.
     pub(crate) fn set(&mut self, ep: u32, timer: &mut Timer, deadline: Nanos) {
-        timer.starting = false;
-        if !timer.running || short(deadline).wrapping_sub(timer.deadline).cast_signed() < 0 {
-            (timer.running, timer.deadline) = (true, short(deadline));
-            self.heap.push(Reverse((deadline, ep)));
-        }
+        (timer.running, timer.starting, timer.deadline) = (true, false, short(deadline));
+        self.heap.push(Reverse((deadline, ep)));
     }
 
     pub(crate) fn stop(timer: &mut Timer) {

@@ -152,8 +152,12 @@ impl Harness {
             cmd = cmd.args([case.size, case.endpoints, case.round].map(|n| n.to_string()));
             if library == Library::UcxMovable {
                 cmd = cmd.env("UCX_IB_MMIO_MODE", "bf_post_mt");
-            } else if library == Library::UcxQuickTick {
+            }
+            if library == Library::UcxQuickTick {
                 cmd = cmd.env("UCX_UD_MLX5_TIMER_TICK", "100us");
+            } else if mode != "stream" {
+                // UCX reads the CPU's clock, which `cost_clock.h` cannot pace. This only lowers its cost.
+                cmd = cmd.env("UCX_UD_MLX5_TIMER_TICK", "10s");
             }
         }
         cmd

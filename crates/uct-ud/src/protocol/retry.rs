@@ -13,9 +13,10 @@ const FIRST_TIMEOUT: Nanos = MILLISECOND;
 /// The most that slow round trips make of it: UCX's fixed tick.
 const LONGEST_TIMEOUT: Nanos = 10 * MILLISECOND;
 const LONGEST_BACKOFF: Nanos = 1000 * MILLISECOND;
-/// The least delay before asking about packets that did not ask themselves. Until then the
-/// acknowledgement may come for free, on a reply.
-const TAIL_DELAY: Nanos = MILLISECOND;
+/// The range of the delay before asking about packets that did not ask themselves. Until then the
+/// acknowledgement may come for free, on a reply or for a later packet.
+const SHORTEST_TAIL: Nanos = MILLISECOND;
+const LONGEST_TAIL: Nanos = 20 * MILLISECOND;
 /// A peer gets this many tries however long our own application was away.
 const FEWEST_TRIES: u8 = 3;
 
@@ -25,6 +26,7 @@ pub(crate) struct Timing {
     /// The mean round trip and its mean deviation.
     measured: Option<(Nanos, Nanos)>,
     timeout: Nanos,
+    tail: Nanos,
     shortest: Nanos,
     patience: Nanos,
     random: Rng,
@@ -37,6 +39,7 @@ impl Timing {
         Timing {
             measured: None,
             timeout: FIRST_TIMEOUT.max(shortest),
+            tail: SHORTEST_TAIL,
             shortest,
             patience: peer_timeout.as_nanos() as Nanos,
             random: Rng::with_seed(seed),
@@ -70,6 +73,15 @@ impl Timing {
         self.set_timeout(2 * self.timeout);
     }
 
+    /// Packets that did not ask are being asked about. On a sound fabric that is wasted.
+    pub(crate) fn on_tail_probe(&mut self) {
+        self.tail = (self.tail + self.tail / 16).min(LONGEST_TAIL);
+    }
+
+    pub(crate) fn on_loss(&mut self) {
+        self.tail = SHORTEST_TAIL;
+    }
+
     fn set_timeout(&mut self, timeout: Nanos) {
         self.timeout = timeout.min(LONGEST_TIMEOUT).max(self.shortest);
     }
@@ -78,7 +90,7 @@ impl Timing {
 /// What to do when an endpoint's timer runs out with packets in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Expiry {
-    /// The peer has been heard meanwhile.
+    /// The peer has acknowledged more meanwhile.
     Wait,
     TryAgain,
     GiveUp,
@@ -104,11 +116,6 @@ impl Retry {
         std::mem::take(&mut self.tries) > 1
     }
 
-    /// The peer has said what to send again, and needs time to answer that.
-    pub(crate) fn on_nack(&mut self) {
-        self.advanced = true;
-    }
-
     /// The peer has answered that it can take nothing more for now.
     pub(crate) fn on_busy(&mut self) {
         (self.alive, self.last_try) = (true, false);
@@ -130,7 +137,7 @@ impl Retry {
     fn delay(&self, awaits_answer: bool, timing: &Timing) -> Nanos {
         let first = match awaits_answer {
             true => timing.timeout,
-            false => timing.timeout.max(TAIL_DELAY),
+            false => timing.timeout.max(timing.tail),
         };
         let longest = LONGEST_BACKOFF.max(first).min(timing.patience / 16);
         let doublings = self.tries.saturating_sub(1).min(24);

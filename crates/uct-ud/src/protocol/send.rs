@@ -10,7 +10,6 @@ use super::Psn;
 pub(crate) const MAX_WINDOW: u16 = 1024;
 const FIRST_WINDOW: u16 = 16;
 const MIN_WINDOW: u16 = 2;
-const MAX_ASK_INTERVAL: u16 = 128;
 /// A run this long means that packets are lost in bulk, not by chance.
 const LONG_RUN: u16 = 4;
 
@@ -87,8 +86,7 @@ impl SendWindow {
     /// How many packets may be sent before one has to ask for an acknowledgement.
     #[inline]
     pub(crate) fn until_ask(&self) -> u16 {
-        let interval = (self.size / 4).min(MAX_ASK_INTERVAL);
-        interval.saturating_sub(self.next.since(self.asked))
+        (self.size / 4).saturating_sub(self.next.since(self.asked))
     }
 
     /// Uses up a PSN.
