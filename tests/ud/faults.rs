@@ -1,5 +1,7 @@
 //! Faults that UCX's users met on UD, and errors of the shared QP.
 
+use std::time::Duration;
+
 use mlx5_emu::LinkLayer;
 use uct::{Access, AmId, Armed, Cause, Ep, Error, Iface, Sender, Wake};
 use uct_tests::{A, B, C, Form, Op, number_of};
@@ -93,7 +95,7 @@ fn a_path_that_passes_only_probes_times_out() {
 #[test]
 fn an_acknowledgement_from_an_earlier_connection_frees_nothing() {
     for restart in [false, true] {
-        let mut net = net(ud!(linger = SECOND * 0));
+        let mut net = net(ud!(linger = Duration::ZERO));
         let (there, back) = net.pair();
         let tap = Tap::new(&net);
         for number in 0..3 {

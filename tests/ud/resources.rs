@@ -1,5 +1,7 @@
 //! What endpoints share, and what each costs.
 
+use std::time::Duration;
+
 use mlx5_emu::Mtu;
 use uct::{Error, Iface, Limit, UdIface};
 use uct_tests::{A, B, C, Form, Op};
@@ -73,10 +75,10 @@ fn settings_out_of_range_are_refused_by_name() {
         ("window", ud!(window = 1025)),
         ("send_queue_len", ud!(send_queue_len = 8)),
         ("max_passive", ud!(max_endpoints = 1_000_000)),
-        ("peer_timeout", ud!(peer_timeout = SECOND * 0)),
+        ("peer_timeout", ud!(peer_timeout = Duration::ZERO)),
         (
             "background_progress",
-            ud!(background_progress = Some(SECOND * 0)),
+            ud!(background_progress = Some(Duration::ZERO)),
         ),
     ] {
         net.variant = variant;
