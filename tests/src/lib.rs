@@ -21,3 +21,12 @@ pub use net::{A, B, C, Link, Net, Node};
 pub use op::{Form, Op, number_of, pattern};
 pub use runner::{Case, run};
 pub use variant::{Needs, Settings, Variant, variants};
+
+/// The manual's Rust examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/settings.md")]
+    struct Settings;
+}

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use uct::DciPolicy::{Dcs, DcsHybrid, DcsQuota, HwDcs, Rand};
 use uct::{
-    AnyIface, Capabilities, Config, Device, Features, FlowConfig, PortConfig, QueueConfig,
-    RetryConfig, SetupError, Transport, UdConfig,
+    AnyIface, Capabilities, Config, Device, Environment, Features, FlowConfig, PortConfig,
+    QueueConfig, RetryConfig, SetupError, Transport, UdConfig,
 };
 
 bitflags::bitflags! {
@@ -73,7 +73,7 @@ impl Needs {
 }
 
 /// Settings in the terms of RC and DC. Another transport takes those that it has.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Settings {
     pub port: PortConfig,
@@ -81,6 +81,22 @@ pub struct Settings {
     pub retry: RetryConfig,
     pub flow: FlowConfig,
     pub dcis: Option<usize>,
+}
+
+impl Default for Settings {
+    /// A real fabric may need the site's GID, partition or service level, so on a device addressing
+    /// follows UCX's variables.
+    fn default() -> Settings {
+        let on_device = std::env::var("UCT_DEVICE").is_ok_and(|name| !name.trim().is_empty());
+        let site = on_device.then(|| Environment::read().unwrap_or_else(|error| panic!("{error}")));
+        Settings {
+            port: site.map_or_else(PortConfig::default, |site| site.config().rc.port.clone()),
+            queues: QueueConfig::default(),
+            retry: RetryConfig::default(),
+            flow: FlowConfig::default(),
+            dcis: None,
+        }
+    }
 }
 
 impl Settings {

@@ -14,6 +14,7 @@ const PRODUCTS: &[(&str, &str)] = &[
     ("uct-perftest", "bin/uct-perftest"),
     ("mlx5-emu", "bin/mlx5-emu"),
     ("libmlx5_emu_preload.so", "lib/libmlx5_emu_preload.so"),
+    ("libuct_rs.so", "lib/ucx/libuct_rs.so.0"),
 ];
 
 pub fn run() -> Result<()> {

@@ -160,6 +160,8 @@ impl User {
             .words("--strip-components=1 -xf")
             .arg(dist::archive()?)
             .run()?;
+        let plugin = root.join("lib/ucx/libuct_rs.so.0");
+        ensure!(plugin.is_file(), "the archive has no plug-in");
         self.try_tools(&root)
     }
 
