@@ -16,7 +16,7 @@ const TYPES: &str = "verbs_op_.* __be(16|32|64) __u(16|32|64) \
     ibv_(td|parent_domain|srq)_init_attr ibv_(cq|qp)_init_attr_ex \
     ibv_(device_attr_ex|odp_caps|tso_caps|rss_caps|packet_pacing_caps|tm_caps) \
     ibv_(cq_moderation_caps|pci_atomic_caps) mlx5dv_devx_(umem|uar|event_channel) \
-    mlx5dv_(obj|qp|cq|srq|ah|pd|dci_streams) mlx5dv_(cq|qp|dc)_init_attr";
+    ibv_alloc_dm_attr mlx5dv_(obj|qp|cq|srq|ah|pd|dm|dci_streams) mlx5dv_(cq|qp|dc)_init_attr";
 
 const ENUMS: &str = "ibv_(node|transport|event|gid|qp)_type ibv_(port|qp|mig)_state ibv_mtu \
     ibv_(atomic_cap|fork_status|access_flags|qp_attr_mask|qp_init_attr_mask) \
@@ -36,7 +36,7 @@ const FUNCTIONS: &str = "ibv_(get|free)_device_list ibv_(open|close)_device \
     ibv_(fork_init|is_fork_initialized) mlx5dv_(is_supported|init_obj|create_cq|create_qp) \
     ibv_reg_(mr_iova2|dmabuf_mr) mlx5dv_devx_(general_cmd|obj_(create|modify|destroy)) \
     mlx5dv_devx_(umem_(reg|dereg)|(alloc|free)_uar|(create|destroy)_event_channel) \
-    mlx5dv_devx_subscribe_devx_event";
+    mlx5dv_devx_(subscribe_devx_event|query_eqn)";
 
 /// Rewrites the bindings, and the list of fields that the layout test checks.
 pub fn run() -> Result<()> {

@@ -114,6 +114,48 @@ pub unsafe fn ibv_alloc_parent_domain(
     }
 }
 
+/// Allocates memory on the adapter, or returns null and sets `errno`.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn ibv_alloc_dm(context: *mut ibv_context, attr: &mut ibv_alloc_dm_attr) -> *mut ibv_dm {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_alloc_dm = operation(context, VERBS_DISTANCE_alloc_dm);
+        call.map_or_else(unsupported, |call| call(context, attr))
+    }
+}
+
+/// Frees memory on the adapter, and returns 0 or an error number.
+///
+/// # Safety
+/// `memory` came from [`ibv_alloc_dm`] and is not used again.
+pub unsafe extern "C" fn ibv_free_dm(memory: *mut ibv_dm) -> c_int {
+    // SAFETY: an `ibv_dm` starts with its context, and the type and the distance are generated
+    // from the same member.
+    unsafe {
+        let call: verbs_op_free_dm = operation(*memory.cast(), VERBS_DISTANCE_free_dm);
+        call.map_or(libc::EOPNOTSUPP, |call| call(memory))
+    }
+}
+
+/// Registers the first `len` bytes of memory on the adapter, or returns null and sets `errno`.
+///
+/// # Safety
+/// `pd` and `memory` are alive, and of one context.
+pub unsafe fn ibv_reg_dm_mr(
+    pd: *mut ibv_pd,
+    memory: *mut ibv_dm,
+    len: usize,
+    access: ibv_access_flags,
+) -> *mut ibv_mr {
+    // SAFETY: the type and the distance are generated from the same member.
+    unsafe {
+        let call: verbs_op_reg_dm_mr = operation((*pd).context, VERBS_DISTANCE_reg_dm_mr);
+        call.map_or_else(unsupported, |call| call(pd, memory, 0, len as _, access))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,7 +15,10 @@ mod inline;
 mod library;
 
 pub use generated::*;
-pub use inline::{ibv_alloc_parent_domain, ibv_alloc_td, ibv_dealloc_td, ibv_query_device_ex};
+pub use inline::{
+    ibv_alloc_dm, ibv_alloc_parent_domain, ibv_alloc_td, ibv_dealloc_td, ibv_free_dm,
+    ibv_query_device_ex, ibv_reg_dm_mr,
+};
 pub use library::{Library, LoadError};
 
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]
@@ -34,7 +37,7 @@ mod generated {
     }
     behind_pointers!(
         _compat_ibv_port_attr ibv_ah ibv_cq_ex ibv_dm ibv_query_device_ex_input ibv_rwq_ind_table ibv_wq ibv_xrcd
-        mlx5_wqe_av mlx5dv_devx_obj mlx5dv_dm mlx5dv_rwq
+        mlx5_wqe_av mlx5dv_devx_obj mlx5dv_rwq
     );
 
     /// Never linked: [`Library`](crate::Library) only compares its signatures with these.

@@ -118,6 +118,7 @@ functions! {
         "MLX5_1.7" mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
         "MLX5_1.7" mlx5dv_devx_umem_reg(*mut ibv_context, *mut c_void, usize, u32) -> *mut mlx5dv_devx_umem;
         "MLX5_1.7" mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
+        "MLX5_1.7" mlx5dv_devx_query_eqn(*mut ibv_context, u32, *mut u32) -> c_int;
         "MLX5_1.7" mlx5dv_devx_alloc_uar(*mut ibv_context, u32) -> *mut mlx5dv_devx_uar;
         "MLX5_1.7" mlx5dv_devx_free_uar(*mut mlx5dv_devx_uar);
         "MLX5_1.8" mlx5dv_is_supported(*mut ibv_device) -> bool;

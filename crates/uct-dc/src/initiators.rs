@@ -185,8 +185,8 @@ impl Initiators {
 
     pub(crate) fn connect(&self, dci: &Dci) -> Result<(), SetupError> {
         let pool = dci.seat.map(|_| &self.pools[usize::from(dci.pool)]);
-        let max_reads = pool.map_or(1, |pool| pool.max_reads);
-        dci.queue.qp().connect_dci(&self.retry, max_reads)
+        let (path, max_reads) = pool.map_or((0, 1), |pool| (pool.path, pool.max_reads));
+        dci.queue.qp().connect_dci(&self.retry, path, max_reads)
     }
 
     #[inline]

@@ -37,6 +37,7 @@ table! {
         /// The source GID's index.
         MY_ADDR_INDEX: 0x168, 8;
         HOP_LIMIT: 0x178, 8;
+        DSCP: 0x1ba, 6;
         ECE: 0x200, 32;
     }
 }

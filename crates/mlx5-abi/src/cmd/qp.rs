@@ -70,6 +70,7 @@ table! {
         NO_SQ: 0x50, 1;
         /// In 64-byte blocks.
         LOG_SQ_SIZE: 0x51, 4;
+        TS_FORMAT: 0x58, 2;
         COUNTER_SET_ID: 0x60, 8;
         UAR_PAGE: 0x68, 24;
         /// Not 0 if the send queue has no doorbell record.

@@ -19,7 +19,7 @@ use mlx5_abi::AddressVector;
 use mlx5_abi::doorbell::UAR_PAGE_SIZE;
 
 pub use device_memory::DeviceMemory;
-pub use devx::FirmwareObject;
+pub use devx::{FirmwareObject, UarPage, Umem};
 pub use events::EventQueue;
 pub use memory::map_dmabuf;
 use memory::{Pages, Records};

@@ -184,3 +184,6 @@ pub const VERBS_DISTANCE_query_device_ex: usize = 104;
 pub const VERBS_DISTANCE_alloc_td: usize = 192;
 pub const VERBS_DISTANCE_dealloc_td: usize = 200;
 pub const VERBS_DISTANCE_alloc_parent_domain: usize = 208;
+pub const VERBS_DISTANCE_alloc_dm: usize = 256;
+pub const VERBS_DISTANCE_free_dm: usize = 248;
+pub const VERBS_DISTANCE_reg_dm_mr: usize = 264;

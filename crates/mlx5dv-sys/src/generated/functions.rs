@@ -210,6 +210,13 @@ unsafe extern "C" {
     pub fn mlx5dv_devx_free_uar(devx_uar: *mut mlx5dv_devx_uar);
 }
 unsafe extern "C" {
+    pub fn mlx5dv_devx_query_eqn(
+        context: *mut ibv_context,
+        vector: u32,
+        eqn: *mut u32,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
     pub fn mlx5dv_devx_create_event_channel(
         context: *mut ibv_context,
         flags: mlx5_ib_uapi_devx_create_event_channel_flags,

@@ -27,6 +27,13 @@ pub struct ibv_gid_entry {
     pub ndev_ifindex: u32,
 }
 #[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_alloc_dm_attr {
+    pub length: usize,
+    pub log_align_req: u32,
+    pub comp_mask: u32,
+}
+#[repr(C)]
 pub struct ibv_device_attr {
     pub fw_ver: [libc::c_char; 64usize],
     pub node_guid: __be64,
@@ -514,6 +521,14 @@ pub struct mlx5dv_srq {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct mlx5dv_dm {
+    pub buf: *mut libc::c_void,
+    pub length: u64,
+    pub comp_mask: u64,
+    pub remote_va: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct mlx5dv_ah {
     pub av: *mut mlx5_wqe_av,
     pub comp_mask: u64,
@@ -621,4 +636,18 @@ pub type verbs_op_alloc_parent_domain = ::core::option::Option<
         arg1: *mut ibv_context,
         arg2: *mut ibv_parent_domain_init_attr,
     ) -> *mut ibv_pd,
+>;
+pub type verbs_op_alloc_dm = ::core::option::Option<
+    unsafe extern "C" fn(arg1: *mut ibv_context, arg2: *mut ibv_alloc_dm_attr) -> *mut ibv_dm,
+>;
+pub type verbs_op_free_dm =
+    ::core::option::Option<unsafe extern "C" fn(arg1: *mut ibv_dm) -> libc::c_int>;
+pub type verbs_op_reg_dm_mr = ::core::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut ibv_pd,
+        arg2: *mut ibv_dm,
+        arg3: libc::c_ulong,
+        arg4: libc::c_ulong,
+        arg5: libc::c_uint,
+    ) -> *mut ibv_mr,
 >;

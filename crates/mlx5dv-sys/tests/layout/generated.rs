@@ -3,6 +3,7 @@
     binding!(ibv_gid, "union ibv_gid", raw global);
     binding!(ibv_gid__bindgen_ty_1, "__typeof__(((union ibv_gid *)0)->global)", subnet_prefix interface_id);
     binding!(ibv_gid_entry, "struct ibv_gid_entry", gid gid_index port_num gid_type ndev_ifindex);
+    binding!(ibv_alloc_dm_attr, "struct ibv_alloc_dm_attr", length log_align_req comp_mask);
     binding!(ibv_device_attr, "struct ibv_device_attr", fw_ver node_guid sys_image_guid max_mr_size page_size_cap vendor_id vendor_part_id hw_ver max_qp max_qp_wr device_cap_flags max_sge max_sge_rd max_cq max_cqe max_mr max_pd max_qp_rd_atom max_ee_rd_atom max_res_rd_atom max_qp_init_rd_atom max_ee_init_rd_atom atomic_cap max_ee max_rdd max_mw max_raw_ipv6_qp max_raw_ethy_qp max_mcast_grp max_mcast_qp_attach max_total_mcast_qp_attach max_ah max_fmr max_map_per_fmr max_srq max_srq_wr max_srq_sge max_pkeys local_ca_ack_delay phys_port_cnt);
     binding!(ibv_odp_caps, "struct ibv_odp_caps", general_caps per_transport_caps);
     binding!(ibv_odp_caps__bindgen_ty_1, "__typeof__(((struct ibv_odp_caps *)0)->per_transport_caps)", rc_odp_caps uc_odp_caps ud_odp_caps);
@@ -48,6 +49,7 @@
     binding!(mlx5dv_qp__bindgen_ty_3, "__typeof__(((struct mlx5dv_qp *)0)->bf)", reg size);
     binding!(mlx5dv_cq, "struct mlx5dv_cq", buf dbrec cqe_cnt cqe_size cq_uar cqn comp_mask);
     binding!(mlx5dv_srq, "struct mlx5dv_srq", buf dbrec stride head tail comp_mask srqn);
+    binding!(mlx5dv_dm, "struct mlx5dv_dm", buf length comp_mask remote_va);
     binding!(mlx5dv_ah, "struct mlx5dv_ah", av comp_mask);
     binding!(mlx5dv_pd, "struct mlx5dv_pd", pdn comp_mask);
     binding!(mlx5dv_obj, "struct mlx5dv_obj", qp cq srq rwq dm ah pd);
@@ -218,4 +220,7 @@
     constant!(VERBS_DISTANCE_alloc_td);
     constant!(VERBS_DISTANCE_dealloc_td);
     constant!(VERBS_DISTANCE_alloc_parent_domain);
+    constant!(VERBS_DISTANCE_alloc_dm);
+    constant!(VERBS_DISTANCE_free_dm);
+    constant!(VERBS_DISTANCE_reg_dm_mr);
 }

@@ -161,7 +161,7 @@ fn reason(error: SetupError) -> String {
 /// Verbs has no capability bit for DC.
 fn try_dct(port: &Port) -> Result<(), SetupError> {
     let queues = Queues::new(port, false)?;
-    let (cq, srq) = (queues.create_cq(2, 64)?, queues.create_srq(2)?);
+    let (cq, srq) = (queues.create_cq(2, 64)?, queues.create_srq(2, false)?);
     let spec = DctSpec {
         cq: &cq,
         srq: &srq,

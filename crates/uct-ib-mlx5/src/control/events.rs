@@ -125,6 +125,24 @@ impl Router {
         }
     }
 
+    /// Delivers an event from a channel of `mailbox`'s own, unless its queue's number has gone
+    /// to another since.
+    pub fn deliver_own(&self, mailbox: &Arc<Mailbox>, event: AsyncEvent) {
+        let queue = match event {
+            AsyncEvent::Failed(queue, _) => queue,
+            AsyncEvent::LastWqe(qpn) => QueueId::Qp(qpn),
+            _ => return,
+        };
+        let mut table = lock(&self.0);
+        if table
+            .owners
+            .get(&queue)
+            .is_some_and(|owner| Arc::ptr_eq(owner, mailbox))
+        {
+            table.route(event);
+        }
+    }
+
     /// Delivers every waiting event, and returns how often the adapter's ports have changed.
     pub fn deliver(&self, driver: &dyn Driver) -> u64 {
         let mut table = lock(&self.0);

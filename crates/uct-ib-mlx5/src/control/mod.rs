@@ -6,6 +6,7 @@ mod discovery;
 #[cfg(feature = "emu")]
 mod emulated;
 mod events;
+mod fabric;
 mod fork;
 mod indirect;
 mod keys;
@@ -20,7 +21,7 @@ pub use events::Events;
 pub use indirect::PeerKeys;
 pub use port::{Path, Port};
 pub use qp::{Dct, DctSpec, Qp, QpKind, QpSpec, RetryConfig};
-pub use queues::{Cq, Queues, Srq};
+pub use queues::{Cq, DeviceMemory, Queues, Srq};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -35,6 +35,7 @@ struct Shared {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Path {
     pub(super) attr: PathAttr,
+    pub(super) index: u8,
     device: Arc<str>,
     source_lid: u16,
     source_gid: Gid,
@@ -49,7 +50,9 @@ impl Port {
             1..=u8::MAX.into(),
         )?;
         let changes = device.adapter.router.deliver(device.adapter.driver()?);
-        let opened = Arc::new(choose(device, device.query_port()?, config)?);
+        let info = device.query_port()?;
+        let config = &device.settle(&info, config)?;
+        let opened = Arc::new(choose(device, info, config)?);
         tracing::debug!(device = device.name(), address = %opened.address(), gid = %opened.gid(), "port opened");
         Ok(Port(Arc::new(Shared {
             device: device.clone(),
@@ -63,6 +66,10 @@ impl Port {
     /// The device.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    pub(super) fn config(&self) -> &PortConfig {
+        &self.0.config
     }
 
     /// The device address, packed as UCX packs it.
@@ -131,7 +138,10 @@ impl Port {
         let local = self.local()?;
         let unreachable =
             |why| SetupError::Unreachable(format!("{peer} from {}: {why}", self.device().name()));
-        Ok(self.named(local.path_to(&peer, path_index).map_err(unreachable)?))
+        Ok(self.named(
+            local.path_to(&peer, path_index).map_err(unreachable)?,
+            path_index,
+        ))
     }
 
     /// The path back to the sender of a packet, known by its LID and perhaps its GID.
@@ -142,7 +152,7 @@ impl Port {
         path_index: u8,
     ) -> Result<Path, SetupError> {
         self.check_index(path_index)?;
-        Ok(self.named(self.local()?.path_to_lid(lid, gid, path_index)))
+        Ok(self.named(self.local()?.path_to_lid(lid, gid, path_index), path_index))
     }
 
     /// The destination of a UD or DC WQE on `path`, without its key and QP number.
@@ -205,9 +215,10 @@ impl Port {
         )
     }
 
-    fn named(&self, attr: PathAttr) -> Path {
+    fn named(&self, attr: PathAttr, index: u8) -> Path {
         Path {
             attr,
+            index,
             device: Arc::clone(&self.device().name),
             source_lid: self.0.opened.info().lid | u16::from(attr.src_path_bits),
             source_gid: self.gid().gid,
@@ -263,6 +274,7 @@ impl fmt::Display for Path {
             device,
             source_lid,
             source_gid,
+            ..
         } = self;
         match attr.route {
             Some(route) => write!(

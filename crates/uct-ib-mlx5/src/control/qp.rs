@@ -6,9 +6,11 @@ use mlx5_abi::MASK_24;
 use uct_api::{Access, SetupError};
 
 use super::adapter::Subject;
-use super::queues::{Queue, ring_size};
+use super::queues::{Maker, Queue, ring_size};
 use super::{Cq, Path, Queues, Srq};
-use crate::driver::{DctRequest, QpChange, QpRequest, QpState, QueueId, RqMemory, SqMemory};
+use crate::driver::{
+    self, DctRequest, Driver, QpChange, QpRequest, QpState, QueueId, RqMemory, SqMemory,
+};
 use crate::net::{AckTimeout, Gid, LocalPort, PathAttr, RnrDelay, Route, UCX_KEY};
 
 /// How long the adapter keeps trying before it fails an operation.
@@ -142,7 +144,10 @@ impl Queues {
         };
         let request = QpRequest {
             kind,
-            thread_domain: self.0.thread_domain.as_ref(),
+            thread_domain: match &*self.0.maker {
+                Maker::Verbs { thread_domain, .. } => thread_domain.as_ref(),
+                Maker::Devx(_) => None,
+            },
             send_cq: spec.send_cq.object_for(&self.0)?,
             recv_cq: spec.recv_cq.object_for(&self.0)?,
             srq: spec.srq.map(|srq| srq.object_for(&self.0)).transpose()?,
@@ -153,7 +158,10 @@ impl Queues {
         let new = self
             .0
             .adapter()
-            .call(Subject::Qp, |driver| driver.create_qp(&request))?;
+            .call(Subject::Qp, |driver| match &*self.0.maker {
+                Maker::Verbs { .. } => driver.create_qp(&request),
+                Maker::Devx(devx) => devx.create_qp(driver, &request),
+            })?;
         let qp = Qp {
             queue: Queue::new(&self.0, new.object, QueueId::Qp(new.number)),
             _uses: (
@@ -185,10 +193,13 @@ impl Queues {
             min_rnr_timer: RnrDelay::nearest(retry.rnr_timeout).code(),
             inline_recv: spec.inline_recv,
         };
-        let (object, number) = self
-            .0
-            .adapter()
-            .call(Subject::Qp, |driver| driver.create_dct(&request))?;
+        let (object, number) =
+            self.0
+                .adapter()
+                .call(Subject::Qp, |driver| match &*self.0.maker {
+                    Maker::Verbs { .. } => driver.create_dct(&request),
+                    Maker::Devx(devx) => devx.create_dct(driver, &request),
+                })?;
         Ok(Dct {
             _queue: Queue::new(&self.0, object, QueueId::Qp(number)),
             _uses: (spec.cq.clone(), spec.srq.clone()),
@@ -249,6 +260,7 @@ impl Qp {
         let max_rd_atomic = port.limits().max_rd_atomic;
         let receiver = QpChange {
             path: Some(path.attr),
+            path_index: path.index,
             dest_qpn: Some(remote_qpn),
             rq_psn: Some(0),
             max_dest_rd_atomic: Some(max_rd_atomic),
@@ -256,13 +268,19 @@ impl Qp {
             ..QpChange::default()
         };
         let driver = self.queue.owner.adapter().driver()?;
-        let resolved = driver.modify_qp(&self.queue.object, QpState::ReadyToReceive, &receiver);
+        let resolved = self.transition(driver, QpState::ReadyToReceive, &receiver);
         resolved.map_err(|refusal| port.explain(Subject::Qp, path, refusal))?;
         self.start_sending(retry.sender(max_rd_atomic))
     }
 
-    /// Makes a DCI ready to send, with at most `max_rd_atomic` reads and atomics in flight.
-    pub fn connect_dci(&self, retry: &RetryConfig, max_rd_atomic: u8) -> Result<(), SetupError> {
+    /// Makes a DCI ready to send on each peer's path number `path_index`, with at most
+    /// `max_rd_atomic` reads and atomics in flight.
+    pub fn connect_dci(
+        &self,
+        retry: &RetryConfig,
+        path_index: u8,
+        max_rd_atomic: u8,
+    ) -> Result<(), SetupError> {
         retry.validate()?;
         let port = &self.queue.owner.port;
         let path = Some(path_to_nobody(&*port.local()?));
@@ -270,6 +288,7 @@ impl Qp {
             QpState::ReadyToReceive,
             QpChange {
                 path,
+                path_index,
                 ..QpChange::default()
             },
         )?;
@@ -300,7 +319,7 @@ impl Qp {
     pub fn reset(&self) -> Result<(), SetupError> {
         self.modify(QpState::Reset, QpChange::default())?;
         let owner = &self.queue.owner;
-        owner.adapter().router.deliver(owner.adapter().driver()?);
+        owner.deliver_events(owner.adapter().driver()?);
         owner.mailbox.discard(self.number);
         self.initialize()
     }
@@ -326,8 +345,20 @@ impl Qp {
     fn modify(&self, state: QpState, change: QpChange) -> Result<(), SetupError> {
         tracing::debug!(qpn = self.number, ?state, "QP transition");
         self.queue.owner.adapter().call(Subject::Qp, |driver| {
-            driver.modify_qp(&self.queue.object, state, &change)
+            self.transition(driver, state, &change)
         })
+    }
+
+    fn transition(
+        &self,
+        driver: &dyn Driver,
+        state: QpState,
+        change: &QpChange,
+    ) -> driver::Result<()> {
+        match &*self.queue.owner.maker {
+            Maker::Verbs { .. } => driver.modify_qp(&self.queue.object, state, change),
+            Maker::Devx(devx) => devx.modify_qp(driver, &self.queue.object, state, change),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The queues of one interface, and what they share.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -10,20 +11,43 @@ use super::adapter::{Adapter, Subject};
 use super::events::Mailbox;
 use super::fork::ProcessOwned;
 use super::{Events, Port, lock, wake};
-use crate::driver::{CqMemory, Object, QueueId, SrqMemory};
+use crate::driver::devx::{Devx, Notice, Options};
+use crate::driver::{self, CqMemory, Driver, Object, QueueId, SrqMemory};
 
 /// Creates the queues of one interface, and tells it of their events.
 pub struct Queues(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     epoll: OwnedFd,
-    pub thread_domain: ProcessOwned<Option<Object>>,
-    channel: ProcessOwned<Object>,
+    pub maker: ProcessOwned<Maker>,
     cqs: Mutex<Vec<Weak<CqShared>>>,
     pub mailbox: Arc<Mailbox>,
     // Dropped last, since it holds the adapter.
     pub port: Port,
 }
+
+/// What makes the queues, with what they share there.
+pub(super) enum Maker {
+    Verbs {
+        thread_domain: Option<Object>,
+        channel: Object,
+    },
+    Devx(Devx),
+}
+
+/// Memory on the adapter.
+pub struct DeviceMemory {
+    /// Where the host writes it, in whole words, for as long as this lives.
+    pub start: NonNull<u64>,
+    /// The key in which its first byte has address 0.
+    pub key: u32,
+    // Dropped before the adapter.
+    _memory: ProcessOwned<Object>,
+    _port: Port,
+}
+
+// SAFETY: it only carries an address; whoever dereferences that answers for it.
+unsafe impl Send for DeviceMemory {}
 
 /// A driver's queue, subscribed to its events.
 pub(super) struct Queue {
@@ -47,29 +71,66 @@ struct CqShared {
 pub struct Srq(Arc<(Queue, SrqMemory)>);
 
 impl Queues {
-    /// With `thread_domain`, its QPs get a BlueFlame register to themselves if one is to be had.
+    /// Queues made through verbs. With `thread_domain`, its QPs get a BlueFlame register to
+    /// themselves if one is to be had.
     pub fn new(port: &Port, thread_domain: bool) -> Result<Queues, SetupError> {
+        Self::open(port, thread_domain, None)
+    }
+
+    /// Queues for RC or DC. Firmware commands make them if `devx` is set, or if the port's settings
+    /// need that.
+    pub fn reliable(port: &Port, thread_domain: bool, devx: bool) -> Result<Queues, SetupError> {
+        let (options, needed) = port.devx_options()?;
+        Self::open(port, thread_domain, (devx || needed).then_some(options))
+    }
+
+    fn open(port: &Port, thread_domain: bool, devx: Option<Options>) -> Result<Queues, SetupError> {
         let device = port.device();
         device.adapter.call(Subject::Context, |driver| {
-            let thread_domain = thread_domain
-                .then(|| driver.create_thread_domain())
-                .and_then(|created| {
-                    created
-                        .inspect_err(|refusal| {
-                            tracing::debug!(?refusal, "no thread domain: using plain doorbells")
-                        })
-                        .ok()
-                });
-            let (channel, channel_fd) = driver.create_channel()?;
+            let (maker, channel_fd) = match devx {
+                Some(options) => {
+                    let devx = Devx::new(driver, options, thread_domain)?;
+                    let fd = devx.channel_fd;
+                    (Maker::Devx(devx), fd)
+                }
+                None => {
+                    let created = thread_domain.then(|| driver.create_thread_domain());
+                    let thread_domain = created.transpose().unwrap_or_else(|refusal| {
+                        tracing::debug!(?refusal, "no thread domain: using plain doorbells");
+                        None
+                    });
+                    let (channel, fd) = driver.create_channel()?;
+                    (
+                        Maker::Verbs {
+                            thread_domain,
+                            channel,
+                        },
+                        fd,
+                    )
+                }
+            };
             let mailbox = device.adapter.router.mailbox(device.port)?;
             Ok(Queues(Arc::new(Shared {
                 epoll: wake::any_of(&[channel_fd, driver.event_fd(), mailbox.flag.fd()])?,
-                thread_domain: ProcessOwned::new(thread_domain),
-                channel: ProcessOwned::new(channel),
+                maker: ProcessOwned::new(maker),
                 cqs: Mutex::default(),
                 mailbox,
                 port: port.clone(),
             })))
+        })
+    }
+
+    /// `len` bytes on the adapter. It has little, which all processes share.
+    pub fn alloc_device_memory(&self, len: usize) -> Result<DeviceMemory, SetupError> {
+        let memory = self
+            .0
+            .adapter()
+            .call(Subject::Key, |driver| driver.alloc_device_memory(len))?;
+        Ok(DeviceMemory {
+            start: memory.start,
+            key: memory.key,
+            _memory: ProcessOwned::new(memory.object),
+            _port: self.port().clone(),
         })
     }
 
@@ -81,6 +142,16 @@ impl Queues {
     /// A CQ of at least `entries` CQEs of 64 or 128 bytes. It overruns unless the consumer index
     /// is published.
     pub fn create_cq(&self, entries: usize, cqe_size: usize) -> Result<Cq, SetupError> {
+        self.create_cq_with(entries, cqe_size, false)
+    }
+
+    /// The same, which compresses if `compress` is set and the queues are DEVX ones.
+    pub fn create_cq_with(
+        &self,
+        entries: usize,
+        cqe_size: usize,
+        compress: bool,
+    ) -> Result<Cq, SetupError> {
         if !matches!(cqe_size, 64 | 128) {
             return Err(SetupError::invalid_setting(
                 "the CQE size",
@@ -94,9 +165,15 @@ impl Queues {
             2,
             self.port().limits().max_cqe + 1,
         )?;
-        let (object, memory) = self.0.adapter().call(Subject::Cq, |driver| {
-            driver.create_cq(&self.0.channel, entries, cqe_size as u32)
-        })?;
+        let (object, memory) =
+            self.0
+                .adapter()
+                .call(Subject::Cq, |driver| match &*self.0.maker {
+                    Maker::Verbs { channel, .. } => {
+                        driver.create_cq(channel, entries, cqe_size as u32)
+                    }
+                    Maker::Devx(devx) => devx.create_cq(driver, entries, cqe_size as u32, compress),
+                })?;
         let queue = Queue::new(&self.0, object, QueueId::Cq(memory.number));
         let cq = Arc::new(CqShared {
             queue,
@@ -109,18 +186,22 @@ impl Queues {
         Ok(Cq(cq))
     }
 
-    /// A linked-list SRQ of at least `entries` WQEs, one of which is always the unposted tail.
-    pub fn create_srq(&self, entries: usize) -> Result<Srq, SetupError> {
+    /// An SRQ of at least `entries` WQEs, one of which is always unposted. It is a linked list,
+    /// unless `cyclic` is set and the queues are DEVX ones.
+    pub fn create_srq(&self, entries: usize, cyclic: bool) -> Result<Srq, SetupError> {
         let entries = ring_size(
             "the receive queue's length",
             entries,
             2,
             self.port().limits().max_srq_wr + 1,
         )?;
-        let (object, number, memory) = self
-            .0
-            .adapter()
-            .call(Subject::Srq, |driver| driver.create_srq(entries))?;
+        let (object, number, memory) =
+            self.0
+                .adapter()
+                .call(Subject::Srq, |driver| match &*self.0.maker {
+                    Maker::Verbs { .. } => driver.create_srq(entries),
+                    Maker::Devx(devx) => devx.create_srq(driver, entries, cyclic),
+                })?;
         Ok(Srq(Arc::new((
             Queue::new(&self.0, object, QueueId::Srq(number)),
             memory,
@@ -137,17 +218,12 @@ impl Queues {
     /// CQ's [`events`](Cq::events). It does not block.
     pub fn drain_cq_events(&self) -> Result<(), SetupError> {
         self.0.adapter().call(Subject::Context, |driver| {
-            while let Some(number) = driver.next_completion(&self.0.channel)? {
-                let cqs = lock(&self.0.cqs);
-                if let Some(cq) = cqs
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .find(|cq| cq.memory.number == number)
-                {
-                    cq.events.fetch_add(1, Ordering::Relaxed);
+            if let Maker::Verbs { channel, .. } = &*self.0.maker {
+                while let Some(number) = driver.next_completion(channel)? {
+                    self.0.count_event(number);
                 }
             }
-            Ok(())
+            self.0.read_notices(driver)
         })
     }
 
@@ -162,7 +238,7 @@ impl Queues {
                 ..Events::default()
             };
         };
-        adapter.router.deliver(driver);
+        self.0.deliver_events(driver);
         self.0.mailbox.take()
     }
 }
@@ -171,10 +247,45 @@ impl Shared {
     pub fn adapter(&self) -> &Adapter {
         &self.port.device().adapter
     }
+
+    /// Moves the waiting asynchronous events to their mailboxes.
+    pub fn deliver_events(&self, driver: &dyn Driver) {
+        self.adapter().router.deliver(driver);
+        // A channel that cannot be read is of a failed device, which the router has just heard of.
+        drop(self.read_notices(driver));
+    }
+
+    fn read_notices(&self, driver: &dyn Driver) -> driver::Result<()> {
+        let Maker::Devx(devx) = &*self.maker else {
+            return Ok(());
+        };
+        while let Some(notice) = devx.next_notice(driver)? {
+            match notice {
+                Notice::Completion(number) => self.count_event(number),
+                Notice::Async(event) => self.adapter().router.deliver_own(&self.mailbox, event),
+            }
+        }
+        Ok(())
+    }
+
+    fn count_event(&self, number: u32) {
+        let cqs = lock(&self.cqs);
+        if let Some(cq) = cqs
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|cq| cq.memory.number == number)
+        {
+            cq.events.fetch_add(1, Ordering::Relaxed);
+        }
+    }
 }
 
 impl Queue {
     pub fn new(owner: &Arc<Shared>, object: Object, id: QueueId) -> Queue {
+        // A DEVX channel may still hold events about an earlier queue with this number.
+        if let Ok(driver) = owner.adapter().driver() {
+            drop(owner.read_notices(driver));
+        }
         owner.adapter().router.subscribe(id, &owner.mailbox);
         Queue {
             object: ProcessOwned::new(object),

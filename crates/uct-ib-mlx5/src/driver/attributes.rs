@@ -90,6 +90,9 @@ pub struct AdapterInfo {
 pub struct CqMemory {
     /// The first CQE.
     pub ring: NonNull<u8>,
+    /// If it compresses, the ring that the adapter writes. Only an
+    /// [`Inflater`](crate::ring::Inflater) then writes `ring`.
+    pub compressed: Option<NonNull<u8>>,
     /// CQEs in the ring: a power of two.
     pub entries: u32,
     /// 64 or 128.
@@ -102,7 +105,7 @@ pub struct CqMemory {
     pub number: u32,
 }
 
-/// Where a shared receive queue is. Each WQE but the last links to the one after it.
+/// Where a shared receive queue is.
 #[derive(Clone, Copy, Debug)]
 pub struct SrqMemory {
     /// WQE 0, which the adapter takes first.
@@ -113,6 +116,8 @@ pub struct SrqMemory {
     pub stride: u32,
     /// The doorbell record.
     pub record: NonNull<u32>,
+    /// Whether the adapter takes WQEs in ring order, whatever their links say.
+    pub cyclic: bool,
 }
 
 /// Where a QP's send queue is.
@@ -151,4 +156,11 @@ macro_rules! only_addresses {
         unsafe impl Sync for $type {}
     )*};
 }
-only_addresses!(CqMemory, SrqMemory, SqMemory, RqMemory);
+only_addresses!(
+    super::OnDevice,
+    super::Uar,
+    CqMemory,
+    SrqMemory,
+    SqMemory,
+    RqMemory
+);

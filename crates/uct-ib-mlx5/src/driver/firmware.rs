@@ -1,9 +1,13 @@
 //! DEVX: commands that a driver passes to the firmware unread, and what the firmware offers.
 
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+
 use mlx5_abi::cmd::caps::{
-    atomic, atomic_operation, general, odp, odp_operation, odp_scheme, page, query_out,
+    atomic, atomic_operation, general, general_2, odp, odp_operation, odp_scheme, page, query_out,
 };
-use mlx5_abi::cmd::{header, opcode};
+use mlx5_abi::cmd::port::lag_out;
+use mlx5_abi::cmd::{Field, header, opcode};
 
 use super::{Limits, Object, Result};
 
@@ -13,6 +17,33 @@ pub trait Firmware {
     fn domain_number(&self) -> Result<u32>;
     /// Runs a `CREATE_*` command. The result must be dropped before all that the command names.
     fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<Object>;
+    /// Runs a command that changes what [`Firmware::create_object`] returned.
+    fn modify_object(&self, object: &Object, input: &[u8], output: &mut [u8]) -> Result<()>;
+    /// Runs a command that concerns the adapter as a whole.
+    fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()>;
+    /// Makes memory available for rings and records, and returns its number too.
+    ///
+    /// # Safety
+    /// The adapter may read and write the memory until the result is dropped.
+    unsafe fn register_umem(&self, addr: *mut u8, len: usize) -> Result<(Object, u32)>;
+    /// A page with a BlueFlame register of its own, or one that takes only plain doorbells.
+    fn create_uar(&self, blueflame: bool) -> Result<Uar>;
+    /// The event queue that a CQ names.
+    fn completion_eq(&self) -> Result<u32>;
+    fn create_event_channel(&self) -> Result<(Object, RawFd)>;
+    /// Has `channel` tell of each [`event`](mlx5_abi::cmd::event) of this type on `object`.
+    fn subscribe(&self, channel: &Object, object: &Object, event: u16, number: u32) -> Result<()>;
+    /// Takes one event: its type, and its object's number.
+    fn next_subscribed(&self, channel: &Object) -> Result<Option<(u16, u32)>>;
+}
+
+/// A doorbell page.
+pub struct Uar {
+    pub _object: Object,
+    pub id: u32,
+    pub page: NonNull<u8>,
+    pub register: NonNull<u8>,
+    pub blueflame: bool,
 }
 
 /// The adapter's optional features. Without DEVX the firmware cannot be asked, and most are absent.
@@ -33,6 +64,22 @@ pub struct Offloads {
     pub on_demand: bool,
     /// Registration of dma-bufs.
     pub dmabuf: bool,
+    /// Memory on the adapter, for short sends.
+    pub device_memory: bool,
+    /// Queues made by firmware commands: a cyclic SRQ, the DC full handshake, and all below.
+    pub devx_queues: bool,
+    /// Enhanced compression of CQEs of both sizes.
+    pub cqe_compression: bool,
+    /// Enhanced connection establishment.
+    pub ece: bool,
+    /// Whether a queue can override the administrator's choice of out-of-order placement.
+    pub forced_ordering: bool,
+    /// The Ethernet ports that are bonded under the RoCE port, or 0.
+    pub bonded_ports: u8,
+    /// Whether each QP picks its port of that bond, in place of a hash of its packets.
+    pub port_affinity: bool,
+    /// Whether the firmware tells which service levels route adaptively.
+    pub(crate) tells_adaptive_levels: bool,
     /// What the length of an indirect key must be a multiple of: the widest atomic.
     pub(crate) atomic_alignment: u64,
 }
@@ -54,6 +101,38 @@ fn pages_for_dc(caps: &[u8]) -> bool {
         false => odp::TRANSPORT_SCHEME,
     };
     odp_scheme::DC.within(scheme).get(caps) as u8 & NEEDED == NEEDED
+}
+
+impl Offloads {
+    fn read_queues_and_paths(
+        &mut self,
+        caps: &[u8],
+        command: impl Fn(&[u8], &mut [u8]) -> Result<()>,
+    ) {
+        let has = |fields: &[Field]| fields.iter().all(|field| field.is_set(caps));
+        self.devx_queues = has(&[general::LOG_MAX_RMP]);
+        self.cqe_compression = has(&[
+            general::ENHANCED_CQE_COMPRESSION,
+            general::CQE_COMPRESSION,
+            general::CQE_COMPRESSION_128B,
+        ]);
+        self.ece = has(&[general::ECE]);
+        self.tells_adaptive_levels = has(&[general::OOO_SL_MASK]);
+        self.forced_ordering = self.out_of_order
+            && capabilities(page::GENERAL_2, &command)
+                .is_some_and(|caps| general_2::DP_ORDERING_FORCE.is_set(&caps));
+
+        let (mut input, mut bond) = ([0; header::SIZE], [0; lag_out::SIZE]);
+        header::OPCODE.set(&mut input, opcode::QUERY_LAG);
+        if has(&[general::NUM_LAG_PORTS])
+            && command(&input, &mut bond).is_ok()
+            && lag_out::LAG_STATE.is_set(&bond)
+        {
+            self.bonded_ports = general::NUM_LAG_PORTS.get(caps) as u8;
+            self.port_affinity = has(&[general::INIT2_LAG_TX_PORT_AFFINITY])
+                && !lag_out::PORT_SELECT_MODE.is_set(&bond);
+        }
+    }
 }
 
 impl Limits {
@@ -81,6 +160,7 @@ impl Limits {
             general::DP_ORDERING_OOO_ALL_DC,
         ];
         self.offloads.out_of_order = orderings.iter().any(|field| field.is_set(&caps));
+        self.offloads.read_queues_and_paths(&caps, &command);
         // Verbs does not speak for DC.
         if self.offloads.on_demand && general::DCT.is_set(&caps) {
             let caps = capabilities(page::ODP, &command);

@@ -2,6 +2,7 @@
 //! hands back their memory; it has no part in posting or polling, and makes no choices.
 
 mod attributes;
+pub mod devx;
 #[cfg(feature = "emu")]
 pub mod emu;
 mod firmware;
@@ -10,6 +11,7 @@ pub mod verbs;
 use std::any::Any;
 use std::io;
 use std::os::fd::RawFd;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use mlx5_abi::AddressVector;
@@ -17,7 +19,7 @@ use uct_api::transport::DmaBuf;
 use uct_api::{Access, Cause};
 
 pub use attributes::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
-pub use firmware::{Firmware, Offloads};
+pub use firmware::{Firmware, Offloads, Uar};
 
 use crate::QpKind;
 use crate::net::{PathAttr, PortInfo};
@@ -72,6 +74,14 @@ pub struct Key {
     pub remote: u32,
 }
 
+/// Memory on the adapter. WQEs name its first byte as address 0 of `key`.
+pub struct OnDevice {
+    pub object: Object,
+    /// Where the host writes it, in whole words.
+    pub start: NonNull<u64>,
+    pub key: u32,
+}
+
 pub struct QpRequest<'a> {
     pub kind: QpKind,
     pub thread_domain: Option<&'a Object>,
@@ -119,6 +129,8 @@ pub struct QpChange {
     pub qkey: Option<u32>,
     /// Sets the MTU too.
     pub path: Option<PathAttr>,
+    /// Which of the paths to a peer that is. Only a DEVX QP takes notice.
+    pub path_index: u8,
     pub dest_qpn: Option<u32>,
     pub rq_psn: Option<u32>,
     pub sq_psn: Option<u32>,
@@ -172,6 +184,7 @@ pub trait Driver: Firmware + Send + Sync {
     /// On RoCE this resolves the next hop, and may block for about a second.
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector>;
 
+    fn alloc_device_memory(&self, len: usize) -> Result<OnDevice>;
     fn create_thread_domain(&self) -> Result<Object>;
     fn create_channel(&self) -> Result<(Object, RawFd)>;
     /// `entries` is a power of two, at least 2.

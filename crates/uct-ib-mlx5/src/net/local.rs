@@ -39,6 +39,16 @@ pub struct PortConfig {
     pub roce_path_factor: u16,
     /// Counts a RoCE v2 peer as reachable only if its IP address starts with as many of our bits.
     pub roce_prefix_len: Option<u8>,
+    /// Whether RC and DC packets take any route and are placed as they come; `None` leaves that
+    /// to the administrator. On InfiniBand a `service_level` of 0 becomes the first that routes so.
+    pub adaptive_routing: Option<bool>,
+    /// The vendor's options for RC and DC connections (ECE), such as congestion control. The
+    /// adapter takes those that it has.
+    pub ece: Option<u32>,
+    /// Whether DC waits for a full handshake before it sends, which suits adaptive routing.
+    pub initiator_handshake: bool,
+    /// Whether DC demands one of its peers.
+    pub target_handshake: bool,
 }
 
 impl Default for PortConfig {
@@ -55,6 +65,10 @@ impl Default for PortConfig {
             path_bits: vec![0],
             roce_path_factor: 1,
             roce_prefix_len: None,
+            adaptive_routing: None,
+            ece: None,
+            initiator_handshake: false,
+            target_handshake: false,
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use uct_api::SetupError;
 
-use crate::Limits;
 use crate::ring::DoorbellMode;
+use crate::{Limits, Port};
 
 /// The sizes of an interface's queues and pools. The defaults are UCX's where it has the setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +38,20 @@ pub struct QueueConfig {
     pub doorbell: DoorbellMode,
     /// Whether to ask for a doorbell register of the interface's own, which BlueFlame needs.
     pub thread_domain: bool,
+    /// Slots of 2 KiB in the adapter's own memory. If they are to be had, short operations can be
+    /// as long as a slot.
+    pub device_memory_slots: usize,
+    /// Whether firmware commands make the queues, as in UCX, and not verbs. The settings below,
+    /// and some of [`PortConfig`](crate::PortConfig), turn this on.
+    pub devx: bool,
+    /// Whether the adapter compresses the completions of receives. That saves PCIe bandwidth, and
+    /// costs host time in every `progress` call.
+    pub compress_receives: bool,
+    /// The same for sends.
+    pub compress_sends: bool,
+    /// Whether the adapter takes receive buffers in ring order, and not from a list. A message
+    /// that stops half way then holds up all others after one lap, until its sender is given up.
+    pub cyclic_srq: bool,
 }
 
 impl Default for QueueConfig {
@@ -57,6 +71,11 @@ impl Default for QueueConfig {
             inline_reply: 64,
             doorbell: DoorbellMode::Auto,
             thread_domain: true,
+            device_memory_slots: 1,
+            devx: false,
+            compress_receives: false,
+            compress_sends: false,
+            cyclic_srq: false,
         }
     }
 }
@@ -66,6 +85,32 @@ const LONGEST_QUEUE: usize = 1 << 14;
 const LARGEST_POOL: usize = 1 << 20;
 
 impl QueueConfig {
+    /// Whether a setting needs DEVX queues. One that the adapter cannot meet is an error.
+    pub(super) fn needs_devx(&self, port: &Port) -> Result<bool, SetupError> {
+        let offloads = port.limits().offloads;
+        let settings = [
+            ("devx", self.devx, true, "DEVX queues"),
+            ("cyclic_srq", self.cyclic_srq, true, "DEVX queues"),
+            (
+                "compress_receives",
+                self.compress_receives,
+                offloads.cqe_compression,
+                "CQE compression",
+            ),
+            (
+                "compress_sends",
+                self.compress_sends,
+                offloads.cqe_compression,
+                "CQE compression",
+            ),
+        ];
+        for (setting, is_on, has, feature) in settings {
+            port.device()
+                .require(setting, !is_on || has && offloads.devx_queues, feature)?;
+        }
+        Ok(settings.iter().any(|setting| setting.1))
+    }
+
     pub(super) fn validate(&self, device: &Limits) -> Result<(), SetupError> {
         let check = SetupError::check_setting;
         check("segment_size", self.segment_size, 256..=LARGEST_POOL)?;
@@ -86,6 +131,7 @@ impl QueueConfig {
         check("max_kept", self.max_kept, 0..=LARGEST_POOL)?;
         check("max_waiters", self.max_waiters, 0..=1 << 30)?;
         check("max_endpoints", self.max_endpoints, 1..=1 << 24)?;
+        check("device_memory_slots", self.device_memory_slots, 0..=64)?;
         check("max_get_bytes", self.max_get_bytes, 1..=usize::MAX)?;
         for (name, value) in [
             ("inline_recv", self.inline_recv),

@@ -75,7 +75,7 @@ impl Resources {
         use super::config::cqe_size;
         config.validate(port.limits())?;
         let domain = port.device().domain();
-        let queues = Queues::new(&port, config.thread_domain)?;
+        let queues = Queues::reliable(&port, config.thread_domain, config.needs_devx(&port)?)?;
         let ops = Ops::new(config.send_cq_len + FLUSH_RECORDS);
         let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
         Ok(Resources {
@@ -105,9 +105,17 @@ impl Resources {
             flushing: OpList::default(),
             flush_next: OpList::default(),
             marked_queues: 0,
-            send_cq: queues.create_cq(config.send_cq_len, cqe_size(config.inline_reply))?,
-            recv_cq: queues.create_cq(config.recv_queue_len + 1, cqe_size(config.inline_recv))?,
-            srq: queues.create_srq(config.recv_queue_len + 1)?,
+            send_cq: queues.create_cq_with(
+                config.send_cq_len,
+                cqe_size(config.inline_reply),
+                config.compress_sends,
+            )?,
+            recv_cq: queues.create_cq_with(
+                config.recv_queue_len + 1,
+                cqe_size(config.inline_recv),
+                config.compress_receives,
+            )?,
+            srq: queues.create_srq(config.recv_queue_len + 1, config.cyclic_srq)?,
             queues,
             port,
         })

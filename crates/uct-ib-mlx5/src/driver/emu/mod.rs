@@ -34,6 +34,7 @@ impl Emulator {
             let answered = context.command(input, output);
             answered.map_err(refusal("a firmware command"))
         });
+        info.limits.offloads.device_memory = nic.config().limits.device_memory != 0;
         Ok(Self { context, info })
     }
 }
@@ -81,6 +82,18 @@ impl Driver for Emulator {
         vector.map_err(refusal("resolving an address"))
     }
 
+    fn alloc_device_memory(&self, len: usize) -> Result<OnDevice> {
+        let memory = self
+            .context
+            .alloc_device_memory(len)
+            .map_err(refusal("allocating device memory"))?;
+        Ok(OnDevice {
+            start: memory.start().cast(),
+            key: memory.key(),
+            object: Box::new(memory),
+        })
+    }
+
     fn create_thread_domain(&self) -> Result<Object> {
         let domain = self.context.create_thread_domain();
         Ok(Box::new(
@@ -114,6 +127,7 @@ impl Driver for Emulator {
         let memory = CqMemory {
             ring,
             entries,
+            compressed: None,
             cqe_size,
             record,
             uar: cq.uar(),
@@ -148,6 +162,7 @@ impl Driver for Emulator {
                 entries,
                 stride,
                 record,
+                cyclic: false,
             },
         ))
     }

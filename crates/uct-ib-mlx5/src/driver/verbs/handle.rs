@@ -120,6 +120,6 @@ macro_rules! zeroed {
 zeroed!(
     ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_device_attr ibv_device_attr_ex ibv_gid_entry
     ibv_parent_domain_init_attr ibv_port_attr ibv_qp_attr ibv_qp_init_attr_ex ibv_srq_init_attr
-    mlx5dv_ah mlx5dv_cq mlx5dv_cq_init_attr mlx5dv_obj mlx5dv_pd
+    mlx5dv_ah mlx5dv_dm mlx5dv_cq mlx5dv_cq_init_attr mlx5dv_obj mlx5dv_pd
     mlx5dv_qp mlx5dv_qp_init_attr mlx5dv_srq
 );

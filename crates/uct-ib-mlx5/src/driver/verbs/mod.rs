@@ -1,6 +1,7 @@
 //! The driver over rdma-core. It uses verbs and mlx5dv, so the kernel fills in every context.
 
 mod attr;
+mod device_memory;
 mod devx;
 mod handle;
 mod keys;
@@ -123,6 +124,10 @@ impl Driver for Verbs {
         })?;
         // SAFETY: the vector lies in `ah`, which is alive, and the layout test compares the types.
         Ok(unsafe { queues::mapped::<AddressVector>(out.av.cast())?.read() })
+    }
+
+    fn alloc_device_memory(&self, len: usize) -> Result<OnDevice> {
+        self.device_memory(len)
     }
 
     fn create_thread_domain(&self) -> Result<Object> {

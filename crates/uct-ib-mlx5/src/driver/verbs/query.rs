@@ -92,6 +92,10 @@ impl Context {
         };
         info.limits
             .ask_firmware(|input, output| self.command(input, output));
+        let offloads = &mut info.limits.offloads;
+        offloads.devx_queues &= self.lib.mlx5dv_devx_create_event_channel.is_some();
+        // SAFETY: the context is open.
+        offloads.device_memory = unsafe { super::device_memory::capacity(self.as_ptr()) } != 0;
         Ok(info)
     }
 
@@ -138,7 +142,7 @@ impl Context {
     }
 
     /// Runs a general firmware command. libmlx5 opens with DEVX where the kernel allows it.
-    fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+    pub fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
         // SAFETY: the context is open, and each mailbox comes with its length.
         let status = unsafe {
             (self.lib.mlx5dv_devx_general_cmd)(

@@ -63,6 +63,7 @@ impl Verbs {
         let memory = CqMemory {
             ring: mapped(out.buf)?,
             entries: ring_size(out.cqe_cnt, entries)?,
+            compressed: None,
             cqe_size,
             record: mapped(out.dbrec.cast())?,
             uar: mapped(out.cq_uar)?,
@@ -101,6 +102,7 @@ impl Verbs {
             ring: mapped(out.buf)?,
             entries: ring_size(out.tail.wrapping_add(1), entries)?,
             stride: out.stride,
+            cyclic: false,
             record: mapped(out.dbrec.cast())?,
         };
         Ok((Box::new(srq), out.srqn, memory))

@@ -1,0 +1,265 @@
+//! The commands that create queues and take a QP through its states.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+
+use mlx5_abi::cmd::cq::{self, cqc};
+use mlx5_abi::cmd::dct::{self, dctc};
+use mlx5_abi::cmd::qp::{self, ads, atomic_mode, cs_req, cs_res, modify_in, optional, qpc};
+use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
+use mlx5_abi::cmd::{Field, header, opcode};
+
+use super::{Devx, Queue, Umem};
+use crate::driver::*;
+
+const MIGRATED: u64 = 3;
+const DEFAULT_TIMESTAMPS: u64 = 1;
+const LOG_MAX_MESSAGE: u64 = 30;
+/// A long message asks for an acknowledgement every 2 to this power of packets.
+const LOG_ACK_INTERVAL: u64 = 8;
+
+fn command(opcode: u16, size: usize) -> Vec<u8> {
+    let mut input = vec![0; size];
+    header::OPCODE.set(&mut input, opcode);
+    input
+}
+
+/// Sets each field of `$context` to a value that converts to a number.
+macro_rules! fill {
+    ($context:expr; $($field:expr => $value:expr),* $(,)?) => {{
+        let context: &mut [u8] = $context;
+        $(Field::set($field, context, $value);)*
+    }};
+}
+
+fn log2(count: Option<u8>) -> u32 {
+    count.and_then(u8::checked_ilog2).unwrap_or(0)
+}
+
+impl Devx {
+    fn atomic_mode(&self) -> u8 {
+        if self.options.masked_atomics {
+            atomic_mode::UP_TO_8B
+        } else {
+            atomic_mode::IB_SPEC
+        }
+    }
+
+    pub(super) fn cq_command(&self, memory: &CqMemory, umem: &Umem, eq: u32) -> Vec<u8> {
+        let mut input = command(opcode::CREATE_CQ, cq::create_in::SIZE);
+        cq::create_in::CQ_UMEM_ID.set(&mut input, umem.id);
+        fill!(cq::create_in::CQC.of_mut(&mut input);
+            cqc::CQE_SZ => memory.cqe_size == 128,
+            cqc::LOG_CQ_SIZE => memory.entries.ilog2(),
+            cqc::CQE_COMP_EN => memory.compressed.is_some(),
+            cqc::CQE_COMP_LAYOUT => memory.compressed.is_some(),
+            cqc::UAR_PAGE => self.uar.id,
+            cqc::C_EQN => eq,
+            cqc::DBR_UMEM_ID => umem.id,
+            cqc::DBR_ADDR => umem.record_offset as u64,
+        );
+        input
+    }
+
+    pub(super) fn srq_command(&self, memory: &SrqMemory, umem: &Umem) -> Vec<u8> {
+        let mut input = command(opcode::CREATE_RMP, rmp::create_in::SIZE);
+        let context = rmp::create_in::RMPC.of_mut(&mut input);
+        rmpc::STATE.set(context, rmp::state::RDY);
+        fill!(rmpc::WQ.of_mut(context);
+            wq::WQ_TYPE => if memory.cyclic { wq_type::CYCLIC } else { wq_type::LINKED_LIST },
+            wq::LOG_WQ_SZ => memory.entries.ilog2(),
+            wq::LOG_WQ_STRIDE => memory.stride.ilog2(),
+            wq::PD => self.pd,
+            wq::WQ_UMEM_ID => umem.id,
+            wq::DBR_UMEM_ID => umem.id,
+            wq::DBR_ADDR => umem.record_offset as u64,
+        );
+        input
+    }
+
+    pub(super) fn qp_command(&self, request: &QpRequest<'_>, umem: &Umem) -> Result<Vec<u8>> {
+        let (service, log_streams) = match request.kind {
+            QpKind::Rc => (qp::service_type::RC, 0),
+            QpKind::Dci { log_streams } => (qp::service_type::DCI, log_streams),
+            QpKind::Ud { .. } => {
+                return Err(Refusal::new(
+                    "creating a UD QP by DEVX",
+                    io::ErrorKind::Unsupported.into(),
+                ));
+            }
+        };
+        let is_rc = request.kind == QpKind::Rc;
+        let (send_cq, recv_cq) = (
+            downcast::<Queue>(request.send_cq)?,
+            downcast::<Queue>(request.recv_cq)?,
+        );
+        let srq = request.srq.map(downcast::<Queue>).transpose()?;
+        let scatter =
+            |wanted: bool, cq: &Queue, [short, long]: [u8; 2]| match (wanted, cq.has_long_cqes) {
+                (false, _) => 0,
+                (true, false) => short,
+                (true, true) => long,
+            };
+        let mut input = command(opcode::CREATE_QP, qp::create_in::SIZE);
+        qp::create_in::WQ_UMEM_ID.set(&mut input, umem.id);
+        fill!(qp::create_in::QPC.of_mut(&mut input);
+            qpc::ST => service,
+            qpc::PM_STATE => MIGRATED,
+            qpc::TS_FORMAT => DEFAULT_TIMESTAMPS,
+            qpc::PD => self.pd,
+            qpc::UAR_PAGE => self.uar.id,
+            qpc::LOG_SQ_SIZE => request.send_blocks.ilog2(),
+            qpc::RQ_TYPE => srq.map_or(qp::rq_type::NONE, |_| qp::rq_type::SHARED),
+            qpc::SRQN_RMPN_XRQN => srq.map_or(0, |srq| srq.number),
+            qpc::CQN_SND => send_cq.number,
+            qpc::CQN_RCV => recv_cq.number,
+            qpc::CS_REQ => scatter(request.inline_reply, send_cq, [cs_req::UP_TO_32B, cs_req::UP_TO_64B]),
+            qpc::CS_RES => scatter(request.inline_recv && is_rc, recv_cq, [cs_res::UP_TO_32B, cs_res::UP_TO_64B]),
+            qpc::LOG_NUM_DCI_STREAM_CHANNELS => log_streams,
+            qpc::FULL_HANDSHAKE => self.options.initiator_handshake && !is_rc,
+            qpc::DBR_UMEM_ID => umem.id,
+            qpc::DBR_ADDR => umem.record_offset as u64,
+        );
+        Ok(input)
+    }
+
+    pub(super) fn dct_command(&self, request: &DctRequest<'_>) -> Result<Vec<u8>> {
+        let (cq, options, route) = (
+            downcast::<Queue>(request.cq)?,
+            self.options,
+            request.path.route,
+        );
+        let traffic_class = route.map_or(0, |route| route.traffic_class);
+        let scatters = request.inline_recv && cq.has_long_cqes;
+        let mut input = command(opcode::CREATE_DCT, dct::create_in::SIZE);
+        fill!(dct::create_in::DCTC.of_mut(&mut input);
+            dctc::PD => self.pd,
+            dctc::CQN => cq.number,
+            dctc::SRQN_XRQN => downcast::<Queue>(request.srq)?.number,
+            dctc::DC_ACCESS_KEY => request.key,
+            dctc::RRE => true,
+            dctc::RWE => true,
+            dctc::RAE => true,
+            dctc::ATOMIC_MODE => self.atomic_mode(),
+            dctc::CS_RES => if scatters { cs_res::UP_TO_64B } else { cs_res::DISABLE },
+            dctc::MIN_RNR_NAK => request.min_rnr_timer,
+            dctc::PORT => request.path.port,
+            dctc::PKEY_INDEX => request.pkey_index,
+            dctc::MTU => request.path.mtu as u8,
+            dctc::MY_ADDR_INDEX => route.map_or(0, |route| route.sgid_index),
+            dctc::HOP_LIMIT => route.map_or(0, |route| route.hop_limit),
+            dctc::TCLASS => traffic_class,
+            dctc::DSCP => if options.roce { traffic_class >> 2 } else { 0 },
+            dctc::FORCE_FULL_HANDSHAKE => options.target_handshake,
+            dctc::DP_ORDERING_0 => options.out_of_order == Some(true),
+            dctc::DP_ORDERING_FORCE => options.out_of_order.is_some(),
+            dctc::ECE => options.ece,
+        );
+        Ok(input)
+    }
+
+    pub(super) fn transition(
+        &self,
+        driver: &dyn Driver,
+        qp: &Queue,
+        state: QpState,
+        change: &QpChange,
+    ) -> Result<Vec<u8>> {
+        let mut input = match state {
+            QpState::Reset => command(opcode::TO_RST_QP, header::SIZE),
+            QpState::Error => command(opcode::TO_ERR_QP, header::SIZE),
+            QpState::Init => to_init(qp, change),
+            QpState::ReadyToReceive => self.to_receiving(driver, qp, change)?,
+            QpState::ReadyToSend => to_sending(change),
+        };
+        header::OBJECT.set(&mut input, qp.number);
+        Ok(input)
+    }
+
+    fn to_receiving(&self, driver: &dyn Driver, qp: &Queue, change: &QpChange) -> Result<Vec<u8>> {
+        let no_path = || Refusal::new("connecting a QP", io::ErrorKind::InvalidInput.into());
+        let (path, options) = (change.path.ok_or_else(no_path)?, self.options);
+        let mut input = command(opcode::INIT2RTR_QP, modify_in::SIZE);
+        let context = modify_in::QPC.of_mut(&mut input);
+        fill!(context;
+            qpc::PM_STATE => MIGRATED,
+            qpc::MTU => path.mtu as u8,
+            qpc::LOG_MSG_MAX => LOG_MAX_MESSAGE,
+            qpc::ATOMIC_MODE => self.atomic_mode(),
+            qpc::RAE => true,
+            qpc::DP_ORDERING_0 => options.out_of_order == Some(true),
+            qpc::DP_ORDERING_FORCE => options.out_of_order.is_some(),
+            if options.roce { ads::ETH_PRIO } else { ads::SL }.within(qpc::PRIMARY_ADDRESS_PATH) => path.service_level,
+        );
+        let mut mask = optional::RAE;
+        if let Some(port) = change.path_index.checked_rem(options.bonded_ports) {
+            qpc::LAG_TX_PORT_AFFINITY.set(context, 1 + port);
+            mask |= optional::LAG_TX_AFFINITY;
+        }
+        if !qp.is_dci {
+            fill!(context;
+                qpc::REMOTE_QPN => change.dest_qpn.unwrap_or(0),
+                qpc::NEXT_RCV_PSN => change.rq_psn.unwrap_or(0),
+                qpc::LOG_RRA_MAX => log2(change.max_dest_rd_atomic),
+                qpc::MIN_RNR_NAK => change.min_rnr_timer.unwrap_or(0),
+                qpc::RRE => true,
+                qpc::RWE => true,
+            );
+            self.write_path(driver, &path, qpc::PRIMARY_ADDRESS_PATH.of_mut(context))?;
+            mask |= optional::RRE | optional::RWE;
+        }
+        fill!(&mut input; modify_in::OPT_PARAM_MASK => mask, modify_in::ECE => options.ece);
+        Ok(input)
+    }
+
+    fn write_path(&self, driver: &dyn Driver, path: &PathAttr, to: &mut [u8]) -> Result<()> {
+        ads::VHCA_PORT_NUM.set(to, path.port);
+        let traffic_class = path.route.map_or(0, |route| route.traffic_class);
+        if let Some(route) = path.route {
+            ads::RGID_RIP.of_mut(to).copy_from_slice(&route.dgid.0);
+            fill!(to; ads::SRC_ADDR_INDEX => route.sgid_index, ads::HOP_LIMIT => route.hop_limit);
+        }
+        if !self.options.roce {
+            fill!(to;
+                ads::GRH => path.route.is_some(),
+                ads::RLID => path.dlid,
+                ads::MLID => path.src_path_bits,
+                ads::TCLASS => traffic_class,
+            );
+            return Ok(());
+        }
+        let resolved = driver.address_vector(path)?;
+        ads::RMAC.of_mut(to).copy_from_slice(&resolved.grh.rmac);
+        // Only on RoCE v2 does the vector have a UDP source port.
+        if resolved.base.rlid.get() != 0 {
+            fill!(to; ads::UDP_SPORT => path.dlid, ads::DSCP => traffic_class >> 2);
+        }
+        Ok(())
+    }
+}
+
+fn to_init(qp: &Queue, change: &QpChange) -> Vec<u8> {
+    let mut input = command(opcode::RST2INIT_QP, modify_in::SIZE);
+    let context = modify_in::QPC.of_mut(&mut input);
+    fill!(context; qpc::PM_STATE => MIGRATED, qpc::RWE => !qp.is_dci);
+    fill!(qpc::PRIMARY_ADDRESS_PATH.of_mut(context);
+        ads::VHCA_PORT_NUM => change.port.unwrap_or(0),
+        ads::PKEY_INDEX => change.pkey_index.unwrap_or(0),
+    );
+    input
+}
+
+fn to_sending(change: &QpChange) -> Vec<u8> {
+    let mut input = command(opcode::RTR2RTS_QP, modify_in::SIZE);
+    fill!(modify_in::QPC.of_mut(&mut input);
+        qpc::PM_STATE => MIGRATED,
+        qpc::NEXT_SEND_PSN => change.sq_psn.unwrap_or(0),
+        qpc::LOG_SRA_MAX => log2(change.max_rd_atomic),
+        qpc::RETRY_COUNT => change.retry_count.unwrap_or(0),
+        qpc::RNR_RETRY => change.rnr_retry.unwrap_or(0),
+        qpc::LOG_ACK_REQ_FREQ => LOG_ACK_INTERVAL,
+        ads::ACK_TIMEOUT.within(qpc::PRIMARY_ADDRESS_PATH) => change.timeout.unwrap_or(0),
+    );
+    input
+}

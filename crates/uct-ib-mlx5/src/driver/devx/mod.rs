@@ -1,0 +1,228 @@
+//! Queues made by firmware commands, over either driver, for the features that verbs cannot ask
+//! for. The commands carry what UCX's do.
+
+mod contexts;
+mod memory;
+
+use std::os::fd::RawFd;
+
+use mlx5_abi::cmd::{event, reply};
+use mlx5_abi::doorbell::{BLUEFLAME_BUFFER_SIZE, QP_SEND_WORD};
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
+use uct_api::Cause;
+
+use self::memory::Umem;
+use super::*;
+
+const SRQ_STRIDE: u32 = 2 * SEG_SIZE as u32;
+const QP_EVENTS: [u16; 4] = [
+    event::SRQ_LAST_WQE,
+    event::WQ_CATAS_ERROR,
+    event::WQ_INVAL_REQ_ERROR,
+    event::WQ_ACCESS_ERROR,
+];
+
+/// What all the DEVX queues of one interface have in common.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub roce: bool,
+    pub masked_atomics: bool,
+    /// Overrides the administrator's choice of whether data is placed out of order.
+    pub out_of_order: Option<bool>,
+    pub ece: u32,
+    /// The bonded ports among which paths are dealt out, or 0 to leave that to a hash.
+    pub bonded_ports: u8,
+    pub initiator_handshake: bool,
+    pub target_handshake: bool,
+}
+
+/// What a [`Devx`] channel tells.
+pub enum Notice {
+    /// The CQ with this number has a completion.
+    Completion(u32),
+    Async(AsyncEvent),
+}
+
+/// The doorbell page and the event channel of one interface, which must outlive its queues.
+pub struct Devx {
+    options: Options,
+    pd: u32,
+    uar: Uar,
+    channel: Object,
+    pub channel_fd: RawFd,
+}
+
+/// A firmware object, and the memory that it lies in.
+struct Queue {
+    // Dropped first.
+    object: Object,
+    memory: Option<Umem>,
+    number: u32,
+    is_dci: bool,
+    /// Of a CQ.
+    has_long_cqes: bool,
+}
+
+impl Devx {
+    /// With `blueflame`, its QPs get a register to themselves if one is to be had.
+    pub fn new(driver: &dyn Driver, options: Options, blueflame: bool) -> Result<Devx> {
+        let own = blueflame.then(|| driver.create_uar(true).ok()).flatten();
+        let (channel, channel_fd) = driver.create_event_channel()?;
+        Ok(Devx {
+            options,
+            pd: driver.domain_number()?,
+            uar: own.map_or_else(|| driver.create_uar(false), Ok)?,
+            channel,
+            channel_fd,
+        })
+    }
+
+    fn create(
+        &self,
+        driver: &dyn Driver,
+        command: &[u8],
+        memory: Option<Umem>,
+        events: &[u16],
+    ) -> Result<Queue> {
+        let mut output = [0; reply::SIZE];
+        let object = driver.create_object(command, &mut output)?;
+        let queue = Queue {
+            object,
+            memory,
+            number: reply::OBJECT.get(&output) as u32,
+            is_dci: false,
+            has_long_cqes: false,
+        };
+        for &event in events {
+            driver.subscribe(&self.channel, &queue.object, event, queue.number)?;
+        }
+        Ok(queue)
+    }
+
+    /// As [`Driver::create_cq`]. A CQ that compresses gets a second ring, to be inflated into.
+    pub fn create_cq(
+        &self,
+        driver: &dyn Driver,
+        entries: u32,
+        cqe_size: u32,
+        compress: bool,
+    ) -> Result<(Object, CqMemory)> {
+        let bytes = entries as usize * cqe_size as usize;
+        let umem = Umem::new(driver, bytes, if compress { bytes } else { 0 })?;
+        let memory = CqMemory {
+            ring: if compress {
+                umem.unpinned()
+            } else {
+                umem.ring()
+            },
+            compressed: compress.then(|| umem.ring()),
+            entries,
+            cqe_size,
+            record: umem.record(0),
+            uar: self.uar.page,
+            number: 0,
+        };
+        let command = self.cq_command(&memory, &umem, driver.completion_eq()?);
+        let mut queue = self.create(
+            driver,
+            &command,
+            Some(umem),
+            &[event::COMPLETION, event::CQ_ERROR],
+        )?;
+        queue.has_long_cqes = cqe_size == 128;
+        let number = queue.number;
+        Ok((Box::new(queue), CqMemory { number, ..memory }))
+    }
+
+    /// As [`Driver::create_srq`], except that the WQEs are not linked yet.
+    pub fn create_srq(
+        &self,
+        driver: &dyn Driver,
+        entries: u32,
+        cyclic: bool,
+    ) -> Result<(Object, u32, SrqMemory)> {
+        let umem = Umem::new(driver, (entries * SRQ_STRIDE) as usize, 0)?;
+        let memory = SrqMemory {
+            ring: umem.ring(),
+            entries,
+            stride: SRQ_STRIDE,
+            record: umem.record(0),
+            cyclic,
+        };
+        let queue = self.create(driver, &self.srq_command(&memory, &umem), Some(umem), &[])?;
+        let number = queue.number;
+        Ok((Box::new(queue), number, memory))
+    }
+
+    /// As [`Driver::create_qp`], for RC and DC.
+    pub fn create_qp(&self, driver: &dyn Driver, request: &QpRequest<'_>) -> Result<NewQp> {
+        let umem = Umem::new(driver, request.send_blocks as usize * BLOCK_SIZE, 0)?;
+        let send = SqMemory {
+            ring: umem.ring(),
+            blocks: request.send_blocks,
+            record: umem.record(QP_SEND_WORD),
+            register: self.uar.register,
+            blueflame_size: if self.uar.blueflame {
+                BLUEFLAME_BUFFER_SIZE as u32
+            } else {
+                0
+            },
+            dedicated: self.uar.blueflame,
+        };
+        let command = self.qp_command(request, &umem)?;
+        let mut queue = self.create(driver, &command, Some(umem), &QP_EVENTS)?;
+        queue.is_dci = request.kind != QpKind::Rc;
+        Ok(NewQp {
+            number: queue.number,
+            object: Box::new(queue),
+            send,
+            recv: None,
+        })
+    }
+
+    /// As [`Driver::modify_qp`].
+    pub fn modify_qp(
+        &self,
+        driver: &dyn Driver,
+        qp: &Object,
+        state: QpState,
+        change: &QpChange,
+    ) -> Result<()> {
+        let qp = downcast::<Queue>(qp)?;
+        let command = self.transition(driver, qp, state, change)?;
+        driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
+        if let (QpState::Reset, Some(memory)) = (state, &qp.memory) {
+            memory.clear_record();
+        }
+        Ok(())
+    }
+
+    /// As [`Driver::create_dct`].
+    pub fn create_dct(
+        &self,
+        driver: &dyn Driver,
+        request: &DctRequest<'_>,
+    ) -> Result<(Object, u32)> {
+        let queue = self.create(driver, &self.dct_command(request)?, None, &[])?;
+        let number = queue.number;
+        Ok((Box::new(queue), number))
+    }
+
+    /// Takes one event. It may be about a queue that has been destroyed since.
+    pub fn next_notice(&self, driver: &dyn Driver) -> Result<Option<Notice>> {
+        Ok(driver
+            .next_subscribed(&self.channel)?
+            .map(|(kind, number)| {
+                let failed = |cause| AsyncEvent::Failed(QueueId::Qp(number), cause);
+                Notice::Async(match kind {
+                    event::COMPLETION => return Notice::Completion(number),
+                    event::CQ_ERROR => AsyncEvent::Failed(QueueId::Cq(number), Cause::Adapter),
+                    event::SRQ_LAST_WQE => AsyncEvent::LastWqe(number),
+                    event::WQ_CATAS_ERROR => failed(Cause::Adapter),
+                    event::WQ_INVAL_REQ_ERROR => failed(Cause::PeerRequest),
+                    event::WQ_ACCESS_ERROR => failed(Cause::PeerAccess),
+                    _ => AsyncEvent::Other,
+                })
+            }))
+    }
+}
