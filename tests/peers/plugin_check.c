@@ -132,6 +132,21 @@ static void a_message_wakes_a_sleeper(void)
     PROGRESS_UNTIL(counted > before);
 }
 
+static void a_remote_flush_outlasts_a_local_one(void)
+{
+    uct_mem_h memh;
+    uint8_t key[8];
+    char *window = allocate_registered(domain, SIZE, &memh);
+    UCX(uct_md_mkey_pack(domain.md, memh, key));
+    UCX(uct_ep_put_short(a_to_b, "put", 4, (uintptr_t)window, unpack_key(domain, key)));
+    PROGRESS_UNTIL(uct_ep_flush(a_to_b, UCT_FLUSH_FLAG_LOCAL, NULL) == UCS_OK);
+    CHECK(uct_ep_flush(a_to_b, UCT_FLUSH_FLAG_REMOTE, NULL) == UCS_INPROGRESS);
+    PROGRESS_UNTIL(uct_ep_flush(a_to_b, UCT_FLUSH_FLAG_REMOTE, NULL) == UCS_OK);
+    CHECK(!strcmp(window, "put"));
+    UCX(uct_md_mem_dereg(domain.md, memh));
+    free(window);
+}
+
 static void destroying_an_endpoint_ends_its_operations_at_once(void)
 {
     uct_iov_t iov = {.length = 8, .count = 1};
@@ -195,6 +210,8 @@ int main(int argc, char **argv)
     calls_from_a_callback();
     pending_requests_keep_their_order_and_hold_up_a_flush();
     a_message_wakes_a_sleeper();
+    if (a.attr.cap.flags & UCT_IFACE_FLAG_PUT_SHORT)
+        a_remote_flush_outlasts_a_local_one();
     destroying_an_endpoint_ends_its_operations_at_once();
     a_failed_endpoint_keeps_its_pending_requests();
 

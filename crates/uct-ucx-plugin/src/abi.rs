@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 use std::ptr::{null, null_mut};
 
+use crate::domain::Memory;
+use crate::operations::Notice;
 use crate::status::Status;
 
 /// A C function that only UCX calls.
@@ -122,12 +124,20 @@ pub struct RegParams {
     pub flags: u64,
 }
 
+/// `uct_md_mkey_pack_params_t`.
+#[repr(C)]
+pub struct PackParams {
+    pub field_mask: u64,
+    pub flags: c_uint,
+}
+
 /// `uct_md_mem_dereg_params_t`.
 #[repr(C)]
 pub struct DeregParams {
     pub field_mask: u64,
     pub flags: c_uint,
-    pub memh: *mut uct::Registration,
+    pub memh: *mut Memory,
+    pub completion: Notice,
 }
 
 /// `uct_iface_ops_t`.
@@ -302,7 +312,7 @@ pub struct ConnectedParams {
 pub struct Iov {
     pub buffer: *const u8,
     pub length: usize,
-    pub memh: *const uct::Registration,
+    pub memh: *const Memory,
     _stride: usize,
     pub count: c_uint,
 }

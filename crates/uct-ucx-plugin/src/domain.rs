@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
-use uct::{Access, Device, DeviceInfo, Registration};
+use uct::{Access, Device, DeviceInfo, Lease, MemoryFeatures, Registration};
 
-use crate::abi::{self, DeregParams, MD_NAME_SIZE, MdAttr, MdOps, RegParams};
+use crate::abi::{self, DeregParams, MD_NAME_SIZE, MdAttr, MdOps, PackParams, RegParams};
 use crate::host::{Level, c_text, hand_over, host, log};
+use crate::operations;
 use crate::status::{Status, attempt, guard, unsupported};
 
 /// `uct_md_t`, and what is ours.
@@ -19,6 +20,17 @@ pub struct MemoryDomain {
     pub info: &'static DeviceInfo,
     pub sys_device: u8,
 }
+
+/// A `uct_mem_h`.
+pub struct Memory {
+    pub registration: Registration,
+    lease: OnceLock<Lease>,
+}
+
+/// In the mask of a registration's or a packing's parameters.
+const HAS_FLAGS: u64 = 1;
+/// In the flags of a packing or a deregistration.
+const INVALIDATE: c_uint = 1;
 
 const OPS: MdOps = MdOps {
     close: close as _,
@@ -97,8 +109,9 @@ extern "C" fn close(domain: Box<MemoryDomain>) {
     guard((), || drop(domain));
 }
 
-unsafe extern "C" fn query(_: &MemoryDomain, attributes: *mut MdAttr) -> Status {
+unsafe extern "C" fn query(domain: &MemoryDomain, attributes: *mut MdAttr) -> Status {
     const REGISTERS_AND_NEEDS_BOTH_KEYS: u64 = 0b1110;
+    const INVALIDATES_FOR_RMA: u64 = 1 << 8 | 1 << 11;
     const HOST_MEMORY: u64 = 1;
     attempt(|| {
         // SAFETY: UCX passes a whole, zeroed `uct_md_attr_v2_t`.
@@ -107,6 +120,14 @@ unsafe extern "C" fn query(_: &MemoryDomain, attributes: *mut MdAttr) -> Status 
             &mut *attributes
         };
         attributes.flags = REGISTERS_AND_NEEDS_BOTH_KEYS;
+        if domain
+            .device
+            .domain()
+            .features()
+            .contains(MemoryFeatures::LEASES)
+        {
+            attributes.flags |= INVALIDATES_FOR_RMA;
+        }
         attributes.reg_mem_types = HOST_MEMORY;
         attributes.cache_mem_types = HOST_MEMORY;
         attributes.access_mem_types = HOST_MEMORY;
@@ -122,15 +143,17 @@ unsafe extern "C" fn register(
     domain: &MemoryDomain,
     address: *mut u8,
     len: usize,
-    params: &RegParams,
-    handle: &mut MaybeUninit<Box<Registration>>,
+    params: *const RegParams,
+    handle: &mut MaybeUninit<Box<Memory>>,
 ) -> Status {
-    const HAS_FLAGS: u64 = 1;
     const HIDE_ERRORS: u64 = 1 << 3;
     const ATOMICS: u64 = 1 << 7;
     const WRITES: u64 = 1 << 5 | ATOMICS | 1 << 9;
     attempt(|| {
-        let has = |flags| params.field_mask & HAS_FLAGS != 0 && params.flags & flags != 0;
+        // SAFETY: the mask says whether the flags are valid.
+        let has = |flags| unsafe {
+            (*params).field_mask & HAS_FLAGS != 0 && (*params).flags & flags != 0
+        };
         let mut access = Access::REMOTE;
         access.set(Access::REMOTE_ATOMIC, has(ATOMICS));
         // SAFETY: the caller keeps the range mapped until it deregisters it.
@@ -140,44 +163,69 @@ unsafe extern "C" fn register(
             // The pages may be read-only.
             false => register(Access::REMOTE_READ),
         });
-        handle.write(Box::new(registration.map_err(|error| {
+        let registration = registration.map_err(|error| {
             if !has(HIDE_ERRORS) {
                 return error.into();
             }
             log(Level::Diagnostic, &error);
             Status::quietly(&error)
-        })?));
+        })?;
+        let lease = OnceLock::new();
+        handle.write(Box::new(Memory {
+            registration,
+            lease,
+        }));
         Ok(())
     })
 }
 
-unsafe extern "C" fn deregister(_: &MemoryDomain, params: &DeregParams) -> Status {
+/// Every key is dead when this returns, so an invalidation completes at once.
+unsafe extern "C" fn deregister(_: &MemoryDomain, params: *const DeregParams) -> Status {
     const HAS_HANDLE: u64 = 1;
-    const HAS_FLAGS: u64 = 1 << 1;
-    attempt(|| {
-        if params.field_mask & HAS_HANDLE == 0 || params.memh.is_null() {
+    const HAS_FLAGS_AND_COMPLETION: u64 = 0b110;
+    // SAFETY: the mask says which fields are valid. The handle is from `register`, and the caller
+    // gives it up.
+    attempt(|| unsafe {
+        let has = |fields| (*params).field_mask & fields == fields;
+        if !has(HAS_HANDLE) || (*params).memh.is_null() {
             return Err(Status::INVALID_PARAM);
         }
-        // The only flag asks for invalidation.
-        if params.field_mask & HAS_FLAGS != 0 && params.flags != 0 {
-            return Err(Status::UNSUPPORTED);
+        drop(Box::from_raw((*params).memh));
+        if has(HAS_FLAGS_AND_COMPLETION)
+            && (*params).flags & INVALIDATE != 0
+            && let Some(completion) = (*params).completion
+        {
+            operations::complete(completion, Status::OK);
         }
-        // SAFETY: the handle is from `register`, and the caller gives it up.
-        drop(unsafe { Box::from_raw(params.memh) });
         Ok(())
     })
 }
 
-extern "C" fn pack_key(
+/// The kernel may give a region's own key to the next region, so one that must stay invalid is a
+/// lease.
+unsafe extern "C" fn pack_key(
     _: &MemoryDomain,
-    registration: &Registration,
+    memory: &Memory,
     _address: *const u8,
     _len: usize,
-    _params: *const c_void,
+    params: *const PackParams,
     packed: &mut MaybeUninit<[u8; 8]>,
 ) -> Status {
-    packed.write(registration.remote().key().pack());
-    Status::OK
+    attempt(|| {
+        // SAFETY: the mask says whether the flags are valid.
+        let revocable =
+            unsafe { (*params).field_mask & HAS_FLAGS != 0 && (*params).flags & INVALIDATE != 0 };
+        let remote = match memory.lease.get() {
+            _ if !revocable => memory.registration.remote(),
+            Some(lease) => lease.remote(),
+            None => {
+                let lease = memory.registration.lease()?;
+                memory.lease.get_or_init(|| lease).remote()
+            }
+        };
+        packed.write(remote.key().pack());
+        Ok(())
+    })
 }
 
 /// A `uct_rkey_t` is the packed key itself.

@@ -16,6 +16,8 @@ use crate::status::{Status, attempt};
 pub struct Traffic {
     /// Whether it has sent since its last flush began.
     sent: Cell<bool>,
+    /// Whether that flush was not a remote one.
+    only_acknowledged: Cell<bool>,
     canceled: Cell<bool>,
     flushes: Cell<u32>,
     /// Its places in the library's pending queue.
@@ -51,21 +53,26 @@ impl Endpoint {
 
 pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, notice: Notice) -> Status {
     const CANCEL: c_uint = 1;
-    let (iface, traffic, cancels) = (ep.iface(), &ep.traffic, flags & CANCEL != 0);
+    const REMOTE: c_uint = 1 << 1;
+    let (iface, traffic) = (ep.iface(), &ep.traffic);
+    let (cancels, is_remote) = (flags & CANCEL != 0, flags & REMOTE != 0);
     attempt(|| {
         iface.enter(|tx| {
-            if traffic.is_idle() {
+            let goes_further = is_remote && traffic.only_acknowledged.get();
+            if traffic.is_idle() && !goes_further {
                 return Ok(());
             }
-            let is_news = notice.is_some() || cancels && !traffic.canceled.get();
+            let is_news = notice.is_some() || goes_further || cancels && !traffic.canceled.get();
             if is_news || !traffic.is_flushing() {
                 let ending = Ending::Flush;
                 let operation = Operation { ep, notice, ending };
                 let post = |token| match cancels {
                     true => tx.cancel(ep.id, token),
+                    false if is_remote => tx.flush_remote(ep.id, token),
                     false => tx.flush(ep.id, token),
                 };
                 iface.operations.borrow_mut().start(operation, post)?;
+                traffic.only_acknowledged.set(!is_remote);
                 traffic.begin_flush();
                 traffic.canceled.update(|before| before || cancels);
             }

@@ -26,8 +26,9 @@ impl Spans {
         let mut spans = ArrayVec::new();
         // SAFETY: the caller's promise.
         for (piece, len) in unsafe { pieces(iov, count) }? {
-            // SAFETY: a memory handle is null or a registration.
-            let whole = unsafe { piece.memh.as_ref() }.ok_or(Error::ForeignMemory)?;
+            // SAFETY: a memory handle is null or one of ours.
+            let memory = unsafe { piece.memh.as_ref() }.ok_or(Error::ForeignMemory)?;
+            let whole = &memory.registration;
             let offset = piece
                 .buffer
                 .addr()

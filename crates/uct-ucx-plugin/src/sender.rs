@@ -95,6 +95,14 @@ calls! { tx;
     fn flush(ep: EpId, token: u64) -> Posted {
         Ok(tx.ep(ep)?.flush(token)?)
     }
+    fn flush_remote(ep: EpId, token: u64) -> Posted {
+        let mut ep = tx.ep(ep)?;
+        // Like UCX, it settles for an acknowledgement if the peer offers nothing better.
+        match ep.flush_remote(token) {
+            Err(Error::Unsupported(_)) => Ok(ep.flush(token)?),
+            result => Ok(result?),
+        }
+    }
     fn cancel(ep: EpId, token: u64) -> Posted {
         Ok(tx.ep(ep)?.cancel(token)?)
     }

@@ -13,6 +13,8 @@ pub struct Case {
     pub round: usize,
     /// Whether it needs RMA or atomics, which UD lacks.
     pub one_sided: bool,
+    /// Whether UCX's driver reaches this library, through the plug-in.
+    pub plugin: bool,
     pub target: f64,
 }
 
@@ -24,6 +26,7 @@ const fn case(name: &'static str, operation: &'static str, size: usize, target: 
         endpoints: 1,
         round: 32,
         one_sided: false,
+        plugin: false,
         target,
     }
 }
@@ -37,7 +40,7 @@ const fn one_sided(case: Case) -> Case {
 
 pub const AM_BCOPY_1K: Case = case("am_bcopy_1k", "am_bcopy", 1024, 0.65);
 
-pub const CASES: [Case; 11] = [
+pub const CASES: [Case; 12] = [
     case("am_short_8", "am_short", 8, 0.35),
     Case {
         operations: ["am_short_batched", "am_short"],
@@ -50,6 +53,10 @@ pub const CASES: [Case; 11] = [
     Case {
         round: 1,
         ..case("am_short_8_single", "am_short", 8, 0.65)
+    },
+    Case {
+        plugin: true,
+        ..case("am_short_8_plugin", "am_short", 8, 0.70)
     },
     case("am_short_128", "am_short", 128, 0.50),
     AM_BCOPY_1K,

@@ -12,6 +12,7 @@ use super::cases::{AM_BCOPY_1K, Case};
 use super::profile::{CALLGRIND_OPTIONS, Profile};
 use crate::emu::Emu;
 use crate::peers::{Peers, RdmaCore};
+use crate::plugin;
 use crate::process::{Cmd, Output};
 use crate::sandbox;
 use crate::workspace::Build;
@@ -29,6 +30,7 @@ pub enum Library {
 }
 
 pub struct Harness {
+    build: Build,
     emu: Emu,
     program: Cmd,
     our_driver: PathBuf,
@@ -62,8 +64,14 @@ impl Harness {
         let build = Build::locate(false)?;
         let peers = Peers::install(&build, &["valgrind", "binutils", "ibverbs-providers"])?;
         if compile {
-            build.compile_packages(&["uct-cost", "uct-tools", "mlx5-emu-preload"])?;
+            build.compile_packages(&[
+                "uct-cost",
+                "uct-tools",
+                "mlx5-emu-preload",
+                plugin::PACKAGE,
+            ])?;
         }
+        plugin::rename(&build)?;
         let program = peers.compile("cost_harness", &["-rdynamic"])?;
         Ok(Harness {
             emu: Emu::new(&build).options("--manual-step"),
@@ -71,6 +79,7 @@ impl Harness {
             program: peers.on_rdma_core(RdmaCore::V65, program),
             our_driver: build.product("libuct_cost.so"),
             ucx_driver: peers.compile("cost_ucx", &["-shared", "-fPIC", "-luct", "-lucs"])?,
+            build,
         })
     }
 
@@ -142,6 +151,9 @@ impl Harness {
         let mut cmd = self.program.clone().arg(mode);
         for &library in libraries {
             cmd = match library {
+                Library::Ours if case.plugin => plugin::loaded(cmd, &self.build)
+                    .arg(&self.ucx_driver)
+                    .args([&transport.replace("_mlx5", "_rs"), case.operations[1]]),
                 Library::Ours => cmd
                     .arg(&self.our_driver)
                     .args([transport, case.operations[0]]),

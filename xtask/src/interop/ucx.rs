@@ -146,11 +146,8 @@ pub fn uct(cx: &Context, options: &str, transport: &str, devx: bool) -> Result<(
 
 pub fn ucp(cx: &Context, transport: &str) -> Result<()> {
     let mut tests = UCP.to_vec();
-    for (arguments, _, opcode) in &mut tests {
-        // To handle failures on DC, UCP's rendezvous needs keys that it can invalidate.
-        if is_ud(transport) || transport == "dc_rs" && arguments.ends_with(" -e") {
-            *opcode = "SEND";
-        }
+    if is_ud(transport) {
+        tests.iter_mut().for_each(|test| test.2 = "SEND");
     }
     let perftest = cx.peers.program("ucx_perftest");
     let perftest = perftest.env("UCX_TLS", only(transport));
