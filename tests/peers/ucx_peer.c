@@ -13,9 +13,17 @@
 /* The same in every run, so that the remote addresses of two runs can be compared. */
 #define FIRST_WINDOW 0x100000000000
 
+/* UCX does not install uct_v2.h, and reads a flush key only if it is told the address's length. */
+#define EP_ADDRESS_LENGTH 2
+struct address_lengths {
+    uint64_t given;
+    size_t device, ep;
+};
+ucs_status_t uct_ep_connect_to_ep_v2(uct_ep_h, const void *, const void *, const struct address_lengths *);
+
 enum operation {
     AM_SHORT, AM_SHORT_IOV, AM_BCOPY, AM_ZCOPY, PUT_SHORT, PUT_BCOPY, PUT_ZCOPY, GET_BCOPY, GET_ZCOPY,
-    ATOMIC, FETCH_ATOMIC, FENCE, FLUSH, CHECK,
+    ATOMIC, FETCH_ATOMIC, FENCE, FLUSH, CHECK, FLUSH_REMOTE,
 };
 
 struct request {
@@ -85,8 +93,8 @@ static void on_completion(uct_completion_t *completion)
     slot->peer->on_event(slot->peer->context, false, slot->token, slot->buffer, slot->fetched);
 }
 
-struct peer *peer_open(const char *device, const char *transport, size_t window_length, size_t longest,
-                       event_fn *on_event, void *context, struct description *description)
+struct peer *peer_open(const char *device, const char *transport, size_t window_length, bool on_demand,
+                       size_t longest, event_fn *on_event, void *context, struct description *description)
 {
     static uintptr_t next_window = FIRST_WINDOW;
     struct peer *p = calloc(1, sizeof(*p));
@@ -107,7 +115,8 @@ struct peer *peer_open(const char *device, const char *transport, size_t window_
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
     REQUIRE(window != MAP_FAILED, "cannot map the window");
     next_window += window_length;
-    UCX(uct_md_mem_reg(p->domain.md, window, window_length, UCT_MD_MEM_ACCESS_ALL, &memh));
+    unsigned flags = UCT_MD_MEM_ACCESS_ALL | (on_demand ? UCT_MD_MEM_FLAG_NONBLOCK : 0);
+    UCX(uct_md_mem_reg(p->domain.md, window, window_length, flags, &memh));
     UCX(uct_md_mkey_pack(p->domain.md, memh, key));
 
     uct_iface_attr_t *attr = &p->interface.attr;
@@ -132,9 +141,10 @@ void peer_create_ep(struct peer *p, void *address)
 /* Connects to an endpoint if there is an `ep_address`, and otherwise to the interface. */
 void peer_connect(struct peer *p, const void *device_address, const void *address, const void *ep_address)
 {
+    struct address_lengths lengths = {EP_ADDRESS_LENGTH, .ep = p->interface.attr.ep_addr_len};
     REQUIRE(uct_iface_is_reachable(p->interface.iface, device_address, address), "the peer is unreachable");
     if (ep_address)
-        UCX(uct_ep_connect_to_ep(p->ep, device_address, ep_address));
+        UCX(uct_ep_connect_to_ep_v2(p->ep, device_address, ep_address, &lengths));
     else
         p->ep = connect_to_interface(&p->interface, device_address, address);
 }
@@ -218,6 +228,8 @@ static ucs_status_t post(struct peer *p, const struct request *r, struct slot *s
         return uct_ep_fence(p->ep, 0);
     case FLUSH:
         return uct_ep_flush(p->ep, 0, done);
+    case FLUSH_REMOTE:
+        return uct_ep_flush(p->ep, UCT_FLUSH_FLAG_REMOTE, done);
     case CHECK:
         return uct_ep_check(p->ep, 0, NULL);
     default:

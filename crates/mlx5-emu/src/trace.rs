@@ -10,7 +10,8 @@ use mlx5_abi::{AddressVector, Cqe64, CqeOpcode, CtrlSeg, DataSeg, RemoteAddrSeg}
 
 use crate::packet::AtomicOperands;
 use crate::{
-    DctAttr, Event, LinkLayer, Path, QpAttr, QpChange, QpKind, QpState, Receives, Violation,
+    DctAttr, Event, IndirectKeyAttr, LinkLayer, Path, QpAttr, QpChange, QpKind, QpState, Receives,
+    Violation,
 };
 
 /// Receives each record as it happens. It must not call the adapter or its fabric.
@@ -68,6 +69,8 @@ pub enum Record {
     },
     /// A DCT was created.
     DctCreated { dctn: u32, attr: DctAttr },
+    /// An indirect key was created.
+    IndirectKeyCreated { key: u32, attr: IndirectKeyAttr },
     /// A QP or DCT was destroyed.
     Destroyed { qpn: u32 },
     /// An event was raised.
@@ -133,6 +136,17 @@ impl Fields {
                     .hex("addr", seg.addr.get()),
             };
         }
+    }
+
+    fn indirect_key(&mut self, attr: &IndirectKeyAttr) {
+        let size = 1_u64 << attr.log_entity_size;
+        let first = attr.entries.first().map_or(0, |&(_, addr)| addr);
+        self.hex("iova", attr.iova)
+            .add("len", attr.len)
+            .debug("access", attr.access);
+        self.add("entries", attr.entries.len())
+            .add("entry_size", size)
+            .hex("first_in_entry", first % size);
     }
 
     fn cqe(&mut self, cqe: &Cqe64) {
@@ -204,6 +218,7 @@ impl Record {
             Self::QpCreated { .. } => "create_qp",
             Self::QpModified { .. } => "modify_qp",
             Self::DctCreated { .. } => "create_dct",
+            Self::IndirectKeyCreated { .. } => "create_indirect_key",
             Self::Destroyed { .. } => "destroy",
             Self::Event(_) => "event",
             Self::Violation(_) => "violation",
@@ -232,6 +247,7 @@ impl Record {
                     .change(change);
             }
             Self::DctCreated { dctn, attr } => fields.hex("dctn", dctn).dct(attr),
+            Self::IndirectKeyCreated { key, attr } => fields.hex("key", key).indirect_key(attr),
             Self::Destroyed { qpn } => _ = fields.hex("qpn", qpn),
             Self::Event(event) => _ = fields.debug("event", event),
             Self::Violation(violation) => {

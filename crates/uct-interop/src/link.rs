@@ -79,7 +79,7 @@ impl Link {
         self.rng.fill(&mut data);
         let completes = matches!(
             operation,
-            AmZcopy | PutZcopy | GetBcopy | GetZcopy | FetchAtomic | Flush | Check
+            AmZcopy | PutZcopy | GetBcopy | GetZcopy | FetchAtomic | Flush | FlushRemote | Check
         );
         self.last_token += 1;
         request.token = if completes { self.last_token } else { 0 };

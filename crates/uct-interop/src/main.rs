@@ -31,6 +31,9 @@ struct Args {
     /// Make UCX the subject too, instead of this library
     #[arg(long)]
     ucx: bool,
+    /// Page both windows on demand, and make ours relaxed and leased
+    #[arg(long)]
+    special_keys: bool,
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[command(subcommand)]
@@ -59,11 +62,15 @@ enum Script {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let ucx = |device| ucx::Ucx::open(&args.peer, device, &args.transport);
+    let ucx = |device| ucx::Ucx::open(&args.peer, device, &args.transport, args.special_keys);
     let judge = Box::new(ucx("mlx5_1:1")?);
     let subject: Box<dyn Side> = match args.ucx {
         true => Box::new(ucx("mlx5_0:1")?),
-        false => Box::new(ours::Ours::open("mlx5_0:1", &args.transport)?),
+        false => Box::new(ours::Ours::open(
+            "mlx5_0:1",
+            &args.transport,
+            args.special_keys,
+        )?),
     };
     let mut link = Link::new([subject, judge], args.seed, nic_stepper()?);
     let outcome = connect(&mut link, args.connect).and_then(|()| match &args.script {

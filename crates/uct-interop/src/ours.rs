@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 use uct::{
-    Address, AmId, AnyIface, Atomic, Buf, Completion, Ep, EpId, Error, Failure, Features, Handler,
-    Iface, Message, Output, Refused, Remote, Sender, Span, Window,
+    Access, Address, AmId, AnyIface, Atomic, Buf, Completion, Ep, EpId, Error, Failure, Features,
+    Handler, Iface, Lease, Message, Output, Refused, Remote, Sender, Span, Window,
 };
 
 use crate::side::{AtomicOp, Event, LONGEST, Limits, Operation, Request, Side, WINDOW};
@@ -15,6 +15,7 @@ const BUFFERS: usize = 64;
 pub struct Ours {
     iface: AnyIface,
     window: Window,
+    lease: Option<Lease>,
     ep: Option<EpId>,
     remote: Option<Remote>,
     ledger: Ledger,
@@ -131,6 +132,7 @@ impl Ledger {
             Operation::FetchAtomic => ep.fetch_atomic(atomic(r), at, r.token)?,
             Operation::Fence => ep.fence(),
             Operation::Flush => ep.flush(r.token)?,
+            Operation::FlushRemote => ep.flush_remote(r.token)?,
             Operation::Check => ep.check(r.token)?,
             _ if r.spans == 1 => self.post_buffer(ep, r, data, at)?,
             _ => scratch = Some(self.post_spans(ep, r, data, at)?),
@@ -189,12 +191,18 @@ impl Ledger {
 }
 
 impl Ours {
-    pub fn open(device: &str, transport: &str) -> Result<Ours> {
+    pub fn open(device: &str, transport: &str, special_keys: bool) -> Result<Ours> {
         let iface = uct::open(device, transport)?;
         let domain = iface.domain();
         let scratch = (0..BUFFERS).map(|_| domain.window(LONGEST));
+        let mut access = Access::REMOTE;
+        access.set(Access::RELAXED_ORDERING | Access::ON_DEMAND, special_keys);
+        let window = domain.window_with(WINDOW, access)?;
         Ok(Ours {
-            window: domain.window(WINDOW)?,
+            lease: special_keys
+                .then(|| window.registration().lease())
+                .transpose()?,
+            window,
             ledger: Ledger {
                 buffers: domain.alloc_many(BUFFERS, LONGEST)?,
                 scratch: scratch.collect::<Result<_, _>>()?,
@@ -238,7 +246,9 @@ impl Side for Ours {
     }
 
     fn window(&self) -> Remote {
-        self.window.remote()
+        self.lease
+            .as_ref()
+            .map_or(self.window.remote(), Lease::remote)
     }
 
     fn read_window(&self) -> Vec<u8> {

@@ -57,6 +57,7 @@ pub fn all(limits: &Limits) -> Vec<Shape> {
             LONGEST,
         );
         shapes.extend([4, 8].into_iter().flat_map(atomics));
+        shapes.push(("flush_remote".into(), plain(FlushRemote)));
     }
     shapes.retain(|(_, r)| r.operation != GetZcopy || r.len >= limits.shortest_get_zcopy);
     shapes.push(("check".into(), plain(Check)));

@@ -25,6 +25,7 @@ pub enum Operation {
     Fence,
     Flush,
     Check,
+    FlushRemote,
 }
 
 /// `uct_atomic_op_t`.

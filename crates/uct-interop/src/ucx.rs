@@ -68,7 +68,12 @@ unsafe extern "C" fn on_event(
 
 impl Ucx {
     /// Nothing is ever closed: the process ends soon.
-    pub fn open(peer_library: &Path, device: &str, transport: &str) -> Result<Ucx> {
+    pub fn open(
+        peer_library: &Path,
+        device: &str,
+        transport: &str,
+        on_demand: bool,
+    ) -> Result<Ucx> {
         let (device, transport) = (CString::new(device)?, CString::new(transport)?);
         let events = &*Box::leak(Box::default());
         let mut description = MaybeUninit::uninit();
@@ -78,7 +83,8 @@ impl Ucx {
             let library = &*Box::leak(Box::new(Library::new(peer_library)?));
             let peer = call!(library, peer_open(
                 device.as_ptr() => *const c_char, transport.as_ptr() => *const c_char,
-                WINDOW => usize, LONGEST => usize, on_event => OnEvent, events => &Events,
+                WINDOW => usize, on_demand => bool, LONGEST => usize,
+                on_event => OnEvent, events => &Events,
                 description.as_mut_ptr() => *mut Description
             ) -> Peer);
             Ok(Ucx {

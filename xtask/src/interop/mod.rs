@@ -5,6 +5,7 @@
 mod bindings;
 mod conformance;
 mod differences;
+mod keys;
 mod launcher;
 mod mpi;
 mod plugin;
@@ -48,6 +49,7 @@ fn all_checks() -> Vec<Check> {
         ucx::checks,
         transports::checks,
         queues_and_paths::checks,
+        keys::checks,
         mpi::checks,
         plugin::checks,
         tools::checks,

@@ -41,11 +41,11 @@ pub fn checks() -> Vec<Check> {
     checks
 }
 
-fn emu(cx: &Context, link: &str) -> Emu {
+pub fn emu(cx: &Context, link: &str) -> Emu {
     cx.emu().options("--nics 2 --manual-step --link").arg(link)
 }
 
-fn program(cx: &Context, transport: &str, way: &str) -> Result<Cmd> {
+pub fn program(cx: &Context, transport: &str, way: &str) -> Result<Cmd> {
     let link = ["-shared", "-fPIC", "-luct", "-lucs"];
     let peer = cx.peers.compile("ucx_peer", &link)?;
     let program = cx.build.product("uct-interop");

@@ -9,6 +9,7 @@ use super::uar::Uar;
 use super::{Health, Nic};
 use crate::dma::Region;
 use crate::error::require;
+use crate::trace::Record;
 use crate::{
     Access, CqAttr, Error, IndirectKeyAttr, KeyAttr, Resource, Result, Ring, SrqAttr, UarKind,
 };
@@ -233,7 +234,7 @@ impl Nic {
             log_entity_size,
             entries: entries.clone(),
         };
-        self.add_key(
+        let key = self.add_key(
             tag,
             Key {
                 tag: 0,
@@ -244,7 +245,12 @@ impl Nic {
                 backing,
                 pinned: 0,
             },
-        )
+        )?;
+        self.engine.report.trace(|| Record::IndirectKeyCreated {
+            key,
+            attr: attr.clone(),
+        });
+        Ok(key)
     }
 
     fn add_key(&mut self, tag: Option<u8>, key: Key) -> Result<u32> {
