@@ -116,6 +116,21 @@ impl Ledger {
         self.spare_bufs.push(buf);
     }
 
+    /// Has the next raw operation that fits use `window`.
+    pub fn donate_window(&mut self, window: Window) {
+        self.spare_windows.push(window);
+    }
+
+    /// Whether there is memory at hand for `form`, so that none has to be registered.
+    pub fn has_memory_for(&self, form: Form) -> bool {
+        use Form::*;
+        match form {
+            AmZcopy | AmShared | PutZcopy | PutShared | GetZcopy => !self.spare_bufs.is_empty(),
+            AmRaw | PutRaw | GetRaw => !self.spare_windows.is_empty(),
+            _ => true,
+        }
+    }
+
     /// Whether the operation is waiting or running.
     pub fn is_open(&self, token: u64) -> bool {
         self.running.contains_key(&token) || self.waiting.contains_key(&token)

@@ -177,6 +177,12 @@ impl<I> Clone for Variant<I> {
 
 impl<I> Copy for Variant<I> {}
 
+impl<I> std::fmt::Debug for Variant<I> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
 macro_rules! variant {
     ($name:literal, $transport:ident, $($is:ident)|+ $(, $($field:ident).+ = $value:expr)*) => {
         Variant {

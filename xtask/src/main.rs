@@ -14,6 +14,7 @@ mod peers;
 mod plugin;
 mod process;
 mod sandbox;
+mod sim;
 mod stats;
 mod workspace;
 
@@ -38,6 +39,8 @@ enum Task {
     Plugin,
     /// Measure UD's message rate under packet loss beside UCX's, on the emulator
     Loss(cost::loss::Args),
+    /// Run seeded workloads and faults on the emulator, against a model
+    Sim(sim::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
     #[command(hide = true)]
     Pair(pair::Args),
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
         Task::Interop(args) => interop::run(&args),
         Task::Plugin => plugin::run(),
         Task::Loss(args) => cost::loss::run(&args),
+        Task::Sim(args) => sim::run(&args),
         Task::Pair(args) => pair::run(&args),
     };
     match result {

@@ -1,0 +1,110 @@
+//! The deterministic simulation: a seed picks nodes, settings, operations and faults, and a model
+//! checks all that happens. Run it with `cargo xtask sim`.
+
+mod actor;
+mod converge;
+mod faults;
+mod model;
+mod scenario;
+mod tally;
+mod world;
+
+use std::panic::catch_unwind;
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use clap::Parser;
+
+use scenario::Scenario;
+use tally::{Tally, Totals};
+use world::World;
+
+/// From this many seeds on, each operation and fault must have occurred on each transport.
+const MANY: u64 = 300;
+/// A run stops after this many seeds have failed.
+const MOST_FAILURES: usize = 10;
+
+/// Runs seeded workloads and faults on the emulator, against a model.
+#[derive(Parser)]
+struct Args {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u64).range(1..))]
+    seeds: u64,
+    /// The first of them
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Replay one seed, and print its settings and each event
+    #[arg(long, conflicts_with_all = ["seeds", "first"])]
+    seed: Option<u64>,
+    /// Threads to use [default: one for each CPU]
+    #[arg(long)]
+    jobs: Option<std::num::NonZero<usize>>,
+}
+
+fn simulate(scenario: &Scenario, verbose: bool) -> Tally {
+    let mut world = World::new(scenario, verbose);
+    world.suffer();
+    world.converge()
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let (first, count) = args.seed.map_or((args.first, args.seeds), |seed| (seed, 1));
+    let jobs = args.jobs.or(std::thread::available_parallelism().ok());
+    let next = AtomicU64::new(0);
+    let results = Mutex::new((Totals::default(), Vec::new()));
+    let work = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            if index >= count || results.lock().unwrap().1.len() >= MOST_FAILURES {
+                return;
+            }
+            let seed = first.wrapping_add(index);
+            let scenario = Scenario::new(seed);
+            if args.seed.is_some() {
+                println!("{scenario:#?}");
+            }
+            let outcome = catch_unwind(|| simulate(&scenario, args.seed.is_some()));
+            let (totals, failed) = &mut *results.lock().unwrap();
+            match outcome {
+                Ok(tally) => totals.add(scenario.transport, &tally),
+                Err(_) => {
+                    eprintln!("seed {seed} failed, on {}\n", scenario.variant.name);
+                    failed.push(seed);
+                }
+            }
+            if (index + 1) % 10_000 == 0 {
+                eprintln!("{} seeds, {} failed", index + 1, failed.len());
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..jobs.map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let (totals, failed) = results.into_inner().unwrap();
+    println!("{totals}");
+    for seed in &failed {
+        eprintln!("FAILED: replay with `cargo xtask sim --seed {seed}`");
+    }
+    let gaps = if count >= MANY && failed.is_empty() { totals.gaps() } else { Vec::new() };
+    for gap in &gaps {
+        eprintln!("FAILED: {gap}");
+    }
+    ExitCode::from(u8::from(!failed.is_empty() || !gaps.is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_gives_the_same_run_every_time() {
+        for seed in 1..=12 {
+            let [first, second] = [(); 2].map(|()| simulate(&Scenario::new(seed), false));
+            assert_eq!(first, second, "seed {seed}");
+        }
+    }
+}

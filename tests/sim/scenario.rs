@@ -1,0 +1,123 @@
+//! What a seed decides before the run starts.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use mlx5_emu::{BlueFlame, Faults, LinkLayer};
+use uct::{AnyIface, DoorbellMode, Mtu};
+use uct_tests::{Settings, Variant, variants};
+
+use crate::tally::Event;
+
+/// The faults that strike a node.
+const BLOWS: [Event; 9] = [
+    Event::Partition,
+    Event::Stall,
+    Event::HeldCqes,
+    Event::HeldEvents,
+    Event::Exit,
+    Event::PowerLoss,
+    Event::PortFlap,
+    Event::FatalDevice,
+    Event::FailedAllocation,
+];
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub transport: &'static str,
+    pub variant: Variant<AnyIface>,
+    pub nodes: usize,
+    pub link: LinkLayer,
+    pub blueflame: BlueFlame,
+    pub compact_av: bool,
+    pub settings: Settings,
+    pub quota: usize,
+    /// Where both are offered, whether to pair endpoints or to connect to interfaces.
+    pub pairs: bool,
+    /// Whether nodes find their timers and events by calling `progress` alone.
+    pub busy_polling: bool,
+    /// Messages to send on one stream first, so that 16-bit counters wrap under the faults.
+    pub winding: u64,
+    pub operations: u64,
+    pub packet_faults: Faults,
+    pub blows: Vec<Event>,
+    /// One step in this many has a blow.
+    pub blow_interval: u32,
+    /// One action in this many ends an endpoint.
+    pub ending_interval: u32,
+}
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+fn settings(random: &mut Rng) -> Settings {
+    let mut all = Settings::default();
+    let queues = &mut all.queues;
+    queues.segment_size = pick(random, &[256, 1024, 2100]);
+    queues.send_queue_len = pick(random, &[8, 8, 16, 24, 64, 256]);
+    queues.send_cq_len = pick(random, &[16, 16, 32, 100, 512]);
+    queues.recv_queue_len = pick(random, &[1, 3, 7, 20, 63, 255]);
+    queues.signal_interval = pick(random, &[1, 3, 64]);
+    queues.bounce_buffers = pick(random, &[1, 4, 32]);
+    queues.max_kept = pick(random, &[0, 2, 16]);
+    queues.max_waiters = pick(random, &[4, 64, 1000]);
+    queues.max_endpoints = pick(random, &[6, 100]);
+    queues.max_get_bytes = pick(random, &[1, 3000, usize::MAX]);
+    queues.inline_recv = pick(random, &[0, 32, 64]);
+    queues.inline_reply = pick(random, &[0, 32, 64]);
+    queues.doorbell = pick(random, &[DoorbellMode::Auto, DoorbellMode::Auto, DoorbellMode::Plain]);
+    queues.thread_domain = random.u8(..4) != 0;
+    all.flow.enabled = random.u8(..6) != 0;
+    all.flow.window = pick(random, &[1, 2, 4, 9, 32, 512]);
+    all.dcis = Some(pick(random, &[1, 2, 4]));
+    all.retry.timeout = Duration::from_millis(pick(random, &[4, 17]));
+    all.retry.rnr_timeout = Duration::from_micros(pick(random, &[160, 640]));
+    all.retry.rnr_retries = pick(random, &[7, 7, 7, 7, 7, 3]);
+    all.port.global = random.u8(..4) == 0;
+    all.port.paths = Some(pick(random, &[1, 1, 2]));
+    all.port.path_mtu = pick(random, &[None, Some(Mtu::B512), Some(Mtu::B1024)]);
+    all
+}
+
+impl Scenario {
+    pub fn new(seed: u64) -> Scenario {
+        let random = &mut Rng::with_seed(seed);
+        let all = variants();
+        let family = |variant: &Variant<AnyIface>| &variant.name[..2];
+        let mut transports: Vec<_> = all.iter().map(family).collect();
+        transports.dedup();
+        // In turn, so that even a short run winds the counters of each.
+        let (round, turn) = (seed / transports.len() as u64, seed % transports.len() as u64);
+        let transport = transports[turn as usize];
+        let its_variants: Vec<_> = all.into_iter().filter(|it| family(it) == transport).collect();
+        let mut chance = |most: f64| pick(random, &[0.0, 0.0, most / 10.0, most]);
+        let packet_faults = Faults {
+            loss: chance(0.03),
+            duplicate: chance(0.1),
+            reorder: chance(0.1),
+            delay: chance(0.02),
+        };
+        let share_of_blows = pick(random, &[0.0, 0.2, 0.5, 1.0]);
+        Scenario {
+            seed,
+            transport,
+            variant: pick(random, &its_variants),
+            nodes: 2 + (random.f64().powi(6) * 31.0) as usize,
+            link: pick(random, &[LinkLayer::InfiniBand, LinkLayer::Roce]),
+            blueflame: pick(random, &[BlueFlame::Dedicated, BlueFlame::Dedicated, BlueFlame::Shared, BlueFlame::Absent]),
+            compact_av: random.u8(..4) != 0,
+            settings: settings(random),
+            quota: pick(random, &[1, 4, 32]),
+            pairs: random.bool(),
+            busy_polling: random.u8(..16) == 0,
+            winding: if round % 100 == 99 { (1 << 16) - random.u64(..100) } else { 0 },
+            operations: random.u64(400..2000),
+            packet_faults,
+            blows: BLOWS.into_iter().filter(|_| random.f64() < share_of_blows).collect(),
+            blow_interval: pick(random, &[30, 100, 300]),
+            ending_interval: pick(random, &[40, 200, 2000]),
+        }
+    }
+}
