@@ -25,7 +25,11 @@ pub struct Application {
 
 impl Application {
     pub fn new(life: Life, forms: Vec<Form>) -> Application {
-        Application { life, forms, ..Application::default() }
+        Application {
+            life,
+            forms,
+            ..Application::default()
+        }
     }
 }
 
@@ -64,12 +68,18 @@ impl Actor<'_> {
                 tx.ep(id).unwrap().purge_waiters(each);
                 self.model.tally.note(Event::Purge);
             }
-            3 => self.app.kept.drain(..).for_each(|(number, buf)| assert_eq!(number_of(&buf), number)),
+            3 => self
+                .app
+                .kept
+                .drain(..)
+                .for_each(|(number, buf)| assert_eq!(number_of(&buf), number)),
             4..8 => self.send(tx, index, Form::Flush.into()),
             8 if self.model.offers(Needs::CHECK) => self.send(tx, index, Form::Check.into()),
             _ => {
                 let op = self.draw(index, tx.capabilities());
-                self.model.tally.add(Event::SendInHandler, in_handler.into());
+                self.model
+                    .tally
+                    .add(Event::SendInHandler, in_handler.into());
                 self.send(tx, index, op);
             }
         }
@@ -100,7 +110,9 @@ impl Actor<'_> {
         stream.closed = true;
         self.app.open.retain(|&open| open != index);
         self.model.tally.note(Event::Close);
-        self.model.tally.add(Event::CloseInHandler, in_handler.into());
+        self.model
+            .tally
+            .add(Event::CloseInHandler, in_handler.into());
     }
 
     pub fn flush_all(&mut self, tx: &mut impl Sender) {
@@ -119,7 +131,10 @@ impl Actor<'_> {
             return match form != Form::CompareSwap && random.bool() {
                 true => form.of(8).numbered(1).at(stream.remote.offset(COUNTER)),
                 false => {
-                    let op = form.of(8).numbered(random.u64(..)).at(stream.remote.offset(slot));
+                    let op = form
+                        .of(8)
+                        .numbered(random.u64(..))
+                        .at(stream.remote.offset(slot));
                     op.comparing(stream.word(slot) ^ random.u64(..2))
                 }
             };
@@ -129,7 +144,9 @@ impl Actor<'_> {
             return form.of(random.usize(8..=most));
         }
         let len = random.usize(..=most);
-        let target = stream.remote.offset(slot + random.usize(..=(SLOT - len).min(100)));
+        let target = stream
+            .remote
+            .offset(slot + random.usize(..=(SLOT - len).min(100)));
         form.of(len).numbered(random.u64(..)).at(target)
     }
 
@@ -174,7 +191,9 @@ impl Actor<'_> {
             op.number = (index as u64) << 32 | stream.messages();
         }
         // Without a fence, a get that is retried could see a later write.
-        let written = stream.offset(&op).filter(|_| !Form::GETS.contains(&op.form));
+        let written = stream
+            .offset(&op)
+            .filter(|_| !Form::GETS.contains(&op.form));
         if written.is_some_and(|offset| stream.read_unfenced.get(offset / SLOT) == Some(&true))
             || self.model.random.u8(..50) == 0
         {
@@ -258,7 +277,11 @@ impl Handler for Actor<'_> {
         self.model.fail(index, Error::Failed(failure.cause));
         let stream = &mut self.model.streams[index];
         assert!(!stream.closed, "{ep} is closed, and was reported");
-        assert_eq!(stream.reported.replace(failure.cause), None, "{ep} was reported twice");
+        assert_eq!(
+            stream.reported.replace(failure.cause),
+            None,
+            "{ep} was reported twice"
+        );
         if self.model.one_in(2) {
             self.close(tx, index, true);
         }

@@ -26,7 +26,8 @@ impl World<'_> {
             for (node, alarm) in alarms.iter_mut().enumerate() {
                 let now = self.fabric.now();
                 let is_woken = |it: &crate::world::Node| is_readable(it.iface.event_fd());
-                let woken = !self.scenario.busy_polling && self.nodes[node].as_ref().is_some_and(is_woken);
+                let woken =
+                    !self.scenario.busy_polling && self.nodes[node].as_ref().is_some_and(is_woken);
                 self.model.tally.add(Event::WakeUp, woken.into());
                 if self.scenario.busy_polling && self.progress(node) {
                     (busy, *alarm) = (true, now);
@@ -55,7 +56,10 @@ impl World<'_> {
         self.run_until(|world| {
             let mut nodes = world.nodes.iter().flatten();
             let is_flushing = nodes.any(|node| !node.app.ledger.is_empty());
-            world.model.unfinished().or(is_flushing.then(|| "a flush has not ended".into()))
+            world
+                .model
+                .unfinished()
+                .or(is_flushing.then(|| "a flush has not ended".into()))
         });
     }
 
@@ -96,7 +100,8 @@ impl World<'_> {
             return true;
         }
         let taken = self.on(life.node, |iface, actor| {
-            actor.post(iface, index, op) != Err(uct::Error::NoResource) || actor.queue(iface, index, op)
+            actor.post(iface, index, op) != Err(uct::Error::NoResource)
+                || actor.queue(iface, index, op)
         });
         taken.unwrap()
     }
@@ -111,8 +116,14 @@ impl World<'_> {
                 let twin = &streams[index ^ 1];
                 lives[twin.from].over || twin.doomed || twin.failed.is_some()
             };
-            if is_widowed && stream.is_sound() && stream.waiters.is_empty() && !lives[stream.from].over {
-                self.on(lives[stream.from].node, |iface, actor| actor.close(iface, index, false));
+            if is_widowed
+                && stream.is_sound()
+                && stream.waiters.is_empty()
+                && !lives[stream.from].over
+            {
+                self.on(lives[stream.from].node, |iface, actor| {
+                    actor.close(iface, index, false)
+                });
             }
         }
     }
@@ -138,15 +149,25 @@ impl World<'_> {
         }
         self.finish_streams();
         self.run_until(|world| {
-            let snapshots = world.nodes.iter().flatten().map(|node| node.iface.snapshot());
+            let snapshots = world
+                .nodes
+                .iter()
+                .flatten()
+                .map(|node| node.iface.snapshot());
             let mut gauges = snapshots.flat_map(|snapshot| snapshot.gauges);
-            gauges.find(|gauge| gauge.used != 0).map(|gauge| format!("{gauge:?} at rest"))
+            gauges
+                .find(|gauge| gauge.used != 0)
+                .map(|gauge| format!("{gauge:?} at rest"))
         });
     }
 
     fn check_lost_devices(&mut self) {
         self.run_until(|world| {
-            let lost = world.nodes.iter().flatten().filter(|node| world.model.lives[node.app.life].device_lost);
+            let lost = world
+                .nodes
+                .iter()
+                .flatten()
+                .filter(|node| world.model.lives[node.app.life].device_lost);
             let mut endpoints = lost.flat_map(|node| node.iface.snapshot().endpoints);
             let survivor = endpoints.find(|ep| !matches!(ep.state, EpState::Failed(_)));
             survivor.map(|ep| format!("{ep:?} outlives its device"))
@@ -171,7 +192,11 @@ impl World<'_> {
         self.finish_streams();
         let may_run_out = self.scenario.settings.retry.rnr_retries != 7;
         for stream in &self.model.streams[first..] {
-            assert!(stream.is_sound() || may_run_out, "{} failed after the faults", stream.ep);
+            assert!(
+                stream.is_sound() || may_run_out,
+                "{} failed after the faults",
+                stream.ep
+            );
         }
     }
 
@@ -200,7 +225,12 @@ impl World<'_> {
     }
 
     fn take_apart(self) -> Tally {
-        let World { nodes, model, fabric, .. } = self;
+        let World {
+            nodes,
+            model,
+            fabric,
+            ..
+        } = self;
         assert_eq!(fabric.take_violations(), []);
         let mut tally = model.tally.clone();
         drop((nodes, model));

@@ -31,7 +31,12 @@ impl World<'_> {
         }
         let node = self.model.random.usize(..self.nodes.len());
         let is_afflicted = self.afflictions.iter().any(|it| it.node == node);
-        if let Some(&fault) = self.model.random.choice(&self.scenario.blows).filter(|_| !is_afflicted) {
+        if let Some(&fault) = self
+            .model
+            .random
+            .choice(&self.scenario.blows)
+            .filter(|_| !is_afflicted)
+        {
             let most = self.scenario.settings.patience() * 2;
             let until = now + most.mul_f64(self.model.random.f64().powi(3));
             self.afflictions.push(Affliction { node, fault, until });
@@ -40,13 +45,20 @@ impl World<'_> {
     }
 
     fn strike(&mut self, node: usize, fault: Event) {
-        say!(self.model, "{:?}: {fault:?} on adapter {node}", self.fabric.now());
+        say!(
+            self.model,
+            "{:?}: {fault:?} on adapter {node}",
+            self.fabric.now()
+        );
         let nic = self.fabric.nics()[node].clone();
         let victim = self.nodes[node].as_mut().unwrap();
         // These only slow a transport whose adapter does the acknowledging.
         let is_slowing = matches!(fault, Event::Stall | Event::HeldCqes | Event::HeldEvents);
-        self.model.lives[victim.app.life].hurt |= !(is_slowing && self.model.offers(Needs::RELIABLE));
-        self.model.tally.add(fault, (fault != Event::FailedAllocation).into());
+        self.model.lives[victim.app.life].hurt |=
+            !(is_slowing && self.model.offers(Needs::RELIABLE));
+        self.model
+            .tally
+            .add(fault, (fault != Event::FailedAllocation).into());
         match fault {
             Event::Partition => self.partition(),
             Event::Stall => victim.stalled = true,
@@ -68,7 +80,11 @@ impl World<'_> {
     }
 
     fn relieve(&mut self, &Affliction { node, fault, .. }: &Affliction) {
-        say!(self.model, "{:?}: {fault:?} ends on adapter {node}", self.fabric.now());
+        say!(
+            self.model,
+            "{:?}: {fault:?} ends on adapter {node}",
+            self.fabric.now()
+        );
         let nic = self.fabric.nics()[node].clone();
         match fault {
             Event::Partition => self.partition(),
@@ -96,8 +112,12 @@ impl World<'_> {
     }
 
     fn partition(&self) {
-        let cut_off = self.afflictions.iter().filter(|it| it.fault == Event::Partition);
-        self.fabric.partition(&cut_off.map(|it| it.node).collect::<Vec<_>>());
+        let cut_off = self
+            .afflictions
+            .iter()
+            .filter(|it| it.fault == Event::Partition);
+        self.fabric
+            .partition(&cut_off.map(|it| it.node).collect::<Vec<_>>());
     }
 
     /// Ends the process on an adapter, with whatever it has in flight.
@@ -118,7 +138,9 @@ impl World<'_> {
     pub fn reboot(&mut self, node: usize) {
         self.exit(node);
         for stream in &mut self.model.streams {
-            stream.window.take_if(|_| self.model.lives[stream.to].node == node);
+            stream
+                .window
+                .take_if(|_| self.model.lives[stream.to].node == node);
         }
         let nic = &self.fabric.nics()[node];
         assert_eq!(nic.take_violations(), []);

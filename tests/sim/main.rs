@@ -89,7 +89,11 @@ fn main() -> ExitCode {
     for seed in &failed {
         eprintln!("FAILED: replay with `cargo xtask sim --seed {seed}`");
     }
-    let gaps = if count >= MANY && failed.is_empty() { totals.gaps() } else { Vec::new() };
+    let gaps = if count >= MANY && failed.is_empty() {
+        totals.gaps()
+    } else {
+        Vec::new()
+    };
     for gap in &gaps {
         eprintln!("FAILED: {gap}");
     }

@@ -114,7 +114,11 @@ impl Stream {
         let range = offset..offset + op.len;
         let finds = self.bytes[range.clone()].to_vec();
         let new = match op.form {
-            Form::Add | Form::FetchAdd => self.word(offset).wrapping_add(op.number).to_ne_bytes().into(),
+            Form::Add | Form::FetchAdd => self
+                .word(offset)
+                .wrapping_add(op.number)
+                .to_ne_bytes()
+                .into(),
             Form::CompareSwap if self.word(offset) == op.compare => op.number.to_ne_bytes().into(),
             Form::CompareSwap => return finds,
             form if Form::PUTS.contains(&form) => op.payload(),
@@ -140,14 +144,20 @@ impl Stream {
         };
         let adds = window.words()[COUNTER / 8].load(Relaxed);
         let allowed = self.confirmed.adds..=self.accepted.adds;
-        assert!(allowed.contains(&adds), "{}: {adds} adds ran, not {allowed:?}", self.ep);
+        assert!(
+            allowed.contains(&adds),
+            "{}: {adds} adds ran, not {allowed:?}",
+            self.ep
+        );
         for slot in 0..SLOTS {
             let writes = mark.writes[slot];
             if writes == self.accepted.writes[slot] && writes > self.confirmed.writes[slot] {
                 self.confirmed.writes[slot] = writes;
                 let found = window.words()[slot * SLOT / 8..].iter();
                 let (words, _) = self.bytes[slot * SLOT..][..SLOT].as_chunks();
-                let same = found.zip(words).all(|(it, word)| it.load(Relaxed).to_ne_bytes() == *word);
+                let same = found
+                    .zip(words)
+                    .all(|(it, word)| it.load(Relaxed).to_ne_bytes() == *word);
                 assert!(same, "{}: slot {slot} differs from the model", self.ep);
             }
         }
@@ -215,7 +225,13 @@ impl Model {
     pub fn accept(&mut self, index: usize, op: &Op, token: u64) {
         self.tally.accept(op.form);
         let stream = &mut self.streams[index];
-        say!(self, "{}: accepted {token}, {:?} of {}", stream.ep, op.form, op.len);
+        say!(
+            self,
+            "{}: accepted {token}, {:?} of {}",
+            stream.ep,
+            op.form,
+            op.len
+        );
         assert!(op.form == Form::Cancel || stream.failed.is_none() && !stream.canceled);
         let mut finds = Vec::new();
         if Form::AMS.contains(&op.form) {
@@ -239,7 +255,11 @@ impl Model {
 
     pub fn accept_flush_all(&mut self, life: Life, token: u64) {
         self.tally.accept(Form::FlushAll);
-        let own = self.streams.iter().enumerate().filter(|(_, it)| it.from == life);
+        let own = self
+            .streams
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.from == life);
         let marks = own.map(|(index, stream)| (index, stream.accepted));
         self.flushes.insert((life, token), marks.collect());
     }
@@ -256,13 +276,24 @@ impl Model {
         } else {
             // A successor may have its predecessor's address, and get what was sent to that.
             let (addressee, receiver) = (&self.lives[stream.to], &self.lives[life]);
-            assert!(addressee.over && addressee.node == receiver.node, "{}: misdelivered", stream.ep);
+            assert!(
+                addressee.over && addressee.node == receiver.node,
+                "{}: misdelivered",
+                stream.ep
+            );
         }
     }
 
     pub fn complete(&mut self, life: Life, done: &Done) {
-        let Done { token, op, result, .. } = done;
-        say!(self, "{:?}: completed {token}, {:?}: {result:?}", done.ep.map(|ep| ep.to_string()), op.form);
+        let Done {
+            token, op, result, ..
+        } = done;
+        say!(
+            self,
+            "{:?}: completed {token}, {:?}: {result:?}",
+            done.ep.map(|ep| ep.to_string()),
+            op.form
+        );
         let Some(ep) = done.ep else {
             assert_eq!(*result, Ok(()));
             return self.complete_flush_all(life, *token);
@@ -276,7 +307,10 @@ impl Model {
             }
             _ => stream.running.pop_front(),
         };
-        assert!(expected.as_ref().is_none_or(|it| it.token == *token), "{ep}: {token} completed early");
+        assert!(
+            expected.as_ref().is_none_or(|it| it.token == *token),
+            "{ep}: {token} completed early"
+        );
         match (result, expected) {
             // An innocent probe can be flushed with another peer's.
             (Err(Error::Failed(Cause::Interrupted)), None) => {}
@@ -286,10 +320,18 @@ impl Model {
                 self.fail(index, *error);
             }
             (Ok(()), Some(Expected { mark, finds, .. })) if op.form != Form::Cancel => {
-                assert!(op.target.is_none() || stream.offset(op).is_some(), "{ep}: a wrong key worked");
-                let found = done.value.map_or(done.bytes.clone(), |old| old.to_ne_bytes().into());
+                assert!(
+                    op.target.is_none() || stream.offset(op).is_some(),
+                    "{ep}: a wrong key worked"
+                );
+                let found = done
+                    .value
+                    .map_or(done.bytes.clone(), |old| old.to_ne_bytes().into());
                 let reads = done.value.is_some() || Form::GETS.contains(&op.form);
-                assert!(!reads || found == finds, "{ep}: {op:?} found other bytes than the model's");
+                assert!(
+                    !reads || found == finds,
+                    "{ep}: {op:?} found other bytes than the model's"
+                );
                 stream.confirm(mark);
             }
             (Ok(()), _) => {}
@@ -300,8 +342,15 @@ impl Model {
         for (index, mark) in self.flushes.remove(&(life, token)).unwrap() {
             let is_safe = !self.may_fail(index);
             let stream = &mut self.streams[index];
-            let earlier = stream.running.front().filter(|it| it.token < token && stream.is_sound());
-            assert!(earlier.is_none(), "{}: flush {token} of its interface ended early", stream.ep);
+            let earlier = stream
+                .running
+                .front()
+                .filter(|it| it.token < token && stream.is_sound());
+            assert!(
+                earlier.is_none(),
+                "{}: flush {token} of its interface ended early",
+                stream.ep
+            );
             if is_safe {
                 stream.confirm(mark);
             }
@@ -310,7 +359,9 @@ impl Model {
 
     /// Whether anything has happened that allows a stream to fail.
     pub fn may_fail(&self, index: usize) -> bool {
-        let Stream { from, to, doomed, .. } = self.streams[index];
+        let Stream {
+            from, to, doomed, ..
+        } = self.streams[index];
         let is_hurt = |life: Life| self.lives[life].hurt;
         let has_ended = |it: &Stream| it.closed || it.doomed || it.failed.is_some();
         let involves_it = |other: &Stream| match self.offers(Needs::DC) {
@@ -332,7 +383,10 @@ impl Model {
             return assert!(self.streams[index].closed, "{ep}: {error}");
         }
         let is_known = self.streams[index].failed.is_some();
-        assert!(is_known || self.may_fail(index), "{ep} failed for no reason: {error}");
+        assert!(
+            is_known || self.may_fail(index),
+            "{ep} failed for no reason: {error}"
+        );
         let stream = &mut self.streams[index];
         assert!(cause != Cause::Canceled || stream.canceled, "{ep}: {error}");
         stream.failed.get_or_insert(cause);
@@ -352,12 +406,16 @@ impl Model {
                 "waiters have had no turn"
             } else if lives[0] && stream.running.len() + stream.checks.len() != 0 {
                 "operations have not completed"
-            } else if is_open && !stream.is_sound() && !stream.canceled && stream.reported.is_none() {
+            } else if is_open && !stream.is_sound() && !stream.canceled && stream.reported.is_none()
+            {
                 "its failure has not been reported"
             } else {
                 return None;
             };
-            Some(format!("{}, from life {} to {}: {problem}", stream.ep, stream.from, stream.to))
+            Some(format!(
+                "{}, from life {} to {}: {problem}",
+                stream.ep, stream.from, stream.to
+            ))
         })
     }
 }

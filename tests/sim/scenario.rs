@@ -52,11 +52,14 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-fn settings(random: &mut Rng) -> Settings {
+fn settings(random: &mut Rng, transport: &str) -> Settings {
     let mut all = Settings::default();
     let queues = &mut all.queues;
     queues.segment_size = pick(random, &[256, 1024, 2100]);
     queues.send_queue_len = pick(random, &[8, 8, 16, 24, 64, 256]);
+    if transport == "ud" {
+        queues.send_queue_len = queues.send_queue_len.max(16);
+    }
     queues.send_cq_len = pick(random, &[16, 16, 32, 100, 512]);
     queues.recv_queue_len = pick(random, &[1, 3, 7, 20, 63, 255]);
     queues.signal_interval = pick(random, &[1, 3, 64]);
@@ -67,7 +70,10 @@ fn settings(random: &mut Rng) -> Settings {
     queues.max_get_bytes = pick(random, &[1, 3000, usize::MAX]);
     queues.inline_recv = pick(random, &[0, 32, 64]);
     queues.inline_reply = pick(random, &[0, 32, 64]);
-    queues.doorbell = pick(random, &[DoorbellMode::Auto, DoorbellMode::Auto, DoorbellMode::Plain]);
+    queues.doorbell = pick(
+        random,
+        &[DoorbellMode::Auto, DoorbellMode::Auto, DoorbellMode::Plain],
+    );
     queues.thread_domain = random.u8(..4) != 0;
     all.flow.enabled = random.u8(..6) != 0;
     all.flow.window = pick(random, &[1, 2, 4, 9, 32, 512]);
@@ -89,9 +95,15 @@ impl Scenario {
         let mut transports: Vec<_> = all.iter().map(family).collect();
         transports.dedup();
         // In turn, so that even a short run winds the counters of each.
-        let (round, turn) = (seed / transports.len() as u64, seed % transports.len() as u64);
+        let (round, turn) = (
+            seed / transports.len() as u64,
+            seed % transports.len() as u64,
+        );
         let transport = transports[turn as usize];
-        let its_variants: Vec<_> = all.into_iter().filter(|it| family(it) == transport).collect();
+        let its_variants: Vec<_> = all
+            .into_iter()
+            .filter(|it| family(it) == transport)
+            .collect();
         let mut chance = |most: f64| pick(random, &[0.0, 0.0, most / 10.0, most]);
         let packet_faults = Faults {
             loss: chance(0.03),
@@ -106,16 +118,31 @@ impl Scenario {
             variant: pick(random, &its_variants),
             nodes: 2 + (random.f64().powi(6) * 31.0) as usize,
             link: pick(random, &[LinkLayer::InfiniBand, LinkLayer::Roce]),
-            blueflame: pick(random, &[BlueFlame::Dedicated, BlueFlame::Dedicated, BlueFlame::Shared, BlueFlame::Absent]),
+            blueflame: pick(
+                random,
+                &[
+                    BlueFlame::Dedicated,
+                    BlueFlame::Dedicated,
+                    BlueFlame::Shared,
+                    BlueFlame::Absent,
+                ],
+            ),
             compact_av: random.u8(..4) != 0,
-            settings: settings(random),
+            settings: settings(random, transport),
             quota: pick(random, &[1, 4, 32]),
             pairs: random.bool(),
             busy_polling: random.u8(..16) == 0,
-            winding: if round % 100 == 99 { (1 << 16) - random.u64(..100) } else { 0 },
+            winding: if round % 100 == 99 {
+                (1 << 16) - random.u64(..100)
+            } else {
+                0
+            },
             operations: random.u64(400..2000),
             packet_faults,
-            blows: BLOWS.into_iter().filter(|_| random.f64() < share_of_blows).collect(),
+            blows: BLOWS
+                .into_iter()
+                .filter(|_| random.f64() < share_of_blows)
+                .collect(),
             blow_interval: pick(random, &[30, 100, 300]),
             ending_interval: pick(random, &[40, 200, 2000]),
         }

@@ -78,9 +78,17 @@ impl Tally {
     fn rows(&self) -> impl Iterator<Item = (String, Option<u64>)> {
         let applies = |needs, count| self.offer.contains(needs).then_some(count);
         let forms = Form::transfers().chain(CONTROL_FORMS);
-        let forms = forms.map(move |form| (format!("{form:?}"), applies(form.needs(), self.forms[form as usize])));
+        let forms = forms.map(move |form| {
+            (
+                format!("{form:?}"),
+                applies(form.needs(), self.forms[form as usize]),
+            )
+        });
         let events = Event::ALL.iter().zip(self.events);
-        forms.chain(events.map(move |((event, needs), count)| (format!("{event:?}"), applies(*needs, count))))
+        forms.chain(
+            events
+                .map(move |((event, needs), count)| (format!("{event:?}"), applies(*needs, count))),
+        )
     }
 }
 
@@ -92,7 +100,8 @@ impl Totals {
     pub fn add(&mut self, transport: &'static str, tally: &Tally) {
         let total = self.0.entry(transport).or_default();
         let sums = total.forms.iter_mut().chain(&mut total.events);
-        sums.zip(tally.forms.iter().chain(&tally.events)).for_each(|(sum, count)| *sum += count);
+        sums.zip(tally.forms.iter().chain(&tally.events))
+            .for_each(|(sum, count)| *sum += count);
         total.offer |= tally.offer;
         total.winding += tally.winding;
         total.seeds += 1;
@@ -122,11 +131,20 @@ impl Totals {
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = Tally::default().rows().map(|row| row.0).collect::<Vec<_>>();
-        let mut lines: Vec<_> = [String::new()].iter().chain(&names).map(|name| format!("{name:17}")).collect();
+        let mut lines: Vec<_> = [String::new()]
+            .iter()
+            .chain(&names)
+            .map(|name| format!("{name:17}"))
+            .collect();
         for (transport, tally) in &self.0 {
-            let counts = tally.rows().map(|row| row.1.map_or("-".to_owned(), |count| count.to_string()));
+            let counts = tally
+                .rows()
+                .map(|row| row.1.map_or("-".to_owned(), |count| count.to_string()));
             let cells = [transport.to_string()].into_iter().chain(counts);
-            lines.iter_mut().zip(cells).for_each(|(line, cell)| *line += &format!("{cell:>11}"));
+            lines
+                .iter_mut()
+                .zip(cells)
+                .for_each(|(line, cell)| *line += &format!("{cell:>11}"));
         }
         writeln!(f, "{}", lines.join("\n"))?;
         write!(

@@ -44,7 +44,9 @@ impl<'a> World<'a> {
             .link(scenario.link)
             .seed(scenario.seed)
             .blueflame(scenario.blueflame)
-            .configure(move |_, nic| (nic.compact_av, nic.dc_abort_timeout) = (compact_av, 2 * patience));
+            .configure(move |_, nic| {
+                (nic.compact_av, nic.dc_abort_timeout) = (compact_av, 2 * patience)
+            });
         let mut world = World {
             scenario,
             nodes: (0..scenario.nodes).map(|_| None).collect(),
@@ -59,14 +61,23 @@ impl<'a> World<'a> {
 
     /// Starts a process on an adapter.
     pub fn start(&mut self, node: usize) -> Result<(), SetupError> {
-        let Scenario { variant, settings, quota, .. } = self.scenario;
+        let Scenario {
+            variant,
+            settings,
+            quota,
+            ..
+        } = self.scenario;
         let device = Device::emulated(&self.fabric.nics()[node])?;
         let mut config = settings.config();
         (config.dc.quota, config.dc.seed) = (*quota, self.scenario.seed);
         let iface = (variant.open)(&device, config)?;
         let offer = variant.is | Needs::met_by(iface.capabilities());
         // A put without a key may land in any window, so only RC and DC have a model for it.
-        let offer = if offer.contains(Needs::PUT) { offer } else { offer - Needs::PUT_SHORT };
+        let offer = if offer.contains(Needs::PUT) {
+            offer
+        } else {
+            offer - Needs::PUT_SHORT
+        };
         let forms = Form::transfers().filter(|form| offer.contains(form.needs()));
         let mut app = Application::new(self.model.lives.len(), forms.collect());
         for buf in device.domain().alloc_many(12, SLOT)? {
@@ -77,15 +88,33 @@ impl<'a> World<'a> {
         self.model.tally.offer = offer;
         let hurt = offer.contains(Needs::RELIABLE) && settings.retry.rnr_retries != 7
             || self.afflictions.iter().any(|it| it.node == node);
-        self.model.lives.push(LifeState { node, hurt, ..LifeState::default() });
-        self.nodes[node] = Some(Node { iface, app, stalled: false });
+        self.model.lives.push(LifeState {
+            node,
+            hurt,
+            ..LifeState::default()
+        });
+        self.nodes[node] = Some(Node {
+            iface,
+            app,
+            stalled: false,
+        });
         Ok(())
     }
 
     /// Runs `action` as the application of a node, if that is running.
-    pub fn on<R>(&mut self, node: usize, action: impl FnOnce(&mut AnyIface, &mut Actor) -> R) -> Option<R> {
+    pub fn on<R>(
+        &mut self,
+        node: usize,
+        action: impl FnOnce(&mut AnyIface, &mut Actor) -> R,
+    ) -> Option<R> {
         let Node { iface, app, .. } = self.nodes[node].as_mut().filter(|it| !it.stalled)?;
-        Some(action(iface, &mut Actor { app, model: &mut self.model }))
+        Some(action(
+            iface,
+            &mut Actor {
+                app,
+                model: &mut self.model,
+            },
+        ))
     }
 
     /// One call of `progress`, whose handler may panic. Returns whether it did anything.
@@ -118,7 +147,10 @@ impl<'a> World<'a> {
 
     /// Lets `limit` pass, or less if an adapter has a timer.
     pub fn pass(&self, limit: Duration) {
-        let time = self.fabric.next_timer().map_or(limit, |timer| timer.min(limit));
+        let time = self
+            .fabric
+            .next_timer()
+            .map_or(limit, |timer| timer.min(limit));
         self.fabric.advance(time);
     }
 
@@ -143,7 +175,9 @@ impl<'a> World<'a> {
         }
         let is_closing = |node: usize| {
             let snapshot = self.nodes[node].as_ref().map(|it| it.iface.snapshot());
-            snapshot.and_then(|it| it.gauge("closing_endpoints")).is_some_and(|it| it.used != 0)
+            snapshot
+                .and_then(|it| it.gauge("closing_endpoints"))
+                .is_some_and(|it| it.used != 0)
         };
         if !ends.into_iter().any(is_closing) {
             self.cleared.insert(key, (gone, self.fabric.now()));
@@ -162,7 +196,10 @@ impl<'a> World<'a> {
 
     /// Adds a stream from `a` to `b`, both running, and one back if endpoints come in pairs.
     pub fn connect(&mut self, a: usize, b: usize) -> Result<usize, SetupError> {
-        let path = self.model.random.u8(..self.scenario.settings.port.paths.unwrap_or(1));
+        let path = self
+            .model
+            .random
+            .u8(..self.scenario.settings.port.paths.unwrap_or(1));
         let [at_a, at_b] = [a, b].map(|node| self.iface(node).address().clone());
         let in_b = self.iface(b).domain().window(COUNTER + 8)?;
         if !self.pairs_endpoints() {
@@ -189,10 +226,16 @@ impl<'a> World<'a> {
     }
 
     fn add_stream(&mut self, from: usize, to: usize, ep: EpId, window: Window) -> usize {
-        let [from_life, to_life] = [from, to].map(|node| self.nodes[node].as_ref().unwrap().app.life);
-        say!(self.model, "{ep}: connected, from life {from_life} to {to_life}");
+        let [from_life, to_life] =
+            [from, to].map(|node| self.nodes[node].as_ref().unwrap().app.life);
+        say!(
+            self.model,
+            "{ep}: connected, from life {from_life} to {to_life}"
+        );
         let index = self.model.streams.len();
-        self.model.streams.push(Stream::new(from_life, to_life, ep, window));
+        self.model
+            .streams
+            .push(Stream::new(from_life, to_life, ep, window));
         self.model.by_ep.insert(ep, index);
         self.model.tally.note(Event::Connect);
         self.nodes[from].as_mut().unwrap().app.open.push(index);
@@ -202,17 +245,25 @@ impl<'a> World<'a> {
     /// Gives a node another endpoint, if it has few. Many lead to the first node.
     fn make_acquaintance(&mut self, a: usize) {
         let random = &mut self.model.random;
-        let b = if random.u8(..3) == 0 { 0 } else { random.usize(..self.nodes.len()) };
+        let b = if random.u8(..3) == 0 {
+            0
+        } else {
+            random.usize(..self.nodes.len())
+        };
         let (Some(node), Some(_)) = (&self.nodes[a], &self.nodes[b]) else {
             return;
         };
         let count = node.app.open.len() as u32;
-        if count >= 6 || !self.model.one_in(1 + 4 * count * count) || self.pairs_endpoints() && !self.may_pair([a, b]) {
+        if count >= 6
+            || !self.model.one_in(1 + 4 * count * count)
+            || self.pairs_endpoints() && !self.may_pair([a, b])
+        {
             return;
         }
         if let Err(error) = self.connect(a, b) {
             say!(self.model, "no connection from adapter {a} to {b}: {error}");
-            let is_hurt = |node: usize| self.model.lives[self.nodes[node].as_ref().unwrap().app.life].hurt;
+            let is_hurt =
+                |node: usize| self.model.lives[self.nodes[node].as_ref().unwrap().app.life].hurt;
             let is_full = matches!(error, SetupError::TooManyEndpoints(_));
             assert!(is_full || is_hurt(a) || is_hurt(b), "{error}");
         }
@@ -267,7 +318,11 @@ impl<'a> World<'a> {
             }
         }
         self.model.lively = false;
-        let wrapped = self.model.streams.first().is_some_and(|it| it.messages() > 1 << 16);
+        let wrapped = self
+            .model
+            .streams
+            .first()
+            .is_some_and(|it| it.messages() > 1 << 16);
         self.model.tally.add(Event::CounterWrap, wrapped.into());
     }
 
@@ -277,7 +332,11 @@ impl<'a> World<'a> {
         self.model.tally.add(Event::Batch, batched.into());
         self.on(node, |iface, actor| {
             let mut act = |iface: &mut AnyIface| (0..count).for_each(|_| actor.act(iface, false));
-            if batched { iface.batch(act) } else { act(iface) }
+            if batched {
+                iface.batch(act)
+            } else {
+                act(iface)
+            }
         });
         // Adapters and nodes run at different speeds.
         match self.model.random.u8(..4) {
@@ -292,7 +351,10 @@ impl<'a> World<'a> {
         for gauge in gauges.into_iter().flatten() {
             // The get that reaches this limit may pass it.
             let slack = if gauge.name == "get_bytes" { SLOT } else { 0 };
-            assert!(gauge.used <= gauge.capacity.saturating_add(slack), "{gauge:?}");
+            assert!(
+                gauge.used <= gauge.capacity.saturating_add(slack),
+                "{gauge:?}"
+            );
         }
     }
 }

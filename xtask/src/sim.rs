@@ -20,7 +20,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let build = Build::locate(args.debug)?;
     build.compile_packages(&["uct-tests"])?;
-    let status = Command::new(build.product("uct-sim")).args(&args.rest).status();
+    let status = Command::new(build.product("uct-sim"))
+        .args(&args.rest)
+        .status();
     let status = status.context("cannot run uct-sim")?;
     ensure!(status.success(), "the simulation failed ({status})");
     Ok(())
