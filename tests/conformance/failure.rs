@@ -45,6 +45,16 @@ fn bereaved(net: &mut Net<impl Iface>) -> Link {
     link
 }
 
+/// The same, and a connection to [`C`], which is made while it cannot get the dead one's QP number.
+fn bereaved_beside_another(net: &mut Net<impl Iface>) -> (Link, (Link, Link)) {
+    net.settings.impatient();
+    let (dead, _) = net.pair();
+    net.add();
+    let live = net.connect(A, C);
+    drop(net.remove(B));
+    (dead, live)
+}
+
 fn a_dead_peer_ends_everything_once(net: &mut Net<impl Iface>, form: Form) {
     let link = bereaved(net);
     let op = form.of(64).at(net.window(A, 64).remote());
@@ -80,9 +90,7 @@ fn a_dead_peer_is_found_by_polling_alone(net: &mut Net<impl Iface>) {
 }
 
 fn a_dead_peer_disturbs_no_other(net: &mut Net<impl Iface>) {
-    let dead = bereaved(net);
-    net.add();
-    let (live, back) = net.connect(A, C);
+    let (dead, (live, back)) = bereaved_beside_another(net);
     net.post(dead, Form::AmZcopy);
     for number in 0..100 {
         net.queue(live, Form::AmZcopy.of(100).numbered(number));
@@ -98,9 +106,7 @@ fn a_dead_peer_disturbs_no_other(net: &mut Net<impl Iface>) {
 
 fn a_dead_peer_leaves_an_idle_neighbour_working(net: &mut Net<impl Iface>) {
     net.settings.dcis = Some(1);
-    let dead = bereaved(net);
-    net.add();
-    let (live, _) = net.connect(A, C);
+    let (dead, (live, _)) = bereaved_beside_another(net);
     net.expect_working(live, C);
     net.post(dead, Form::AmZcopy);
     net.failure(dead);

@@ -15,6 +15,7 @@ uct_tests::cases! {
     purging_gives_the_tokens_in_order,
     closing_ends_the_waiters_in_order,
     a_turn_can_close_its_endpoint,
+    a_waiter_whose_endpoint_ends_in_its_turn_is_lost_first,
     one_waiter_too_many_is_refused,
 }
 
@@ -184,6 +185,24 @@ fn a_turn_can_close_its_endpoint(net: &mut Net<impl Iface>) {
         Err(Error::Failed(Cause::Closed))
     );
     net.expect(B, [1]);
+}
+
+fn a_waiter_whose_endpoint_ends_in_its_turn_is_lost_first(net: &mut Net<impl Iface>) {
+    struct Quitter(Vec<u64>);
+    impl Handler for Quitter {
+        fn on_turn(&mut self, tx: &mut impl Sender, ep: EpId, _: u64) -> Turn {
+            tx.close(ep);
+            Turn::Again
+        }
+        fn on_turn_lost(&mut self, _: &mut impl Sender, _: EpId, token: u64, _: Error) {
+            self.0.push(token);
+        }
+    }
+    let (link, _) = net.pair();
+    (1..=3).for_each(|token| net.ep(link).wait_turn(token).unwrap());
+    let mut handler = Quitter(Vec::new());
+    net.drive(A, &mut handler, "lost turns", |it| it.0.len() == 3);
+    assert_eq!(handler.0, [1, 2, 3]);
 }
 
 fn one_waiter_too_many_is_refused(net: &mut Net<impl Iface>) {

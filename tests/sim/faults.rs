@@ -96,7 +96,8 @@ impl World<'_> {
                 let happened = nic.fail_call_after(None).is_none();
                 self.model.tally.add(fault, happened.into());
             }
-            Event::Exit => self.restart(node),
+            // A UD peer that comes back on the same QP number is taken for its predecessor.
+            Event::Exit if !self.model.offers(Needs::UD) => self.restart(node),
             _ => self.reboot(node),
         }
     }

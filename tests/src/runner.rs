@@ -1,7 +1,9 @@
 //! Makes a test of each case on each variant and link, under the usual test command line.
 
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use libtest_mimic::{Arguments, Trial};
 use mlx5_emu::LinkLayer;
@@ -64,12 +66,18 @@ macro_rules! cases {
 /// Runs the tests that the command line selects.
 ///
 /// A case is absent from a variant or a link that lacks what it needs. One that needs the stepped
-/// emulator is ignored on a device.
+/// emulator is ignored on a device. `UCT_DEVICE` may list several like devices, with commas between
+/// them, to run that many tests at once.
 pub fn run<I: Iface + 'static>(variants: &[Variant<I>], cases: &[Case<I>]) -> ExitCode {
-    let arguments = Arguments::from_args();
+    let mut arguments = Arguments::from_args();
     let device = std::env::var("UCT_DEVICE").ok();
     let places = match device.filter(|name| !name.trim().is_empty()) {
-        Some(name) => vec![Place::Device(name)],
+        Some(names) => {
+            let names: Vec<_> = names.split(',').map(str::to_owned).collect();
+            let threads = arguments.test_threads.unwrap_or(usize::MAX);
+            arguments.test_threads = Some(threads.min(names.len()));
+            vec![Place::Device(Arc::new(Mutex::new(names.into())))]
+        }
         None => [LinkLayer::InfiniBand, LinkLayer::Roce]
             .map(Place::Stepped)
             .into(),
@@ -92,19 +100,26 @@ pub fn run<I: Iface + 'static>(variants: &[Variant<I>], cases: &[Case<I>]) -> Ex
 #[derive(Clone)]
 enum Place {
     Stepped(LinkLayer),
-    Device(String),
+    /// The devices that no test is using.
+    Device(Arc<Mutex<VecDeque<String>>>),
 }
 
 impl Place {
-    fn bed(&self) -> Bed {
-        match self {
-            Place::Stepped(link) => Bed::stepped(*link, NICS),
-            Place::Device(name) => Bed::on_device(name),
-        }
+    /// A test has its device to itself. QP numbers are reused, so what it sends to a peer that it
+    /// has dropped could otherwise reach another test.
+    fn with_bed<R>(&self, test: impl FnOnce(Bed) -> R) -> R {
+        let free = match self {
+            Place::Stepped(link) => return test(Bed::stepped(*link, NICS)),
+            Place::Device(free) => free,
+        };
+        let name = free.lock().unwrap().pop_front().unwrap();
+        let outcome = catch_unwind(AssertUnwindSafe(|| test(Bed::on_device(&name))));
+        free.lock().unwrap().push_back(name);
+        outcome.unwrap_or_else(|payload| resume_unwind(payload))
     }
 
     fn offer<I: Iface>(&self, variant: &Variant<I>) -> Result<Needs, SetupError> {
-        let device = self.bed().add_device(|_| {})?;
+        let device = self.with_bed(|mut bed| bed.add_device(|_| {}))?;
         let iface = (variant.open)(&device, Settings::default().config())?;
         let link = match device.info().port.map(|port| port.link) {
             Some(uct::LinkLayer::InfiniBand) => Needs::IB,
@@ -131,9 +146,11 @@ fn trials_on<'a, I: Iface + 'static>(
         let (body, place) = (Arc::clone(&case.body), place.clone());
         let name = format!("{}::{link}::{}", variant.name, case.name);
         let test = move || {
-            let mut net = Net::new(place.bed(), variant, offer);
-            body(&mut net);
-            net.audit();
+            place.with_bed(|bed| {
+                let mut net = Net::new(bed, variant, offer);
+                body(&mut net);
+                net.audit();
+            });
             Ok(())
         };
         Trial::test(name, test).with_ignored_flag(ignored)

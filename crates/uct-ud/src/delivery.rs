@@ -94,7 +94,7 @@ impl UdSender {
                     .retry(id.index(), &mut ep.waiters, token, blocked);
             }
             (Ok(ep), None) => shared.arbiter.schedule(id.index(), &mut ep.waiters),
-            (Err(cause), Some(token)) => shared.push_event(Event::TurnLost(id, token, cause)),
+            (Err(cause), Some(token)) => shared.events.push_first_waiter(id, token, cause),
             (Err(_), None) => {}
         }
     }

@@ -33,6 +33,19 @@ impl Events {
         self.queue.push_back((self.fence, event));
     }
 
+    /// Reports a waiter ahead of those that its endpoint lost during its turn.
+    pub(crate) fn push_first_waiter(&mut self, ep: EpId, token: u64, cause: Cause) {
+        let is_behind =
+            |(_, event): &(_, Event)| matches!(event, Event::TurnLost(its, ..) if *its == ep);
+        let place = self.queue.iter().position(is_behind).unwrap_or(self.len());
+        let fence = self
+            .queue
+            .get(place)
+            .map_or(self.fence, |&(fence, _)| fence);
+        self.queue
+            .insert(place, (fence, Event::TurnLost(ep, token, cause)));
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.queue.len()

@@ -10,6 +10,9 @@ use crate::peers::RdmaCore;
 /// The suite's variants. Each name starts with its transport's.
 const VARIANTS: [&str; 6] = ["rc", "dc", "dc_dcs", "dc_rand", "dc_hw_dcs", "dc_hybrid"];
 
+/// Tests mostly wait for their adapter's thread, so several run at once, each on an adapter.
+const NICS: usize = 8;
+
 pub fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
     for variant in VARIANTS {
@@ -18,10 +21,9 @@ pub fn checks() -> Vec<Check> {
             let name = format!("conformance/{variant}/{link}/{version}");
             let check = Check::new(name, move |cx| {
                 let suite = cx.peers.on_rdma_core(release, suite(cx)?);
-                let suite = suite.env("UCT_DEVICE", "mlx5_0:1");
-                // The tests mostly wait for the adapter's thread.
-                let suite = suite.words("--test-threads 8 --quiet");
-                let emu = cx.emu().options("--link").arg(link);
+                let devices: Vec<_> = (0..NICS).map(|nic| format!("mlx5_{nic}:1")).collect();
+                let suite = suite.env("UCT_DEVICE", devices.join(",")).arg("--quiet");
+                let emu = cx.emu().options(&format!("--nics {NICS} --link {link}"));
                 let (output, stats) = emu.run(&suite.arg(format!("{variant}::{link}::")))?;
                 output.reject(" 0 passed")?;
                 stats.expect_at_least(&format!("wqes.{}.SEND", &variant[..2]), 10_000)

@@ -131,7 +131,11 @@ fn end_turn<T: Transport>(tx: &mut T, ep: EpId, again: Option<u64>) {
             return tx.on_turn_end(ep, again.map(|_| blocked));
         }
     };
-    tx.resources()
-        .notices
-        .extend(again.map(|token| Notice::TurnLost(ep, token, cause)));
+    if let Some(token) = again {
+        // The waiters behind it were lost during its turn.
+        let notices = &mut tx.resources().notices;
+        let is_behind = |notice: &Notice| matches!(notice, Notice::TurnLost(its, ..) if *its == ep);
+        let place = notices.iter().position(is_behind).unwrap_or(notices.len());
+        notices.insert(place, Notice::TurnLost(ep, token, cause));
+    }
 }
