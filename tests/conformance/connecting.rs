@@ -8,6 +8,7 @@ uct_tests::cases! {
     a_way_to_connect_is_unsupported_unless_it_is_offered,
     endpoints_pair_once: TO_EP,
     one_side_connects_alone: TO_IFACE,
+    a_connection_that_the_peer_gave_up_is_not_taken_over: TO_IFACE,
     a_packed_address_is_reachable,
     a_malformed_address_is_refused_and_leaks_nothing,
     a_malformed_endpoint_address_is_refused: TO_EP,
@@ -66,6 +67,17 @@ fn one_side_connects_alone(net: &mut Net<impl Iface>) {
     }
     net.expect(B, 0..2000);
     assert_eq!(net.state(link).state, EpState::Connected);
+}
+
+fn a_connection_that_the_peer_gave_up_is_not_taken_over(net: &mut Net<impl Iface>) {
+    net.settings.impatient();
+    let [at_a, at_b] = [net.add(), net.add()].map(|node| net[node].iface.address().clone());
+    let id = net[B].iface.connect(&at_a).unwrap();
+    net.try_post(Link { node: B, id }, Form::Cancel).unwrap();
+    net[B].iface.close(id);
+    net.run_for(3 * net.settings.patience());
+    let id = net[A].iface.connect(&at_b).unwrap();
+    net.expect_working(Link { node: A, id }, B);
 }
 
 fn a_packed_address_is_reachable(net: &mut Net<impl Iface>) {

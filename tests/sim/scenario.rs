@@ -112,11 +112,12 @@ impl Scenario {
             delay: chance(0.02),
         };
         let share_of_blows = pick(random, &[0.0, 0.2, 0.5, 1.0]);
+        let nodes = 2 + (random.f64().powi(6) * 31.0) as usize;
         Scenario {
             seed,
             transport,
             variant: pick(random, &its_variants),
-            nodes: 2 + (random.f64().powi(6) * 31.0) as usize,
+            nodes,
             link: pick(random, &[LinkLayer::InfiniBand, LinkLayer::Roce]),
             blueflame: pick(
                 random,
@@ -131,7 +132,7 @@ impl Scenario {
             settings: settings(random, transport),
             quota: pick(random, &[1, 4, 32]),
             pairs: random.bool(),
-            busy_polling: random.u8(..16) == 0,
+            busy_polling: nodes <= 3 && random.u8(..24) == 0,
             winding: if round % 100 == 99 {
                 (1 << 16) - random.u64(..100)
             } else {

@@ -130,11 +130,12 @@ impl<'a> World<'a> {
     /// then needs no attention.
     pub fn doze(&mut self, node: usize) -> Duration {
         let busy_polling = self.scenario.busy_polling;
+        let interval = self.scenario.settings.patience() / 16;
         let lively = std::mem::take(&mut self.model.lively);
         let rest = self.on(node, |iface, actor| {
             if busy_polling {
                 let busy = (0..BUSY_POLLS).any(|_| iface.progress(actor) > 0);
-                return Duration::from_millis(if busy { 0 } else { 1000 });
+                return if busy { Duration::ZERO } else { interval };
             }
             match iface.arm(Wake::Any).unwrap() {
                 Armed::Busy => Duration::ZERO,

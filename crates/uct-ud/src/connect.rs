@@ -205,7 +205,17 @@ impl UdSender {
         let qpn = wire::unpack_iface(peer.iface())?;
         let Shared { routes, port, .. } = &mut self.shared;
         let route = routes.acquire(port, port.path(peer.device(), path)?)?;
-        let key = [route, qpn, routes.next_serial(route, qpn)];
+        let key = loop {
+            let key = [route, qpn, routes.next_serial(route, qpn)];
+            // A peer that never acknowledged our reply may have given up its end.
+            let passive = self.directory.paired.get(&key);
+            if !passive
+                .and_then(|&index| self.endpoints.at(index))
+                .is_some_and(|ep| ep.dormant)
+            {
+                break key;
+            }
+        };
         if let Some(&index) = self.directory.paired.get(&key)
             && self
                 .endpoints
