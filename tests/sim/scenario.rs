@@ -134,7 +134,7 @@ impl Scenario {
             pairs: random.bool(),
             busy_polling: nodes <= 3 && random.u8(..24) == 0,
             winding: if round % 100 == 99 {
-                (1 << 16) - random.u64(..100)
+                (1 << 16) - random.u64(..10)
             } else {
                 0
             },

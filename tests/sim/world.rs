@@ -294,15 +294,20 @@ impl<'a> World<'a> {
             }
         }
         self.model.tally.end_winding();
+        // Its only stream is this one, which any operation now takes across the wrap.
+        for _ in 0..200 {
+            self.work(1);
+            self.turn_over(PACKET_LIFETIME);
+        }
     }
 
     /// Runs the workload under the scenario's faults.
     pub fn suffer(&mut self) {
+        self.fabric.set_faults(self.scenario.packet_faults);
         if self.scenario.winding != 0 {
             self.wind_counters();
         }
         self.model.lively = true;
-        self.fabric.set_faults(self.scenario.packet_faults);
         for _ in 0..4 * self.scenario.operations {
             if self.model.tally.operations() >= self.scenario.operations {
                 break;

@@ -8,7 +8,15 @@ use super::{Check, Context};
 use crate::peers::RdmaCore;
 
 /// The suite's variants. Each name starts with its transport's.
-const VARIANTS: [&str; 6] = ["rc", "dc", "dc_dcs", "dc_rand", "dc_hw_dcs", "dc_hybrid"];
+const VARIANTS: [&str; 7] = [
+    "rc",
+    "ud",
+    "dc",
+    "dc_dcs",
+    "dc_rand",
+    "dc_hw_dcs",
+    "dc_hybrid",
+];
 
 /// Tests mostly wait for their adapter's thread, so several run at once, each on an adapter.
 const NICS: usize = 8;
