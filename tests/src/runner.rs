@@ -14,11 +14,13 @@ use crate::{Bed, Needs, Net, Settings, Variant};
 /// A test that needs more adapters makes a bed of its own.
 const NICS: usize = 12;
 
+type Body<I> = dyn Fn(&mut Net<I>) + Send + Sync;
+
 /// A test, before it has a variant.
 pub struct Case<I> {
     name: String,
     needs: Needs,
-    body: Arc<dyn Fn(&mut Net<I>) + Send + Sync>,
+    body: Arc<Body<I>>,
 }
 
 impl<I> Case<I> {
