@@ -15,6 +15,7 @@ mod plugin;
 mod process;
 mod sandbox;
 mod sim;
+mod soundness;
 mod stats;
 mod workspace;
 
@@ -41,6 +42,8 @@ enum Task {
     Loss(cost::loss::Args),
     /// Run seeded workloads and faults on the emulator, against a model
     Sim(sim::Args),
+    /// Check barriers in the assembly, and run the suite under a sanitizer and on AArch64
+    Soundness(soundness::Args),
     /// Run a server and its client; `mlx5-emu run` starts this, so that both share one fabric
     #[command(hide = true)]
     Pair(pair::Args),
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Task::Plugin => plugin::run(),
         Task::Loss(args) => cost::loss::run(&args),
         Task::Sim(args) => sim::run(&args),
+        Task::Soundness(args) => soundness::run(&args),
         Task::Pair(args) => pair::run(&args),
     };
     match result {

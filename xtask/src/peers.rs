@@ -47,7 +47,7 @@ impl Peers {
         fs::create_dir_all(&compiled_dir)?;
         let prefix = match std::env::var_os("UCX_PREFIX").filter(|prefix| !prefix.is_empty()) {
             Some(prefix) => std::path::absolute(prefix)?,
-            None => install_conda(&dir)?,
+            None => install_conda(&dir, &CONDA_PACKAGES, "UCX_PREFIX")?,
         };
         for file in PREFIX_FILES {
             ensure!(
@@ -118,27 +118,31 @@ impl Peers {
     }
 }
 
-fn install_conda(dir: &Path) -> Result<PathBuf> {
-    let prefix = dir.join(CONDA_PACKAGES.join("_").replace('=', "-"));
+/// Installs `packages` below `dir`, and returns their prefix, which `variable` could name instead.
+pub fn install_conda(dir: &Path, packages: &[&str], variable: &str) -> Result<PathBuf> {
+    let prefix = dir.join(packages.join("_").replace('=', "-"));
     // Written last, so that an interrupted installation is redone.
     let finished = prefix.join(".installed");
     if !finished.exists() {
-        eprintln!("installing {} from conda-forge", CONDA_PACKAGES.join(" "));
+        eprintln!("installing {} from conda-forge", packages.join(" "));
         if prefix.exists() {
             fs::remove_dir_all(&prefix)?;
         }
         Cmd::new("micromamba")
             .words("create --yes --quiet --override-channels --channel conda-forge --prefix")
             .arg(&prefix)
-            .args(CONDA_PACKAGES)
+            .args(packages)
             .run()
-            .context("cannot install UCX and Open MPI; install micromamba, or set UCX_PREFIX")?;
+            .with_context(|| {
+                format!("cannot install them; install micromamba, or set {variable}")
+            })?;
         fs::write(finished, "")?;
     }
     Ok(prefix)
 }
 
-fn install_debian(packages: &[&str]) -> Result<()> {
+/// Installs those that are missing.
+pub fn install_debian(packages: &[&str]) -> Result<()> {
     let known = Cmd::new("dpkg-query")
         .args(["--show", "--showformat=${Package} ${db:Status-Status}\n"])
         .args(packages)
