@@ -7,6 +7,7 @@
 //! The adapters are emulated and stepped on a virtual clock, unless `UCT_DEVICE` names a device.
 
 mod bed;
+pub mod fuzz;
 mod ledger;
 mod log;
 mod net;

@@ -467,36 +467,42 @@ fn capabilities_follow_the_configuration() {
     );
 }
 
+/// Issues good commands with edits of four bytes each: which command, a place in it, and a value.
+/// Returns how many of the edited ones were accepted. A fuzz target calls this too.
+pub(super) fn run_corrupted(input: &[u8]) -> usize {
+    let link = [IB, LinkLayer::Roce][input.len() % 2];
+    let mut rig = Rig::new(link);
+    let qpn = rig.run(&rig.create_qp()).map(number).unwrap();
+    let mut commands = vec![
+        rig.create_cq(),
+        rig.create_rmp(),
+        rig.create_qp(),
+        rig.create_dct(),
+        rig.create_key(),
+    ];
+    let changes = TO_RTS.into_iter().chain([opcode::QUERY_QP]);
+    commands.extend(changes.map(|opcode| transition(opcode, qpn, link)));
+    let mut edited = commands.clone();
+    for &[which, low, high, value] in input.as_chunks().0 {
+        let Command(bytes) = &mut edited[usize::from(which) % commands.len()];
+        let place = usize::from(u16::from_le_bytes([low, high])) % bytes.len();
+        bytes[place] = value;
+    }
+    let accepted = commands.iter().zip(edited);
+    accepted
+        .filter(|(good, edited)| rig.run(edited).is_ok() && good.0 != edited.0)
+        .count()
+}
+
 #[test]
 fn no_corruption_of_a_command_panics() {
-    let mut accepted = 0;
-    for seed in 0..200 {
+    let run = |seed| {
         println!("seed {seed}");
-        let mut random = fastrand::Rng::with_seed(seed);
-        let link = [IB, LinkLayer::Roce][seed as usize % 2];
-        let mut rig = Rig::new(link);
-        let qpn = rig.run(&rig.create_qp()).map(number).unwrap();
-        let creations = [
-            rig.create_cq(),
-            rig.create_rmp(),
-            rig.create_qp(),
-            rig.create_dct(),
-            rig.create_key(),
-        ];
-        let changes = TO_RTS
-            .into_iter()
-            .chain([opcode::QUERY_QP])
-            .map(|opcode| transition(opcode, qpn, link));
-        for command in creations.into_iter().chain(changes) {
-            for _ in 0..10 {
-                let mut corrupt = command.clone();
-                for _ in 0..random.usize(1..12) {
-                    corrupt.0[random.usize(..command.0.len())] = random.u8(..);
-                }
-                accepted += usize::from(rig.run(&corrupt).is_ok());
-            }
-        }
-    }
+        let mut input = vec![0; 100 + seed as usize % 200];
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        run_corrupted(&input)
+    };
+    let accepted: usize = (0..2000).map(run).sum();
     assert!(
         accepted > 1000,
         "only {accepted} commands got past the decoder"

@@ -1,5 +1,6 @@
 //! The adapter, driven as libmlx5 drives one: by hand-built WQEs, records and doorbells.
 
+mod corruption;
 mod dc;
 mod events;
 mod fabric;
