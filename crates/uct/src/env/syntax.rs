@@ -74,6 +74,8 @@ impl<T: TryFrom<u64> + PartialOrd + std::fmt::Display> Syntax<T> for Number<T> {
             Some(digits) => u64::from_str_radix(digits, 16).ok(),
             // The parser would round a fraction of one.
             None if text.contains('.') && text.parse::<f64>().is_ok() => None,
+            // And it can overflow on a digit more than any `u64` has.
+            None if text.bytes().filter(u8::is_ascii_digit).count() > 20 => None,
             None => parse_size::Config::new()
                 .with_binary()
                 .parse_size(text)
