@@ -72,6 +72,7 @@ pub mod av;
 pub mod cmd;
 pub mod cqe;
 pub mod doorbell;
+pub mod tag;
 pub mod wqe;
 
 pub use av::{AddressVector, BaseAv, GrhAv};

@@ -46,6 +46,8 @@ pub struct Limits {
     pub log_dci_streams: u8,
     /// Bytes in one copy by the DMA engine, as on a BlueField: a power of two, or zero for none.
     pub copy_size: u32,
+    /// Log2 of the entries in one tag list, of which one is always free. Zero turns tags off.
+    pub log_tags: u8,
     /// Bytes of memory on the adapter.
     pub device_memory: u64,
     /// Bytes that rings and keys may pin, like `RLIMIT_MEMLOCK`.
@@ -68,6 +70,7 @@ impl Default for Limits {
             message_size: 1 << 30,
             log_dci_streams: 8,
             copy_size: 2 << 20,
+            log_tags: 7,
             device_memory: 128 << 10,
             memlock: u64::MAX,
         }

@@ -15,6 +15,8 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    pub const EMPTY: Self = Self { addr: 0, len: 0 };
+
     /// # Safety
     ///
     /// Whatever part is read or written through this value or a copy must then be valid for that.

@@ -44,7 +44,7 @@ pub use error::{Error, Resource, Result};
 pub use event::Event;
 pub use fabric::{Fabric, FabricBuilder, NicHandle};
 pub use faults::{FaultInjector, FaultStats, Faults, Filter, Verdict};
-pub use nic::{Nic, PathOptions, Usage};
+pub use nic::{DcReads, Nic, PathOptions, TagListAttr, Usage};
 pub use packet::{Destination, Packet, PacketBuf, PacketQueue};
 pub use stats::{DropReason, Stats};
 pub use violation::{KeyFault, Violation};

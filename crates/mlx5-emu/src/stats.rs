@@ -112,6 +112,16 @@ stats! {
     cyclic_receives,
     /// CQEs that were compressed.
     compressed_cqes,
+    /// Messages that took an entry of a tag list.
+    tags_matched,
+    /// Tagged messages that took none.
+    tags_unexpected,
+    /// Entries that were removed before a message took them.
+    tags_removed,
+    /// Entries that had to wait for software to see an unexpected message.
+    tags_held,
+    /// Rendezvous whose data the adapter has read by itself.
+    rendezvous_reads,
     /// CQEs, including failures.
     cqes,
     /// CQEs that report a failure or a flush.

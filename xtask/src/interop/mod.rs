@@ -12,6 +12,7 @@ mod plugin;
 mod pyverbs;
 mod queues_and_paths;
 mod runner;
+mod tags;
 mod tools;
 mod transports;
 mod ucx;
@@ -50,6 +51,7 @@ fn all_checks() -> Vec<Check> {
         transports::checks,
         queues_and_paths::checks,
         keys::checks,
+        tags::checks,
         mpi::checks,
         plugin::checks,
         tools::checks,

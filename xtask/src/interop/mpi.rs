@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::ucx::{TRANSPORTS, expect_clean_log, is_ud, only, wqes};
 use super::{Check, Context};
-use crate::process::Output;
+use crate::process::{Cmd, Output};
 use crate::stats::Stats;
 
 const DEVICE: &str = "mlx5_0:1";
@@ -39,14 +39,8 @@ pub fn checks() -> Vec<Check> {
     checks
 }
 
-/// `options` are the launcher's, and `allowed` is `UCX_TLS`.
-pub fn mpi_check(
-    cx: &Context,
-    options: &str,
-    transport: &str,
-    allowed: &str,
-    ranks: u64,
-) -> Result<Stats> {
+/// The command that runs the program; `allowed` is `UCX_TLS`.
+pub fn mpirun(cx: &Context, transport: &str, allowed: &str, ranks: u64) -> Result<Cmd> {
     let mpirun = cx
         .peers
         .program("mpirun")
@@ -62,10 +56,21 @@ pub fn mpi_check(
         // Waiting ranks would otherwise spin through the time that the NIC threads need.
         .words("--mca mpi_yield_when_idle 1")
         .arg(cx.peers.compile("mpi_check", &["-lmpi"])?);
+    Ok(cx.offering(transport, mpirun))
+}
+
+/// `options` are the launcher's, and `allowed` is `UCX_TLS`.
+pub fn mpi_check(
+    cx: &Context,
+    options: &str,
+    transport: &str,
+    allowed: &str,
+    ranks: u64,
+) -> Result<Stats> {
     let (output, stats) = cx
         .emu()
         .options(options)
-        .run(&cx.offering(transport, mpirun))?;
+        .run(&mpirun(cx, transport, allowed, ranks)?)?;
     output.expect(&format!("mpi_check: ok on {ranks} ranks"))?;
     expect_clean_log(&output)?;
 

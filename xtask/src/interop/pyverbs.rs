@@ -14,7 +14,8 @@ const DEVICE_TESTS: &str = "DeviceTest DMTest.test_create_dm DMTest.test_destroy
                             DMTest.test_dm_write DMTest.test_dm_write_bad_flow DMTest.test_dm_read";
 const FILES: &str = "test_pd test_mr test_cq test_cqex test_cq_events test_qp \
                      test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
-                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_odp test_relaxed_ordering";
+                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_odp test_relaxed_ordering \
+                     test_tag_matching";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
 const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
 

@@ -97,6 +97,11 @@ table! {
         ENHANCED_CQE_COMPRESSION: 0x5b0, 1;
         CQE_COMPRESSION_128B: 0x5be, 1;
         CQE_COMPRESSION: 0x5bf, 1;
+        TAG_MATCHING: 0x5f0, 1;
+        RNDV_OFFLOAD_RC: 0x5f1, 1;
+        RNDV_OFFLOAD_DC: 0x5f2, 1;
+        LOG_TAG_MATCHING_LIST_SZ: 0x5f3, 5;
+        LOG_MAX_XRQ: 0x5fb, 5;
     }
 }
 

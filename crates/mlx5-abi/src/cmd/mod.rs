@@ -65,6 +65,7 @@ pub mod mkey;
 pub mod port;
 pub mod qp;
 pub mod rmp;
+pub mod xrq;
 
 pub use field::{Field, Part};
 
@@ -110,6 +111,8 @@ values! {
         QUERY_QP = 0x50b;
         INIT2INIT_QP = 0x50e;
         CREATE_DCT = 0x710;
+        CREATE_XRQ = 0x717;
+        SET_XRQ_DC_PARAMS_ENTRY = 0x726;
         QUERY_HCA_VPORT_CONTEXT = 0x762;
         QUERY_LAG = 0x842;
         CREATE_RMP = 0x90c;

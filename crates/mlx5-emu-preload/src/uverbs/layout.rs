@@ -61,7 +61,14 @@ layouts! {
         reserved_odp: u32,
         clock: [u64; 2],
         device_cap_flags_ex: u64,
-        other_capabilities: [u64; 7],
+        ethernet_capabilities: [u64; 3],
+        max_rndv_hdr_size: u32,
+        max_num_tags: u32,
+        tm_flags: u32,
+        tm_max_ops: u32,
+        tm_max_sge: u32,
+        reserved_tm: u32,
+        cq_moderation_caps: u64,
         max_dm_size: u64,
         xrc_odp_caps: u64,
     }
@@ -135,6 +142,19 @@ layouts! {
         max_wr: u32,
         max_sge: u32,
         srq_limit: u32,
+    }
+
+    /// `ib_uverbs_create_xsrq`.
+    CreateXsrq, 40 {
+        user_handle: u64,
+        srq_type: u32,
+        pd_handle: u32,
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+        max_num_tags: u32,
+        xrcd_handle: u32,
+        cq_handle: u32,
     }
 
     /// `ib_uverbs_modify_srq`.

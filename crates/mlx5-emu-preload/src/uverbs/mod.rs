@@ -73,6 +73,7 @@ const CREATE_SRQ: u32 = 32;
 const MODIFY_SRQ: u32 = 33;
 const QUERY_SRQ: u32 = 34;
 const DESTROY_SRQ: u32 = 35;
+const CREATE_XSRQ: u32 = 39;
 
 /// A classic command. Its request and its response each have a core part and a driver part.
 struct Command<'a, 'b> {
@@ -192,6 +193,7 @@ fn execute(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Resul
         CREATE_CQ => cq::create,
         DESTROY_CQ => cq::destroy,
         CREATE_SRQ => srq::create,
+        CREATE_XSRQ => srq::create_extended,
         MODIFY_SRQ => srq::modify,
         QUERY_SRQ => srq::query,
         DESTROY_SRQ => srq::destroy,

@@ -92,6 +92,7 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         // SAFETY: the rings and the record are accessible, and libmlx5 keeps them until it destroys
         // the QP.
         let number = unsafe { nic.create_qp(&attr) }?;
+        nic.offload_rendezvous(number)?;
         context.listen((Resource::Qp, number), request.user_handle, None);
         qp.number = Some(number);
         qp.sizes.max_recv_wr = receive_ring.entries;

@@ -18,6 +18,8 @@ use crate::process;
 const MAX_RECEIVE_WQE: u16 = 512;
 const MAX_SGE: u32 = 30;
 pub const MAX_SRQ_SGE: u32 = 31;
+const MAX_RENDEZVOUS_REQUEST: u32 = 64;
+const TM_CAP_RC: u32 = 1;
 
 pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -> Result<Context> {
     const WANTS_DEVX: u32 = 1;
@@ -67,6 +69,7 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
     let limits = config.limits;
     let [major, minor, patch] = model::FIRMWARE.map(u64::from);
     let flags = PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN;
+    let tagging = |value| if limits.log_tags == 0 { 0 } else { value };
     let paging = |caps: u32| caps * u32::from(config.on_demand_paging);
     let reads = u32::from(limits.rd_atomic);
     command.respond(&DeviceAttributes {
@@ -102,6 +105,11 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
         odp_general_caps: paging(ODP_SUPPORT_AND_IMPLICIT).into(),
         rc_odp_caps: paging(ODP_MESSAGES | ODP_WRITE_READ_ATOMIC),
         ud_odp_caps: paging(ODP_MESSAGES),
+        max_rndv_hdr_size: tagging(MAX_RENDEZVOUS_REQUEST),
+        max_num_tags: (1 << limits.log_tags) - 1,
+        tm_flags: tagging(TM_CAP_RC),
+        tm_max_ops: tagging(limits.queue_entries),
+        tm_max_sge: tagging(1),
         max_dm_size: limits.device_memory,
         ..Default::default()
     })?;

@@ -1,9 +1,9 @@
 //! Shared receive queues.
 
-use mlx5_emu::{Nic, Resource, Ring, SrqAttr, SrqKind};
+use mlx5_emu::{Nic, Resource, Ring, SrqAttr, SrqKind, TagListAttr};
 
 use super::Command;
-use super::layout::{CreateSrq, Mlx5CreateSrq, ModifySrq};
+use super::layout::{CreateSrq, CreateXsrq, Mlx5CreateSrq, ModifySrq};
 use super::memory::pin_queue;
 use super::query::MAX_SRQ_SGE;
 use crate::context::Context;
@@ -13,6 +13,7 @@ use crate::pin::Pinned;
 /// The size of a scatter entry, and of the link that starts each WQE.
 const SEGMENT: u32 = 16;
 const SET_LIMIT: u32 = 1 << 1;
+const TAG_MATCHING: u32 = 2;
 
 pub struct Srq {
     pub number: u32,
@@ -22,7 +23,35 @@ pub struct Srq {
 }
 
 pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
-    let request: CreateSrq = command.request()?;
+    make(command.request()?, None, context, nic, command)
+}
+
+pub fn create_extended(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
+    let request: CreateXsrq = command.request()?;
+    if request.srq_type != TAG_MATCHING {
+        return Err(Errno::UNSUPPORTED);
+    }
+    let tags = TagListAttr {
+        log_size: (u32::BITS - request.max_num_tags.leading_zeros()) as u8,
+        cq: context.cqs.get(request.cq_handle)?.number,
+    };
+    let plain = CreateSrq {
+        user_handle: request.user_handle,
+        pd_handle: request.pd_handle,
+        max_wr: request.max_wr,
+        max_sge: request.max_sge,
+        srq_limit: request.srq_limit,
+    };
+    make(plain, Some(tags), context, nic, command)
+}
+
+fn make(
+    request: CreateSrq,
+    tags: Option<TagListAttr>,
+    context: &mut Context,
+    nic: &mut Nic,
+    command: &mut Command,
+) -> Result {
     let driver: Mlx5CreateSrq = command.driver_request()?;
     let max_sge = request.max_sge;
     require(request.max_wr < nic.config().limits.queue_entries && max_sge <= MAX_SRQ_SGE)?;
@@ -42,6 +71,9 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
     };
     // SAFETY: the ring and the record are accessible, and libmlx5 keeps them until it destroys the SRQ.
     let number = unsafe { nic.create_srq(&attr) }?;
+    if let Some(tags) = tags {
+        nic.add_tag_list(number, tags)?;
+    }
     context.listen((Resource::Srq, number), request.user_handle, None);
     let max_wr = ring.entries - 1;
     let handle = context.srqs.insert(Srq {

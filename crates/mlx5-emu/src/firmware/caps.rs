@@ -42,6 +42,7 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
     let limits = &config.limits;
     let is_roce = config.port.link == LinkLayer::Roce;
     let is_bonded = u32::from(config.bonded_ports > 1);
+    let has_tags = u32::from(limits.log_tags != 0);
     let log_rd_atomic = log(limits.rd_atomic.into());
     vec![
         (general::VHCA_ID, config.guid as u32),
@@ -103,6 +104,11 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::CQE_COMPRESSION_128B, config.cqe_compression.into()),
         (general::DMA_MMO_SQ, (limits.copy_size != 0).into()),
         (general::LOG_DMA_MMO_MAX_SIZE, log(limits.copy_size)),
+        (general::TAG_MATCHING, has_tags),
+        (general::RNDV_OFFLOAD_RC, has_tags),
+        (general::RNDV_OFFLOAD_DC, has_tags),
+        (general::LOG_TAG_MATCHING_LIST_SZ, limits.log_tags.into()),
+        (general::LOG_MAX_XRQ, has_tags * log(limits.srqs)),
         (general::ECE, (config.ece_options != 0).into()),
         (general::OOO_SL_MASK, (!is_roce).into()),
         (

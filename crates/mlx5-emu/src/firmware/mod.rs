@@ -82,6 +82,8 @@ pub enum Object {
     Cq(u32),
     /// A receive memory pool, which is a shared receive queue.
     Rmp(u32),
+    /// A shared receive queue that matches tags.
+    Xrq(u32),
     /// A queue pair.
     Qp(u32),
     /// A DC target.
@@ -99,7 +101,7 @@ impl Object {
         match self {
             Self::Key(key) => (Resource::Key, key >> 8),
             Self::Cq(cqn) => (Resource::Cq, cqn),
-            Self::Rmp(rmpn) => (Resource::Srq, rmpn),
+            Self::Rmp(srqn) | Self::Xrq(srqn) => (Resource::Srq, srqn),
             Self::Qp(qpn) | Self::Dct(qpn) => (Resource::Qp, qpn),
         }
     }
@@ -140,6 +142,7 @@ impl UserContext {
                 opcode::CREATE_MKEY => Object::Key(key::create(nic, command)?),
                 opcode::CREATE_CQ => Object::Cq(queues::create_cq(nic, command, &mut memory)?),
                 opcode::CREATE_RMP => Object::Rmp(queues::create_rmp(nic, command, &mut memory)?),
+                opcode::CREATE_XRQ => Object::Xrq(queues::create_xrq(nic, command, &mut memory)?),
                 opcode::CREATE_QP => Object::Qp(qp::create(nic, command, &mut memory)?),
                 opcode::CREATE_DCT => Object::Dct(qp::create_dct(nic, command)?),
                 _ => return command.unknown(),
@@ -161,7 +164,7 @@ impl UserContext {
         match object {
             Object::Key(key) => nic.destroy_key(key),
             Object::Cq(cqn) => nic.destroy_cq(cqn),
-            Object::Rmp(rmpn) => nic.destroy_srq(rmpn),
+            Object::Rmp(srqn) | Object::Xrq(srqn) => nic.destroy_srq(srqn),
             Object::Qp(qpn) | Object::Dct(qpn) => nic.destroy_qp(qpn),
         }?;
         self.umems
@@ -183,9 +186,12 @@ pub fn general(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
     })
 }
 
-/// Carries out a command that changes the QP it names.
+/// Carries out a command that changes the QP or XRQ it names.
 pub fn modify(nic: &mut Nic, input: &[u8], output: &mut [u8]) -> Result {
-    answer(input, output, |command, _| transition::apply(nic, command))
+    answer(input, output, |command, _| match command.opcode() {
+        opcode::SET_XRQ_DC_PARAMS_ENTRY => queues::set_dc_params(nic, command),
+        _ => transition::apply(nic, command),
+    })
 }
 
 /// Carries out a command that describes the QP it names.

@@ -30,6 +30,8 @@ const RECEIVE_SCATTER: [(u8, Scatter); 3] = [
     (cs_res::UP_TO_32B, Scatter::UpTo32),
     (cs_res::UP_TO_64B, Scatter::UpTo64),
 ];
+/// Whether the adapter carries out rendezvous.
+const OFFLOADS: [(u8, bool); 2] = [(0, false), (1, true)];
 pub const RIGHTS: [(Field, Access); 3] = [
     (qpc::RRE, Access::REMOTE_READ),
     (qpc::RAE, Access::REMOTE_ATOMIC),
@@ -38,13 +40,12 @@ pub const RIGHTS: [(Field, Access); 3] = [
 
 pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
     let context = command.sized(create_in::SIZE)?.part(create_in::QPC);
-    context.unsupported(&[
-        qpc::OFFLOAD_TYPE,
-        qpc::RDMA_WR_DISABLED,
-        qpc::WQ_SIGNATURE,
-        qpc::SEND_DBR_MODE,
-    ])?;
+    context.unsupported(&[qpc::RDMA_WR_DISABLED, qpc::WQ_SIGNATURE, qpc::SEND_DBR_MODE])?;
     let kind = context.choice(qpc::ST, &KINDS)?;
+    let offloads = context.choice(qpc::OFFLOAD_TYPE, &OFFLOADS)?;
+    if offloads && !context.flag(qpc::NO_SQ) {
+        return context.bad(qpc::OFFLOAD_TYPE, "is for a QP with no send queue");
+    }
 
     // One umem holds both rings, the receive ring first.
     let umem = command.u32(create_in::WQ_UMEM_ID);
@@ -97,6 +98,9 @@ pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u3
             ..PathOptions::default()
         },
     )?;
+    if offloads {
+        nic.offload_rendezvous(qpn)?;
+    }
     Ok(qpn)
 }
 
@@ -104,7 +108,7 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
     let context = command
         .sized(dct::create_in::SIZE)?
         .part(dct::create_in::DCTC);
-    context.unsupported(&[dctc::OFFLOAD_TYPE])?;
+    let offloads = context.choice(dctc::OFFLOAD_TYPE, &OFFLOADS)?;
     let ordering = [
         dctc::DP_ORDERING_0,
         dctc::DP_ORDERING_1,
@@ -155,6 +159,9 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
         scatter: context.choice(dctc::CS_RES, &scatters)?,
     })?;
     nic.set_path_options(dctn, options)?;
+    if offloads {
+        nic.offload_rendezvous(dctn)?;
+    }
     Ok(dctn)
 }
 

@@ -1,12 +1,14 @@
-//! `CREATE_CQ` and `CREATE_RMP`.
+//! `CREATE_CQ`, `CREATE_RMP`, and the commands of XRQs.
 
 use mlx5_abi::cmd::cq::{self, cqc};
+use mlx5_abi::cmd::header;
 use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
+use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
 
 use super::mailbox::Mailbox;
 use super::umem::Claims;
 use super::{COMPLETION_EQ, Result};
-use crate::{CqAttr, Nic, SrqAttr, SrqKind};
+use crate::{CqAttr, DcReads, Nic, SrqAttr, SrqKind, TagListAttr};
 
 pub fn create_cq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
     let context = command.sized(cq::create_in::SIZE)?.part(cq::create_in::CQC);
@@ -47,9 +49,37 @@ pub fn create_rmp(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Resul
     let context = command
         .sized(rmp::create_in::SIZE)?
         .part(rmp::create_in::RMPC);
-    let queue = context.part(rmpc::WQ);
     context.choice(rmpc::STATE, &[(rmp::state::RDY, ())])?;
     context.unsupported(&[rmpc::BASIC_CYCLIC_RCV_WQE])?;
+    create_shared_queue(nic, context.part(rmpc::WQ), memory)
+}
+
+pub fn create_xrq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
+    let context = command
+        .sized(xrq::create_in::SIZE)?
+        .part(xrq::create_in::XRQC);
+    context.choice(xrqc::TOPOLOGY, &[(1, ())])?;
+    context.choice(xrqc::OFFLOAD, &[(1, ())])?;
+    let xrqn = create_shared_queue(nic, context.part(xrqc::WQ), memory)?;
+    let attr = TagListAttr {
+        log_size: context.u8(xrqc::LOG_MATCHING_LIST_SZ),
+        cq: context.u32(xrqc::CQN),
+    };
+    nic.add_tag_list(xrqn, attr)?;
+    Ok(xrqn)
+}
+
+pub fn set_dc_params(nic: &mut Nic, command: Mailbox) -> Result {
+    let command = command.sized(dc_params_in::SIZE)?;
+    let reads = DcReads {
+        mtu: command.mtu(dc_params_in::MTU)?,
+        pkey_index: command.u16(dc_params_in::PKEY_TABLE_INDEX),
+        timeout: command.u8(dc_params_in::ACK_TIMEOUT),
+    };
+    Ok(nic.set_dc_reads(command.u32(header::OBJECT), reads)?)
+}
+
+fn create_shared_queue(nic: &mut Nic, queue: Mailbox, memory: &mut Claims) -> Result<u32> {
     queue.unsupported(&[wq::WQ_SIGNATURE, wq::LWM])?;
     let kinds = [
         (wq_type::LINKED_LIST, SrqKind::LinkedList),

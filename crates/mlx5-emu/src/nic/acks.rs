@@ -34,7 +34,7 @@ impl Requester {
             if let Some(syndrome) = oldest.fault {
                 return Err(syndrome);
             }
-            if oldest.end_psn > self.acked || oldest.must_copy {
+            if oldest.end_psn > self.acked || oldest.must_run {
                 break;
             }
             self.succeed(None, engine);
@@ -96,7 +96,7 @@ impl Requester {
     fn acknowledge(&mut self, end: u64, engine: &mut Engine) -> Result<bool, Syndrome> {
         while self.acked < end {
             match self.queue.wqes.front() {
-                Some(oldest) if !oldest.layout.expects_reply() && !oldest.must_copy => {
+                Some(oldest) if !oldest.layout.expects_reply() && !oldest.must_run => {
                     self.advance(oldest.end_psn.min(end), engine)
                 }
                 _ => return Ok(false),
@@ -200,6 +200,11 @@ impl Requester {
             return false;
         };
         let (stream, streams) = (self.stream(&wqe), self.attr.streams);
+        if self.attr.kind == QpKind::Dci && self.attr.send_ring.is_none() {
+            // A DCT's own initiator outlives any one sender.
+            self.restart(wqe.end_psn);
+            return true;
+        }
         if self.attr.kind != QpKind::Dci || streams.log_concurrent == 0 {
             return false;
         }

@@ -384,6 +384,9 @@ impl Nic {
     pub fn destroy_srq(&mut self, srqn: u32) -> Result<()> {
         let srq = self.engine.srqs.remove(srqn)?;
         self.pds.release(srq.pd);
+        if let Some(list) = &srq.tags {
+            self.engine.cqs.release(list.attr.cq);
+        }
         self.pinned -= ring_size(srq.shape);
         self.withdraw_events(Resource::Srq, srqn);
         Ok(())

@@ -10,6 +10,7 @@ use mlx5_abi::{MASK_24, Syndrome};
 use super::cq::Owner;
 use super::engine::Engine;
 use super::nanos;
+use super::qp::Qp;
 use super::recv::Source;
 use super::responder::{Refusal, Responder, Target};
 use crate::packet::{Header, Transport};
@@ -44,6 +45,8 @@ impl Connection {
 pub(super) struct Dct {
     pub attr: DctAttr,
     pub target: Target,
+    /// Reads the data of rendezvous, once there has been one.
+    pub initiator: Option<Box<Qp>>,
     connections: BTreeMap<Initiator, Connection>,
     /// Connections with a deadline, and a time no later than the first of them.
     filling: usize,
@@ -67,10 +70,14 @@ impl Dct {
             min_rnr_timer: attr.min_rnr_timer,
             max_reads,
             options: Default::default(),
+            matches_tags: false,
+            pulls_data: false,
+            pulls: Vec::new(),
         };
         Self {
             attr,
             target,
+            initiator: None,
             connections: BTreeMap::new(),
             filling: 0,
             earliest: 0,
@@ -79,6 +86,11 @@ impl Dct {
 
     pub fn receive(&mut self, packet: Packet<'_>, engine: &mut Engine) -> Result<(), DropReason> {
         let header = packet.header();
+        if let Some(initiator) = &mut self.initiator
+            && header.op.is_response()
+        {
+            return initiator.receive(packet, engine);
+        }
         if header.transport != Transport::Dc || header.op.is_response() {
             return Err(DropReason::NoQp);
         }
@@ -136,11 +148,39 @@ impl Dct {
         }
         self.filling =
             self.filling + usize::from(connection.deadline.is_some()) - usize::from(was_filling);
+        if let Some(pull) = self.target.pulls.pop()
+            && let Some(reads) = engine
+                .tag_list(&self.target.source)
+                .and_then(|list| list.dc_reads)
+        {
+            let make = || Box::new(reads.initiator(&self.target, engine));
+            pull.post(
+                &mut self.initiator.get_or_insert_with(make).requester,
+                engine,
+            );
+        }
         Ok(())
     }
 
     pub fn deadline(&self) -> Option<u64> {
-        (self.filling > 0).then_some(self.earliest)
+        let reading = self
+            .initiator
+            .as_ref()
+            .and_then(|qp| qp.requester.deadline());
+        (self.filling > 0)
+            .then_some(self.earliest)
+            .into_iter()
+            .chain(reading)
+            .min()
+    }
+
+    pub fn on_deadline(&mut self, engine: &mut Engine) {
+        self.expire(engine.now, engine);
+        if let Some(qp) = &mut self.initiator
+            && qp.requester.deadline().is_some_and(|due| due <= engine.now)
+        {
+            qp.on_deadline(engine);
+        }
     }
 
     /// Gives up the messages whose senders have been silent until `time`.

@@ -18,6 +18,7 @@ mod requester;
 mod responder;
 mod send_queue;
 mod table;
+mod tags;
 mod transition;
 mod uar;
 mod wqe;
@@ -30,6 +31,7 @@ use mlx5_abi::MASK_24;
 pub use path_options::PathOptions;
 use queues::Queues;
 use table::Table;
+pub use tags::{DcReads, TagListAttr};
 use uar::Uar;
 
 use crate::packet::Network;

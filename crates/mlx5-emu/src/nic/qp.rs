@@ -55,6 +55,9 @@ impl Qp {
             min_rnr_timer: 0,
             max_reads: 0,
             options: Default::default(),
+            matches_tags: false,
+            pulls_data: false,
+            pulls: Vec::new(),
         };
         Self {
             attr,
@@ -126,7 +129,7 @@ impl Qp {
         std::mem::replace(&mut self.state, to)
     }
 
-    fn configure(&mut self, engine: &Engine) {
+    pub fn configure(&mut self, engine: &Engine) {
         let (settings, config) = (&self.settings, &engine.config);
         let mtu = if self.attr.kind == QpKind::Ud {
             config.port.mtu
@@ -164,6 +167,7 @@ impl Qp {
     /// Drops everything in flight without a CQE. An SRQ WQE that was being filled is lost.
     pub fn reset(&mut self, engine: &mut Engine) {
         self.responder.abandon(&self.target, engine);
+        self.target.pulls.clear();
         self.requester = Requester::new(self.requester.queue.emptied(), self.attr);
         self.requester.options = self.target.options;
         if let Source::Own(queue) = &mut self.target.source {
@@ -196,6 +200,9 @@ impl Qp {
     fn fetch(&mut self, engine: &mut Engine) {
         let flushing = self.state != QpState::Rts;
         self.requester.fetch(self.posted, flushing, engine);
+        for pull in self.target.pulls.drain(..) {
+            pull.post(&mut self.requester, engine);
+        }
         if flushing {
             self.requester.flush(engine);
         }
@@ -295,6 +302,8 @@ impl Qp {
                 Refusal::Receive(_) | Refusal::NotReady => {}
             }
             self.modify(QpState::Error, &QpChange::default(), engine);
+        } else if !self.target.pulls.is_empty() && self.state == QpState::Rts {
+            self.fetch(engine);
         }
         Ok(())
     }
@@ -341,7 +350,7 @@ impl Qp {
             let mut completion = arrival(
                 header,
                 &self.target,
-                wqe,
+                wqe.counter,
                 (GRH_SIZE + data.len()) as u32,
                 engine,
             );

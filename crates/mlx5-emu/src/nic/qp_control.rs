@@ -73,10 +73,14 @@ impl Nic {
     fn adopt(&mut self, parents: &Parents) -> Result<u32> {
         self.pds.find(parents.pd)?;
         self.page(parents.uar)?;
-        parents
-            .srq
-            .map(|srqn| self.engine.srqs.find(srqn))
-            .transpose()?;
+        if let Some(srqn) = parents.srq
+            && let Some(list) = &self.engine.srqs.find(srqn)?.tags
+        {
+            let cqn = list.attr.cq;
+            require(parents.cqs[1].is_some_and(|(own, _)| own == cqn), || {
+                format!("what is on SRQ {srqn:#x} must receive on its CQ, {cqn:#x}")
+            })?;
+        }
         for (cqn, scatter) in parents.cqs.into_iter().flatten() {
             let fits = self.query_cq(cqn)?.ring.stride == 128 || scatter != Scatter::UpTo64;
             require(fits, || {
@@ -128,13 +132,14 @@ impl Nic {
             ))),
             Receives::Shared(srqn) => Source::Shared(srqn),
         };
-        let qp = Qp::new(
+        let mut qp = Qp::new(
             qpn,
             *attr,
             ring(attr.send_ring.unwrap_or_default()),
             source,
             record,
         );
+        qp.target.matches_tags = self.engine.tag_list(&qp.target.source).is_some();
         if attr.send_ring.is_some() {
             qp.clear_record();
             self.page(attr.uar)?.watch(qpn, record);
@@ -269,7 +274,8 @@ impl Nic {
         };
         check_values(QpKind::Dci, &values, self.config())?;
         let dctn = self.adopt(&Parents::of_dct(attr))?;
-        let dct = Dct::new(dctn, *attr, self.config().limits.rd_atomic);
+        let mut dct = Dct::new(dctn, *attr, self.config().limits.rd_atomic);
+        dct.target.matches_tags = self.engine.tag_list(&dct.target.source).is_some();
         self.queues.insert(Queue::Dct(Box::new(dct)));
         self.engine
             .report

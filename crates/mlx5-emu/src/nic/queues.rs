@@ -17,6 +17,15 @@ pub(super) enum Queue {
 }
 
 impl Queue {
+    /// The part that sends requests.
+    #[inline]
+    fn sender(&mut self) -> Option<&mut Qp> {
+        match self {
+            Self::Qp(qp) => Some(qp),
+            Self::Dct(dct) => dct.initiator.as_deref_mut(),
+        }
+    }
+
     #[inline]
     fn deadline(&self) -> Option<u64> {
         match self {
@@ -100,7 +109,7 @@ impl Queues {
                 self.timed.push(number);
             }
         }
-        if let Queue::Qp(qp) = &entry.queue {
+        if let Some(qp) = entry.queue.sender() {
             if qp.wants_to_transmit() && !std::mem::replace(&mut entry.ready, true) {
                 self.ready.push_back(number);
             }
@@ -114,7 +123,7 @@ impl Queues {
     #[inline]
     pub fn with_qp(&mut self, qpn: u32, action: impl FnOnce(&mut Qp)) {
         self.with(qpn, |queue| {
-            if let Queue::Qp(qp) = queue {
+            if let Some(qp) = queue.sender() {
                 action(qp);
             }
         });
@@ -183,7 +192,7 @@ impl Queues {
             {
                 self.with(number, |queue| match queue {
                     Queue::Qp(qp) => qp.on_deadline(engine),
-                    Queue::Dct(dct) => dct.expire(now, engine),
+                    Queue::Dct(dct) => dct.on_deadline(engine),
                 });
             }
         }

@@ -7,6 +7,7 @@ use mlx5_abi::wqe::{INVALID_LKEY, SEG_SIZE};
 use mlx5_abi::{DataSeg, SrqNextSeg};
 
 use super::report::Report;
+use super::tags::TagList;
 use crate::dma::Region;
 use crate::{Event, Ring, SrqKind, Violation};
 
@@ -46,6 +47,7 @@ pub(super) struct RecvQueue {
     filling: Vec<u16>,
     overrun: bool,
     pub limit: u32,
+    pub tags: Option<Box<TagList>>,
 }
 
 impl RecvQueue {
@@ -69,6 +71,7 @@ impl RecvQueue {
             filling: Vec::new(),
             overrun: false,
             limit: 0,
+            tags: None,
         }
     }
 

@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::engine::Engine;
 use super::send_queue::{SendQueue, Wqe};
+use super::tags::{self, Errand};
 use super::wqe::{Flaw, Verb, address_vector};
 use crate::packet::{Header, Op, Route, Transport, flags};
 use crate::{Path, PathOptions, QpAttr, QpKind};
@@ -127,18 +128,29 @@ impl Requester {
             if self.errored_streams.contains(&self.stream(&wqe)) {
                 wqe.fault = Some(Syndrome::FLUSHED);
             }
-            wqe.first_psn = self.assigned;
-            if wqe.layout.verb != Verb::Nop {
-                let (len, mtu) = (wqe.layout.len, self.tuning.mtu.max(1));
-                self.assigned += if len <= mtu {
-                    1
-                } else {
-                    u64::from(len.div_ceil(mtu))
-                };
-            }
-            wqe.end_psn = self.assigned;
-            self.queue.wqes.push_back(wqe);
+            self.enqueue(wqe);
         }
+    }
+
+    /// Takes a WQE of the adapter's own.
+    pub fn run_errand(&mut self, bytes: &[u8], errand: Errand, engine: &Engine) {
+        let wqe = self.queue.adopt(bytes, errand, &self.attr, engine);
+        self.enqueue(wqe);
+    }
+
+    #[inline]
+    fn enqueue(&mut self, mut wqe: Wqe) {
+        wqe.first_psn = self.assigned;
+        if wqe.layout.verb != Verb::Nop {
+            let (len, mtu) = (wqe.layout.len, self.tuning.mtu.max(1));
+            self.assigned += if len <= mtu {
+                1
+            } else {
+                u64::from(len.div_ceil(mtu))
+            };
+        }
+        wqe.end_psn = self.assigned;
+        self.queue.wqes.push_back(wqe);
     }
 
     pub fn stream(&self, wqe: &Wqe) -> u16 {
@@ -170,11 +182,10 @@ impl Requester {
                     Ok(false) => break,
                     Err(syndrome) => self.queue.wqes[self.cursor].fault = Some(syndrome),
                 }
-            } else if wqe.must_copy {
-                let (qpn, bytes) = (self.queue.owner.qpn, self.queue.bytes(&wqe));
-                let fault = super::copy::run(qpn, self.attr.pd, bytes, engine).err();
-                let copied = &mut self.queue.wqes[self.cursor];
-                (copied.fault, copied.must_copy) = (fault, false);
+            } else if wqe.must_run {
+                let fault = self.run_locally(&wqe, engine).err();
+                let ran = &mut self.queue.wqes[self.cursor];
+                (ran.fault, ran.must_run) = (fault, false);
                 continue;
             }
             self.cursor += usize::from(self.next == wqe.end_psn);
@@ -190,6 +201,15 @@ impl Requester {
             self.ack_deadline = self.ack_deadline.or_else(|| self.fresh_deadline(engine));
         }
         self.retire(engine)
+    }
+
+    fn run_locally(&self, wqe: &Wqe, engine: &mut Engine) -> Result<(), Syndrome> {
+        let (owner, bytes) = (self.queue.owner, self.queue.bytes(wqe));
+        if wqe.layout.ctrl.opcode() == Opcode::MMO {
+            return super::copy::run(owner.qpn, self.attr.pd, bytes, engine);
+        }
+        tags::run(owner, &self.attr, (wqe.index, bytes), engine)
+            .map_err(|flaw| self.queue.refuse(wqe.index, flaw, engine))
     }
 
     pub fn fresh_deadline(&self, engine: &Engine) -> Option<u64> {
@@ -226,7 +246,13 @@ impl Requester {
         if is_dci && self.acked < self.next {
             return Ok(false);
         }
-        let Some(route) = Route::new(port, &Path::from_av(&peer.av, port.link)) else {
+        let known = self
+            .queue
+            .errands
+            .get(self.cursor)
+            .and_then(|errand| errand.route);
+        let Some(route) = known.or_else(|| Route::new(port, &Path::from_av(&peer.av, port.link)))
+        else {
             return Err(self.queue.refuse(
                 wqe.index,
                 Flaw::Malformed("its source GID does not exist"),

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
 use mlx5_abi::cqe::{op_own, rqpn_flags};
+use mlx5_abi::tag::{APP, Outcome};
 use mlx5_abi::{CqeOpcode, MASK_24, Opcode, Syndrome};
 use zerocopy::FromBytes;
 
@@ -13,6 +14,7 @@ use super::cq::{Completion, Owner, scatter_format};
 use super::engine::Engine;
 use super::keys::Span;
 use super::recv::{RecvWqe, Source};
+use super::tags::{self, Match, Pull, Sorted};
 use crate::packet::{AtomicOperands, Header, Network, Op, Transport, aeth, flags};
 use crate::{Access, DropReason, Packet, PathOptions, Scatter, wire};
 
@@ -28,6 +30,11 @@ pub(super) struct Target {
     pub min_rnr_timer: u8,
     pub max_reads: u8,
     pub options: PathOptions,
+    /// Whether its SRQ has a tag list.
+    pub matches_tags: bool,
+    /// Whether it carries out rendezvous, and those that it has yet to start.
+    pub pulls_data: bool,
+    pub pulls: Vec<Pull>,
 }
 
 /// Why a request was not executed.
@@ -53,8 +60,16 @@ impl Refusal {
 
 /// A message of which only a part has arrived.
 enum Partial {
-    Send { wqe: RecvWqe, received: u32 },
-    Write { rest: Span, total: u32 },
+    Send {
+        wqe: RecvWqe,
+        received: u32,
+        outcome: Option<Outcome>,
+    },
+    Tagged(Match),
+    Write {
+        rest: Span,
+        total: u32,
+    },
 }
 
 #[derive(Default)]
@@ -79,16 +94,24 @@ impl Responder {
     }
 
     pub fn holds_receive(&self) -> bool {
-        matches!(self.partial, Some(Partial::Send { .. }))
+        matches!(
+            self.partial,
+            Some(Partial::Send { .. } | Partial::Tagged(_))
+        )
     }
 
     /// Gives up the message in progress, and returns its receive WQE.
     pub fn abandon(&mut self, target: &Target, engine: &mut Engine) -> Option<RecvWqe> {
-        let Some(Partial::Send { wqe, .. }) = self.partial.take() else {
-            return None;
-        };
-        engine.set_filling(&target.source, wqe, false);
-        Some(wqe)
+        match self.partial.take()? {
+            Partial::Send { wqe, outcome, .. } => {
+                engine.set_filling(&target.source, wqe, false);
+                count_unexpected(outcome, -1, target, engine);
+                return Some(wqe);
+            }
+            Partial::Tagged(taken) => taken.end(None, engine),
+            Partial::Write { .. } => {}
+        }
+        None
     }
 
     /// An error ends the connection; the requester has been told.
@@ -223,7 +246,7 @@ impl Responder {
         let (op, len) = (header.op, packet.payload().len() as u32);
         let in_sequence = match self.partial {
             None => op.is_first(),
-            Some(Partial::Send { .. }) => !op.is_first() && op.is_send(),
+            Some(Partial::Send { .. } | Partial::Tagged(_)) => !op.is_first() && op.is_send(),
             Some(Partial::Write { .. }) => !op.is_first() && op.is_write(),
         };
         if !in_sequence || len > target.mtu || !op.is_last() && len != path_mtu(header, target) {
@@ -250,14 +273,34 @@ impl Responder {
         engine: &mut Engine,
     ) -> Result<(), Refusal> {
         let (header, data) = (packet.header(), packet.payload());
-        let (wqe, offset) = match self.partial {
-            Some(Partial::Send { wqe, received }) => (wqe, received),
-            _ => (
-                engine
-                    .take_receive(&mut target.source)
-                    .ok_or(Refusal::NotReady)?,
-                0,
-            ),
+        let (wqe, offset, outcome) = match self.partial {
+            Some(Partial::Send {
+                wqe,
+                received,
+                outcome,
+            }) => (wqe, received, outcome),
+            Some(Partial::Tagged(taken)) => {
+                self.partial = None;
+                self.partial = taken
+                    .fill(packet, data, target, engine)?
+                    .map(Partial::Tagged);
+                return Ok(());
+            }
+            _ => {
+                let sorted = target
+                    .matches_tags
+                    .then(|| tags::sort(packet, target, engine));
+                let outcome = match sorted.transpose()? {
+                    Some(Sorted::Matched(rest)) => {
+                        self.partial = rest.map(Partial::Tagged);
+                        return Ok(());
+                    }
+                    Some(Sorted::Plain(outcome)) => Some(outcome),
+                    None => None,
+                };
+                let wqe = engine.take_receive(&mut target.source);
+                (wqe.ok_or(Refusal::NotReady)?, 0, outcome)
+            }
         };
         let received = offset.saturating_add(data.len() as u32);
         let mut format = scatter_format(target.scatter, received as usize);
@@ -289,8 +332,13 @@ impl Responder {
         if placed.is_ok() && !header.op.is_last() {
             if offset == 0 {
                 engine.set_filling(&target.source, wqe, true);
+                count_unexpected(outcome, 1, target, engine);
             }
-            self.partial = Some(Partial::Send { wqe, received });
+            self.partial = Some(Partial::Send {
+                wqe,
+                received,
+                outcome,
+            });
             return Ok(());
         }
         self.abandon(target, engine);
@@ -298,7 +346,12 @@ impl Responder {
             engine.fail_receive(target.owner, wqe, syndrome, 0);
             return Err(Refusal::Receive(syndrome));
         }
-        let mut completion = arrival(header, target, wqe, received, engine);
+        let mut completion = arrival(header, target, wqe.counter, received, engine);
+        if let Some(Outcome(code)) = outcome {
+            (completion.cqe.app, completion.cqe.app_op) = (APP, code);
+            count_unexpected(outcome, 1, target, engine);
+            engine.report.stats.tags_unexpected += u64::from(outcome == Some(Outcome::UNEXPECTED));
+        }
         if let Some(format) = format {
             completion.scatter(format, data);
         }
@@ -344,7 +397,10 @@ impl Responder {
         };
         self.partial = (left > 0).then_some(Partial::Write { rest, total });
         if let Some(wqe) = wqe {
-            let mut completion = arrival(header, target, wqe, total, engine);
+            let mut completion = arrival(header, target, wqe.counter, total, engine);
+            if target.matches_tags {
+                (completion.cqe.app, completion.cqe.app_op) = (APP, Outcome::NO_TAG.0);
+            }
             engine.complete(target.owner.cq, &mut completion);
         }
         Ok(())
@@ -469,6 +525,14 @@ fn authorize(
     Ok(span)
 }
 
+fn count_unexpected(outcome: Option<Outcome>, change: i16, target: &Target, engine: &mut Engine) {
+    if outcome == Some(Outcome::UNEXPECTED)
+        && let Some(list) = engine.tag_list(&target.source)
+    {
+        list.count_unexpected(change);
+    }
+}
+
 /// The new value of an atomic's target, if it changes.
 fn apply(op: Op, operands: &AtomicOperands, old: u64) -> Option<u64> {
     let (value, compare) = (operands.swap_add.get(), operands.compare.get());
@@ -488,7 +552,7 @@ fn apply(op: Op, operands: &AtomicOperands, old: u64) -> Option<u64> {
 pub(super) fn arrival(
     header: &Header,
     target: &Target,
-    wqe: RecvWqe,
+    counter: u16,
     len: u32,
     engine: &Engine,
 ) -> Completion {
@@ -497,7 +561,7 @@ pub(super) fn arrival(
         (false, true) => CqeOpcode::RESP_SEND_IMM,
         (false, false) => CqeOpcode::RESP_SEND,
     };
-    let mut completion = Completion::new(target.owner, opcode, Opcode::NOP, wqe.counter);
+    let mut completion = Completion::new(target.owner, opcode, Opcode::NOP, counter);
     let (cqe, route) = (&mut completion.cqe, &header.route);
     cqe.byte_cnt = len.into();
     cqe.imm_inval_pkey = if header.op.has_imm() {

@@ -6,9 +6,11 @@ use std::collections::VecDeque;
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Opcode, Syndrome};
+use zerocopy::FromBytes;
 
 use super::cq::{Completion, Owner};
 use super::engine::Engine;
+use super::tags::Errand;
 use super::wqe::{Flaw, Layout};
 use crate::dma::Region;
 use crate::fifo::ByteFifo;
@@ -25,8 +27,8 @@ pub(super) struct Wqe {
     pub end_psn: u64,
     /// It fails with this once all before it have completed.
     pub fault: Option<Syndrome>,
-    /// It is for the DMA engine, and has not run.
-    pub must_copy: bool,
+    /// It is for the DMA engine or a tag list, and has not run.
+    pub must_run: bool,
 }
 
 pub(super) struct SendQueue {
@@ -37,6 +39,8 @@ pub(super) struct SendQueue {
     pub wqes: VecDeque<Wqe>,
     /// The blocks of `wqes` as they were when fetched.
     copy: ByteFifo,
+    /// One for each of `wqes` if they are the adapter's own, which they are if there is no ring.
+    pub errands: VecDeque<Errand>,
 }
 
 impl SendQueue {
@@ -48,6 +52,7 @@ impl SendQueue {
             completed: 0,
             wqes: VecDeque::new(),
             copy: ByteFifo::default(),
+            errands: VecDeque::new(),
         }
     }
 
@@ -113,7 +118,7 @@ impl SendQueue {
             first_psn: 0,
             end_psn: 0,
             fault: None,
-            must_copy: ctrl.opcode() == Opcode::MMO,
+            must_run: matches!(ctrl.opcode(), Opcode::MMO | Opcode::TAG_MATCHING),
         };
         let bytes = self.bytes(&wqe);
         let decoded = match self.check_control(&ctrl, &wqe) {
@@ -139,6 +144,24 @@ impl SendQueue {
             wqe.fault = Some(self.refuse(index, flaw, engine));
         }
         wqe
+    }
+
+    /// As [`SendQueue::fetch`], for a WQE of the adapter's own.
+    pub fn adopt(&mut self, bytes: &[u8], errand: Errand, attr: &QpAttr, engine: &Engine) -> Wqe {
+        let (ctrl, _) = CtrlSeg::read_from_prefix(bytes).unwrap_or_default();
+        let (held, blocks) = ((self.copy.len() / BLOCK_SIZE) as u16, ctrl.blocks());
+        self.copy.grow(usize::from(blocks) * BLOCK_SIZE)[..bytes.len()].copy_from_slice(bytes);
+        self.errands.push_back(errand);
+        let decoded = Layout::decode(ctrl, bytes, attr.kind, &engine.config);
+        Wqe {
+            layout: decoded.unwrap_or(Layout::inert(ctrl)),
+            index: self.completed.wrapping_add(held),
+            blocks,
+            first_psn: 0,
+            end_psn: 0,
+            fault: decoded.err().map(|_| Syndrome::LOCAL_LENGTH),
+            must_run: false,
+        }
     }
 
     #[inline]
@@ -187,7 +210,13 @@ impl SendQueue {
     #[inline]
     pub fn succeed(&mut self, reply: Option<(u8, &[u8])>, engine: &mut Engine) {
         let Some(wqe) = self.pop(engine) else { return };
-        if wqe.layout.ctrl.is_signaled() {
+        if let Some(Errand {
+            fills: Some(taken), ..
+        }) = self.errands.pop_front()
+        {
+            engine.report.stats.rendezvous_reads += 1;
+            taken.end(Some(wqe.layout.len), engine);
+        } else if wqe.layout.ctrl.is_signaled() {
             let mut completion = Completion::new(
                 self.owner,
                 CqeOpcode::REQ,
@@ -207,6 +236,14 @@ impl SendQueue {
     /// Fails the oldest WQE, which has a CQE whether it asked for one or not.
     pub fn fail(&mut self, syndrome: Syndrome, engine: &mut Engine) -> Option<Wqe> {
         let wqe = self.pop(engine)?;
+        if let Some(errand) = self.errands.pop_front() {
+            // The answer must not follow a read that failed.
+            if let Some((taken, answer)) = errand.fills.zip(self.wqes.front_mut()) {
+                taken.end(None, engine);
+                answer.fault = Some(Syndrome::FLUSHED);
+            }
+            return Some(wqe);
+        }
         let completion = Completion::new(
             self.owner,
             CqeOpcode::REQ_ERR,
@@ -221,7 +258,9 @@ impl SendQueue {
     fn pop(&mut self, engine: &mut Engine) -> Option<Wqe> {
         let wqe = self.wqes.pop_front()?;
         let mut blocks = (0..).zip(self.bytes(&wqe).as_chunks::<BLOCK_SIZE>().0);
-        if blocks.any(|(offset, copy)| self.block(wqe.index.wrapping_add(offset)) != *copy) {
+        if self.errands.is_empty()
+            && blocks.any(|(offset, copy)| self.block(wqe.index.wrapping_add(offset)) != *copy)
+        {
             engine.report.violation(Violation::WqeOverwritten {
                 qpn: self.owner.qpn,
                 index: wqe.index,

@@ -116,6 +116,9 @@ impl Layout {
         if ctrl.opcode() == Opcode::MMO && config.limits.copy_size != 0 {
             return super::copy::check(&ctrl, bytes, kind, config).map(|()| Self::inert(ctrl));
         }
+        if ctrl.opcode() == Opcode::TAG_MATCHING {
+            return super::tags::check(&ctrl, bytes).map(|()| Self::inert(ctrl));
+        }
         let (verb, operands) = classify(&ctrl, config)?;
         if verb == Verb::Nop {
             return Ok(Self::inert(ctrl));
