@@ -85,7 +85,7 @@ pub unsafe extern "C" fn create(
             });
             if ep.peer.borrow().is_some() {
                 // UD sends packets to connect, and callers flush to wait for the answer.
-                ep.note_send();
+                ep.note_send_on(iface);
             }
             created.write(Rc::as_ptr(&ep));
             iface.endpoints.replace(ep.id, Some(ep));

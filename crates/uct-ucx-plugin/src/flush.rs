@@ -45,9 +45,9 @@ impl Traffic {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn note_send(&self) {
+    pub fn note_send_on(&self, iface: &Interface) {
         self.traffic.sent.set(true);
-        self.iface().traffic.sent.set(true);
+        iface.traffic.sent.set(true);
     }
 }
 

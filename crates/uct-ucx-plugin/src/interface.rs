@@ -109,7 +109,7 @@ fn internal_ops() -> InternalOps {
     }
 }
 
-fn ops() -> IfaceOps {
+fn ops(transport: Transport) -> IfaceOps {
     IfaceOps {
         put_short: post::put_short as _,
         put_bcopy: post::put_bcopy as _,
@@ -117,7 +117,11 @@ fn ops() -> IfaceOps {
         get_short: unsupported as _,
         get_bcopy: post::get_bcopy as _,
         get_zcopy: post::get_zcopy as _,
-        am_short: post::am_short as _,
+        am_short: match transport {
+            Transport::Dc => post::am_short::<uct::DcIface> as _,
+            Transport::Ud => post::am_short::<uct::UdIface> as _,
+            _ => post::am_short::<uct::RcIface> as _,
+        },
         am_short_iov: post::am_short_iov as _,
         am_bcopy: post::am_bcopy as _,
         am_zcopy: post::am_zcopy as _,
@@ -211,7 +215,7 @@ pub unsafe extern "C" fn open(
                 iface.base(),
                 host.uct_base_iface_t_class,
                 &mut 0,
-                &ops(),
+                &ops(*transport),
                 &iface.internal_ops,
                 md,
                 worker,

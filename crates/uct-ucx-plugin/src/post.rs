@@ -9,7 +9,7 @@ use uct::{AmId, Atomic, EpId, Error, Limit, Remote, RemoteKey, Span};
 use crate::abi::{Iov, Pack, Unpack};
 use crate::endpoint::Endpoint;
 use crate::operations::{Ending, NO_TOKEN, Notice, Operation};
-use crate::sender::Tx;
+use crate::sender::{Erased, Tx, Variant};
 use crate::status::{Status, attempt, guard};
 
 /// The most pieces that one operation may have.
@@ -89,7 +89,7 @@ impl Endpoint {
     fn send<T>(&self, post: impl FnOnce(&mut Tx, EpId) -> Result<T, Status>) -> Result<T, Status> {
         let sent = || {
             self.iface().enter(|tx| {
-                self.note_send();
+                self.note_send_on(self.iface());
                 post(tx, self.id)
             })
         };
@@ -122,7 +122,8 @@ fn length(packed: Result<usize, Status>) -> isize {
     packed.map_or_else(Status::as_length, usize::cast_signed)
 }
 
-pub unsafe extern "C" fn am_short(
+/// A copy for each transport, since this is the call that sets a message rate.
+pub unsafe extern "C" fn am_short<T: Variant>(
     ep: &Endpoint,
     id: u8,
     header: u64,
@@ -131,10 +132,30 @@ pub unsafe extern "C" fn am_short(
 ) -> Status {
     // SAFETY: the payload has that length.
     let payload = unsafe { items(payload, len as usize) };
-    Status::of(ep.send(
+    let iface = ep.iface();
+    let sent = guard(
+        Some(Status::IO_ERROR),
         #[inline(always)]
-        |tx, ep| tx.am_short(ep, am_id(id)?, header, payload),
-    ))
+        || {
+            iface.enter(
+                #[inline(always)]
+                |tx| {
+                    let (own, id) = (T::of(tx)?, AmId::new(id)?);
+                    ep.note_send_on(iface);
+                    Some(Status::of(Erased::am_short(
+                        own, ep.id, id, header, payload,
+                    )))
+                },
+            )
+        },
+    );
+    sent.unwrap_or_else(|| am_short_in_general(ep, id, header, payload))
+}
+
+#[cold]
+#[inline(never)]
+fn am_short_in_general(ep: &Endpoint, id: u8, header: u64, payload: &[u8]) -> Status {
+    Status::of(ep.send(|tx, ep| tx.am_short(ep, am_id(id)?, header, payload)))
 }
 
 pub unsafe extern "C" fn am_short_iov(

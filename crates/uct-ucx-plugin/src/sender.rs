@@ -13,6 +13,28 @@ pub enum Tx<'a> {
     Lent(&'a mut dyn Erased),
 }
 
+/// The interface of one transport.
+pub trait Variant: Sender {
+    /// The interface itself, unless it is lent or of another transport.
+    fn of<'a>(tx: &'a mut Tx) -> Option<&'a mut Self>;
+}
+
+macro_rules! variants {
+    ($($variant:ident: $type:ty),*) => {$(
+        impl Variant for $type {
+            #[inline(always)]
+            fn of<'a>(tx: &'a mut Tx) -> Option<&'a mut Self> {
+                match tx {
+                    Tx::Own(AnyIface::$variant(iface)) => Some(iface),
+                    _ => None,
+                }
+            }
+        }
+    )*};
+}
+
+variants!(Rc: uct::RcIface, Dc: uct::DcIface, Ud: uct::UdIface);
+
 /// Defines each call once, for any [`Sender`] called `$tx`.
 macro_rules! calls {
     ($tx:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
