@@ -57,11 +57,16 @@ fn connect(from: &mut impl Iface, to: &mut impl Iface) -> Result<EpId> {
     Ok(ep)
 }
 
-/// Calls `post` until it fails or has succeeded `count` times, and returns its successes.
+/// Calls `post` until it fails or has succeeded `count` times, and returns its successes. To the
+/// optimiser, all that has passed through [`black_box`] may change before each call.
 #[inline(always)]
 fn repeat(count: usize, mut post: impl FnMut() -> Option<()>) -> usize {
     let mut accepted = 0;
-    while accepted < count && post().is_some() {
+    while accepted < count {
+        black_box(());
+        if post().is_none() {
+            break;
+        }
         accepted += 1;
     }
     accepted
@@ -90,11 +95,12 @@ impl<I: Iface> Bench<I> {
         })
     }
 
-    /// Hides the whole state from the optimiser before each operation, so that the interface, the
-    /// endpoint, the payload and its length are all read again, as they are in UCX's driver.
+    /// The interface, the endpoint, the payload and its length are all read again for each
+    /// operation, as they are in UCX's driver.
     #[inline(always)]
     fn repeat(&mut self, count: usize, mut post: impl FnMut(&mut Self) -> Option<()>) -> usize {
-        repeat(count, || post(black_box(&mut *self)))
+        let this = black_box(self);
+        repeat(count, || post(this))
     }
 
     pub extern "C" fn am_short(&mut self, count: usize) -> usize {
@@ -109,7 +115,8 @@ impl<I: Iface> Bench<I> {
             let Ok(mut ep) = sender.ep(self.ep) else {
                 return 0;
             };
-            repeat(count, || ep.am_short(AM_ID, black_box(&self.payload)).ok())
+            let payload = black_box(&self.payload);
+            repeat(count, || ep.am_short(AM_ID, payload).ok())
         })
     }
 

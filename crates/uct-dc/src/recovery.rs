@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use uct_api::{Cause, EpId, Failure, SetupError};
-use uct_ib_mlx5::ring::{Cqe, describe_error};
+use uct_ib_mlx5::ring::{Cqe, CqeRun, describe_error};
 
 use crate::admission::Obstacle;
 use crate::dci::{Casualty, Dci, GRANTS, Health, KEEPALIVE, Load};
@@ -138,7 +138,8 @@ impl Shared {
 impl DcSender {
     /// Any completion but a success on a lent DCI that works.
     #[inline(never)]
-    pub(crate) fn on_other_completion(&mut self, index: u16, cqe: Cqe<'_>) {
+    pub(crate) fn on_other_completion(&mut self, index: u16, run: CqeRun<'_>) {
+        let cqe = *run;
         let dci = self.shared.initiators.dci(index);
         if !dci.queue.owns(cqe) {
             return;
@@ -147,7 +148,8 @@ impl DcSender {
         if failed && dci.health != Health::Draining {
             self.on_first_error(index, cqe);
         } else if !failed && index == GRANTS {
-            self.shared.flow.grants.note_acknowledged();
+            run.iter()
+                .for_each(|_| self.shared.flow.grants.note_acknowledged());
         }
         let Shared {
             initiators,
@@ -157,7 +159,7 @@ impl DcSender {
         let dci = initiators.dci(index);
         let casualties = if failed { &dci.casualties[..] } else { &[] };
         dci.queue
-            .complete(resources, cqe, |ep| cause_of(casualties, ep));
+            .complete(resources, run, |ep| cause_of(casualties, ep));
         if dci.health != Health::Ready {
             initiators.schedule_chores(index, resources);
         }

@@ -3,7 +3,7 @@
 use mlx5_abi::{AddressVector, BaseAv};
 use uct_api::{Cause, EpId, Error};
 use uct_ib_mlx5::PeerKeys;
-use uct_ib_mlx5::reliable::{Destination, Kind, Need, Post, Resources, Route};
+use uct_ib_mlx5::reliable::{Destination, Kind, Need, Permit, Post, Resources, Route};
 
 use crate::dci::KEEPALIVE;
 use crate::endpoint::Endpoint;
@@ -37,6 +37,21 @@ impl<'a> DcRoute<'a> {
                 dci.holder_index == self.id.index()
                     && dci.queue.is_clear(&self.shared.resources, need)
             })
+    }
+
+    #[inline(always)]
+    fn post(&mut self, dci: u16, stream: u8, permit: Permit) -> Post<'_> {
+        let DcRoute { ep, shared, .. } = self;
+        Post {
+            queue: &mut shared.initiators.dci(dci).queue,
+            resources: &mut shared.resources,
+            permit,
+            destination: Destination {
+                stream: stream.into(),
+                atomic_offset: ep.keys.atomic_offset(),
+                ..shared.vectors.destination(&ep.vector, self.extended)
+            },
+        }
     }
 
     fn close_gate(&mut self) {
@@ -103,34 +118,34 @@ impl Route for DcRoute<'_> {
     }
 
     #[inline(always)]
+    fn reborrow(&mut self) -> impl Route {
+        DcRoute {
+            id: self.id,
+            extended: self.extended,
+            ep: self.ep,
+            shared: self.shared,
+        }
+    }
+
+    #[inline(always)]
+    fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>> {
+        if !self.is_clear(need) {
+            return None;
+        }
+        if need.kind == Kind::Am {
+            self.ep.window.take_plain();
+        }
+        let dci = self.ep.dci;
+        let permit = self.shared.initiators.dci(dci).queue.reserve_clear(need);
+        Some(self.post(dci, 0, permit))
+    }
+
+    #[inline(always)]
     fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
-        let is_clear = self.is_clear(need);
-        let DcRoute { ep, shared, .. } = self;
-        let (queue, permit, stream) = if is_clear {
-            if need.kind == Kind::Am {
-                ep.window.take_plain();
-            }
-            let queue = &mut shared.initiators.dci(ep.dci).queue;
-            let permit = queue.reserve_clear(need);
-            (queue, permit, 0)
-        } else {
-            let permit = shared.admit(self.id, ep, need)?;
-            let (dci, stream) = match need.kind {
-                Kind::Check => (KEEPALIVE, 0),
-                _ => (ep.dci, ep.stream),
-            };
-            (&mut shared.initiators.dci(dci).queue, permit, stream)
-        };
-        let destination = Destination {
-            stream: stream.into(),
-            atomic_offset: ep.keys.atomic_offset(),
-            ..shared.vectors.destination(&ep.vector, self.extended)
-        };
-        Ok(Post {
-            queue,
-            resources: &mut shared.resources,
-            permit,
-            destination,
+        let permit = self.shared.admit(self.id, self.ep, need)?;
+        Ok(match need.kind {
+            Kind::Check => self.post(KEEPALIVE, 0, permit),
+            _ => self.post(self.ep.dci, self.ep.stream, permit),
         })
     }
 

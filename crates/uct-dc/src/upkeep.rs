@@ -6,7 +6,7 @@ use uct_api::transport::{Blocked, Waiters};
 use uct_api::{EpId, EpState};
 use uct_ib_mlx5::Events;
 use uct_ib_mlx5::reliable::{Packet, Resources, SendQueue, Transport, Upkeep};
-use uct_ib_mlx5::ring::{CompletionRing, Cqe};
+use uct_ib_mlx5::ring::{CompletionRing, CqeRun};
 
 use crate::dci::{Health, KEEPALIVE, NOBODY};
 use crate::endpoint::Endpoint;
@@ -148,7 +148,7 @@ impl Transport for DcSender {
     }
 
     #[inline(always)]
-    fn on_send_completion(&mut self, cqe: Cqe<'_>) {
+    fn on_send_completion(&mut self, cqe: CqeRun<'_>) {
         let Shared {
             initiators,
             resources,

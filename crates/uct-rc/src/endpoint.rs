@@ -5,6 +5,7 @@ use std::time::Duration;
 use uct_api::transport::{Blocked, Waiters};
 use uct_api::{Cause, EpId, EpState, Failure};
 use uct_ib_mlx5::reliable::{Destination, Fence, PURE_GRANT, Post, Resources, SendQueue};
+use uct_ib_mlx5::ring::CqeRun;
 use uct_ib_mlx5::{Path, PeerKeys};
 
 use crate::sender::Shared;
@@ -110,6 +111,21 @@ impl Endpoint {
         let granted = self.send_pure_grant(resources).is_ok();
         self.wants_signal = self.wants_signal && !self.queue.signal_tail(resources, 0);
         granted && !self.wants_signal
+    }
+
+    /// Ends the WQEs up to those of `run`, with a `failure` or without.
+    #[inline(always)]
+    pub(crate) fn complete(
+        &mut self,
+        shared: &mut Shared,
+        run: CqeRun<'_>,
+        failure: Option<Cause>,
+    ) {
+        self.queue.complete(&mut shared.resources, run, |_| failure);
+        shared.resources.wake(self.id.index(), &mut self.waiters);
+        if matches!(self.life, Life::Draining) {
+            self.schedule_chores(shared);
+        }
     }
 
     /// Gets the tail of the queue signalled, now or as soon as there is room.

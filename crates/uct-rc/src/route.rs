@@ -53,9 +53,16 @@ impl Endpoint {
         self.queue.check_room(&shared.resources, need.blocks)
     }
 
-    #[cold]
-    fn admit_slowly(&mut self, shared: &mut Shared, need: Need) -> Result<Permit, Error> {
-        self.probe_slowly(shared, need)?;
+    #[inline(always)]
+    fn admit(&mut self, shared: &mut Shared, need: Need) -> Result<Permit, Error> {
+        // With many busy endpoints this is no rare path, and usually none of these holds.
+        if self.state != EpState::Connected
+            || !self.waiters.is_empty()
+            || self.owes_pure_grant
+            || (need.kind == Kind::Am && !self.window.is_plain())
+        {
+            self.probe_slowly(shared, need)?;
+        }
         let resources = &mut shared.resources;
         let open = self.waiters.is_empty() && !resources.is_turn_of(self.id);
         let reserved = self
@@ -64,7 +71,9 @@ impl Endpoint {
         let mut permit = reserved.map_err(|blocked| resources.refuse_on(self.id, blocked))?;
         self.fence
             .apply(resources.fence_epoch(), need.kind, &mut permit);
-        if need.kind == Kind::Am {
+        if need.kind == Kind::Am && self.window.is_plain() {
+            self.window.take_plain();
+        } else if need.kind == Kind::Am {
             permit.am_bits = self.window.take();
             resources.counters.grants_sent += u64::from(permit.am_bits & GRANT != 0);
         }
@@ -72,6 +81,21 @@ impl Endpoint {
             shared.open_gates.push(self.id.index());
         }
         Ok(permit)
+    }
+}
+
+impl RcRoute<'_> {
+    #[inline(always)]
+    fn post(&mut self, permit: Permit) -> Post<'_> {
+        Post {
+            destination: Destination {
+                atomic_offset: self.ep.keys.atomic_offset(),
+                ..Destination::default()
+            },
+            queue: &mut self.ep.queue,
+            resources: &mut self.shared.resources,
+            permit,
+        }
     }
 }
 
@@ -106,28 +130,30 @@ impl Route for RcRoute<'_> {
     }
 
     #[inline(always)]
-    fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
+    fn reborrow(&mut self) -> impl Route {
+        RcRoute {
+            ep: self.ep,
+            shared: self.shared,
+        }
+    }
+
+    #[inline(always)]
+    fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>> {
         let RcRoute { ep, shared } = self;
-        let permit = if ep.is_plain(need.kind)
-            && let Some(permit) = ep.queue.reserve_if_clear(&shared.resources, need)
-        {
-            if need.kind == Kind::Am {
-                ep.window.take_plain();
-            }
-            permit
-        } else {
-            ep.admit_slowly(shared, need)?
-        };
-        let destination = Destination {
-            atomic_offset: ep.keys.atomic_offset(),
-            ..Destination::default()
-        };
-        Ok(Post {
-            queue: &mut ep.queue,
-            resources: &mut shared.resources,
-            permit,
-            destination,
-        })
+        if !(ep.is_plain(need.kind) && ep.queue.is_clear(&shared.resources, need)) {
+            return None;
+        }
+        if need.kind == Kind::Am {
+            ep.window.take_plain();
+        }
+        let permit = ep.queue.reserve_clear(need);
+        Some(self.post(permit))
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
+        let permit = self.ep.admit(self.shared, need)?;
+        Ok(self.post(permit))
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use uct_ib_mlx5::Events;
 use uct_ib_mlx5::reliable::{
     GRANT, HARD_REQUEST, PURE_GRANT, Packet, Resources, SOFT_REQUEST, SendQueue, Transport, Upkeep,
 };
-use uct_ib_mlx5::ring::{CompletionRing, Cqe, describe_error};
+use uct_ib_mlx5::ring::{CompletionRing, Cqe, CqeRun, describe_error};
 
 use crate::endpoint::{Endpoint, Life};
 use crate::sender::RcSender;
@@ -27,7 +27,14 @@ impl RcSender {
     }
 
     #[cold]
-    fn on_send_error(&mut self, index: u32, cqe: Cqe<'_>) {
+    fn on_send_error(&mut self, index: u32, run: CqeRun<'_>) {
+        self.fail_for(index, *run);
+        if let Some(ep) = self.endpoints.at(index) {
+            ep.complete(&mut self.shared, run, ep.cause());
+        }
+    }
+
+    fn fail_for(&mut self, index: u32, cqe: Cqe<'_>) {
         if self
             .endpoints
             .at(index)
@@ -141,23 +148,15 @@ impl Transport for RcSender {
     }
 
     #[inline(always)]
-    fn on_send_completion(&mut self, cqe: Cqe<'_>) {
-        let Some(index) = self.by_qpn.get(cqe.qpn()) else {
+    fn on_send_completion(&mut self, run: CqeRun<'_>) {
+        let Some(index) = self.by_qpn.get(run.qpn()) else {
             return;
         };
-        let failed = cqe.is_error();
-        if failed {
-            self.on_send_error(index, cqe);
+        if run.is_error() {
+            return self.on_send_error(index, run);
         }
-        let Some(ep) = self.endpoints.at(index) else {
-            return;
-        };
-        let cause = if failed { ep.cause() } else { None };
-        ep.queue
-            .complete(&mut self.shared.resources, cqe, |_| cause);
-        self.shared.resources.wake(index, &mut ep.waiters);
-        if matches!(ep.life, Life::Draining) {
-            ep.schedule_chores(&mut self.shared);
+        if let Some(ep) = self.endpoints.at(index) {
+            ep.complete(&mut self.shared, run, None);
         }
     }
 

@@ -134,6 +134,8 @@ impl Iface for AnyIface {
 
 impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
     forward! { AnyEp:
+        fn am_short(&mut self, id: AmId, payload: &[u8]) -> Result<(), Error>;
+        fn am_short_with(&mut self, id: AmId, header: u64, payload: &[u8]) -> Result<(), Error>;
         fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error>;
         fn am_bcopy(&mut self, id: AmId, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<usize, Error>;
         fn am_zcopy<B: Source>(&mut self, id: AmId, header: &[u8], buf: B, token: u64) -> Result<(), Refused<B>>;

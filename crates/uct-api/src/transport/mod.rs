@@ -3,6 +3,7 @@
 mod arbiter;
 mod batch;
 mod forward;
+mod hint;
 mod table;
 
 pub use crate::forward_sender;
@@ -13,4 +14,5 @@ pub use crate::memory::writable::write_for_peer;
 pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};
 pub use batch::{Batching, Finally, batch};
+pub use hint::{likely, passes};
 pub use table::EpTable;

@@ -9,7 +9,6 @@ use mlx5_abi::{
 use uct_api::{Atomic, Error, Features, Remote};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::operations::strict_target;
 use super::ops::{Ending, Op};
 use super::{Kind, Operations, Route};
 use crate::Limits;
@@ -183,46 +182,44 @@ impl<R: Route> Operations<R> {
         }
         let need = self.need(Kind::Read, 2 * SEG_SIZE + size_of::<O>(), true);
         let ep = self.0.id();
-        let mut post = if token.is_some() {
-            self.admit_tracked(need)
-        } else {
-            self.0.admit(need)
-        }?;
-        let ops = &post.resources.ops;
-        let record = if token.is_some() {
-            ops.next_index() as usize
-        } else {
-            ops.capacity()
-        };
-        let (reply, key) = (
-            post.resources.reply_slot(record),
-            post.resources.replies.local_key(),
-        );
-        let target = strict_target(at, post.destination.atomic_offset);
-        // SAFETY: the blocks were counted above. The reply goes to the slot of the record made below,
-        // or to the one that nobody reads.
-        unsafe {
-            post.write(
-                opcode,
-                0,
-                0,
-                #[inline(always)]
-                |wqe| {
-                    wqe.set_opmod(opmod);
-                    wqe.push(&target);
-                    wqe.push(&operands);
-                    wqe.push_data(reply.cast(), O::SIZE, key);
-                },
-            );
-        }
-        post.resources.counters.atomics += 1;
-        if let Some(token) = token {
-            let ending = match O::SIZE {
-                4 => Ending::FetchBig32,
-                _ => post.resources.sizes.atomics.fetch_64,
-            };
-            post.queue.track(post.resources, ep, Op::new(ending, token));
-        }
-        Ok(())
+        let has_room = token.is_none() || self.0.resources().ops.has_room();
+        self.admit(
+            need,
+            has_room,
+            #[inline(always)]
+            move |post| {
+                let mut post = post?;
+                let ops = &post.resources.ops;
+                let record = token.map_or(ops.capacity(), |_| ops.next_index() as usize);
+                let reply = post.resources.reply_slot(record);
+                let key = post.resources.replies.local_key();
+                let target = post.strict_target(at);
+                // SAFETY: the blocks were counted above. The reply goes to the slot of the record
+                // made below, or to the one that nobody reads.
+                unsafe {
+                    post.write(
+                        opcode,
+                        0,
+                        0,
+                        #[inline(always)]
+                        |wqe| {
+                            wqe.set_opmod(opmod);
+                            wqe.push_target(target);
+                            wqe.push(&operands);
+                            wqe.push_data(reply.cast(), O::SIZE, key);
+                        },
+                    );
+                }
+                post.resources.counters.atomics += 1;
+                if let Some(token) = token {
+                    let ending = match O::SIZE {
+                        4 => Ending::FetchBig32,
+                        _ => post.resources.sizes.atomics.fetch_64,
+                    };
+                    post.track(ep, Op::new(ending, token));
+                }
+                Ok(())
+            },
+        )
     }
 }

@@ -2,18 +2,20 @@
 //!
 //! Each event is taken off its queue before its callback, so a panic consumes only that one.
 
-use uct_api::transport::{Blocked, Finally};
+use std::mem::ManuallyDrop;
+
+use uct_api::transport::{Blocked, Finally, likely};
 use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output, Turn};
 
 use super::Transport;
 use super::atomics::big_endian_value;
-use super::ops::Ending;
+use super::ops::{Ending, Op};
 use super::resources::Notice;
 
 /// Events of one kind for one `progress` call. Callbacks can make more, so there must be a bound.
 const EVENTS: usize = 64;
 
-#[inline(always)]
+#[inline(never)]
 pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
     // Those that are left, after a panic or by the bound, are for the next call.
     let tx = Finally(tx, |tx: &mut T| {
@@ -23,14 +25,24 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
     let mut count = 0;
     while count < EVENTS {
         let resources = tx.0.resources();
-        let Some((record, op)) = resources.ops.take_first(&mut resources.done) else {
+        let Some((record, op)) = resources.ops.free_first(&mut resources.done) else {
             break;
+        };
+        let op = Op {
+            held: std::mem::take(&mut op.held),
+            ..*op
         };
         count += 1;
         resources.reading -= op.read_len as usize;
+        // Only what is given back needs dropping, so the other endings need not look.
+        let held = ManuallyDrop::new(op.held);
         let mut result = op.failure.map_or(Ok(()), |cause| Err(Error::Failed(cause)));
         let output = match op.ending {
-            Ending::Notify | Ending::Probe | Ending::FreeBounce => op.held.into_output(),
+            // The commonest, ahead of the jump table.
+            ending if likely(matches!(ending, Ending::Notify | Ending::Probe)) => {
+                ManuallyDrop::into_inner(held).into_output()
+            }
+            Ending::Notify | Ending::Probe => Output::None,
             Ending::Fetch if result.is_ok() => {
                 // SAFETY: the slot is in the arena, and its atomic is over.
                 Output::Value(unsafe { resources.reply_slot(record as usize).read_volatile() })
@@ -50,7 +62,7 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
                 // SAFETY: the get is over, and its buffer is not free until the callback has ended.
                 let bytes = unsafe { std::slice::from_raw_parts(start, op.read_len as usize) };
                 let tx = Finally(&mut *tx.0, |tx: &mut T| {
-                    tx.resources().free_bounce.push(op.bounce)
+                    tx.resources().bounce_ends.give_back(op.bounce)
                 });
                 let output = if result.is_ok() {
                     Output::Bytes(bytes)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uct_api::transport::{Blocked, Finally, Waiters};
+use uct_api::transport::{Blocked, Finally, Waiters, passes};
 use uct_api::{
     Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
 };
@@ -10,11 +10,11 @@ use uct_api::{
 use super::ops::{Ending, Op};
 use super::receiver::Receiver;
 use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
-use crate::ring::{CompletionRing, Cqe};
+use crate::ring::{CompletionRing, CqeRun};
 use crate::{Events, Port};
 
-/// CQEs of one queue for one `progress` call.
-pub(super) const BURST: usize = 16;
+/// Messages, and runs of send completions, for one `progress` call.
+pub(super) const BURST: usize = 64;
 /// `progress` calls between looks at the clock. If all were idle, the device's events get a look
 /// too: that takes a system call, but nothing else tells of a fatal error.
 const POLLS_PER_TICK: u32 = 1 << 13;
@@ -42,8 +42,9 @@ pub trait Transport: Sender + Send {
     /// A turn of a working endpoint is over, with the reason if its waiter goes again.
     fn on_turn_end(&mut self, _ep: EpId, _blocked: Option<Blocked>) {}
 
-    /// A send has completed or failed. Nothing may be posted from here: the CQE's entry is not free yet.
-    fn on_send_completion(&mut self, cqe: Cqe<'_>);
+    /// Sends of one queue have completed, or one has failed. Nothing may be posted from here: the
+    /// entries of the CQ are not free yet.
+    fn on_send_completion(&mut self, run: CqeRun<'_>);
 
     /// A packet has flow-control bits. Returns whether it is also a message for the handler.
     fn on_flow_control(&mut self, packet: Packet<'_>) -> bool;
@@ -114,18 +115,15 @@ impl<T: Transport> Engine<T> {
     /// See [`Iface::progress`](uct_api::Iface::progress).
     #[inline(always)]
     pub fn progress(&mut self, handler: &mut impl Handler) -> usize {
-        // Inside a batch it rings the doorbells, or a caller could wait for what was never sent.
-        let resources = self.tx.resources();
-        let attention = resources.attention | resources.doorbell.in_batch();
         self.polls_until_tick -= 1;
-        if self.polls_until_tick == 0
-            || self.rx.cq.is_ready()
-            || self.send_cq.is_ready()
-            || attention
+        if passes(self.polls_until_tick != 0)
+            && passes(!self.rx.cq.is_ready())
+            && passes(!self.send_cq.is_ready())
+            && passes(!self.tx.resources().needs_attention())
         {
-            return self.work(handler);
+            return 0;
         }
-        0
+        self.work(handler)
     }
 
     #[inline(never)]
@@ -145,8 +143,7 @@ impl<T: Transport> Engine<T> {
                 delivery::completions(&mut self.tx, handler);
             }
         }
-        let resources = self.tx.resources();
-        if resources.attention | resources.doorbell.in_batch() {
+        if self.tx.resources().needs_attention() {
             count += self.attend(handler);
         }
         count
@@ -156,10 +153,10 @@ impl<T: Transport> Engine<T> {
     fn poll_sends(&mut self) -> usize {
         let mut count = 0;
         while count < BURST
-            && let Some(cqe) = self.send_cq.pop()
+            && let Some(run) = self.send_cq.pop_run()
         {
             count += 1;
-            self.tx.on_send_completion(cqe);
+            self.tx.on_send_completion(run);
         }
         self.send_cq.publish();
         let resources = self.tx.resources();
@@ -246,6 +243,7 @@ impl<T: Transport> Engine<T> {
     pub fn snapshot(&self, resources: &Resources) -> Snapshot {
         let mut snapshot = Snapshot::default();
         snapshot.counters = resources.counters;
+        snapshot.counters.am_received = self.rx.delivered();
         snapshot.gauges = resources.gauges();
         snapshot.gauges.push(self.rx.pool.gauge());
         snapshot
@@ -288,11 +286,13 @@ pub fn flush_all<T: Transport>(tx: &mut T, token: u64) -> Result<(), Error> {
 fn advance_flushes<T: Transport>(tx: &mut T) {
     while tx.resources().marked_queues == 0 {
         let resources = tx.resources();
-        while !resources.flushing.is_empty() {
-            resources
-                .ops
-                .move_first(&mut resources.flushing, &mut resources.done);
-        }
+        let Resources {
+            ops,
+            flushing,
+            done,
+            ..
+        } = resources;
+        ops.move_while(flushing, done, |_| true);
         if resources.flush_next.is_empty() {
             return;
         }

@@ -59,6 +59,9 @@ impl Fence {
     /// Puts a pending fence, the endpoint's or the interface's, on an operation about to be posted.
     #[inline]
     pub fn apply(&mut self, epoch: u32, kind: Kind, permit: &mut Permit) {
+        if self.0 == epoch {
+            return;
+        }
         if self.0 & !(WQE | PUT) != epoch {
             self.0 = epoch | WQE | PUT;
         }

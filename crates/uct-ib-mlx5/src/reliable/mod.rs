@@ -3,7 +3,9 @@
 //! A transport adds policy in safe code. As a [`Route`] it says whether an endpoint may post and on
 //! which queue; as a [`Transport`] it reacts to completions and control messages.
 
+mod admission;
 mod atomics;
+mod bcopy;
 mod config;
 mod delivery;
 mod engine;
@@ -11,12 +13,15 @@ mod fence;
 mod limits;
 mod operations;
 mod ops;
+mod pool;
 mod qpn_map;
 mod receiver;
 mod remote_flush;
 mod resources;
 mod route;
 mod send_queue;
+mod short;
+mod zcopy;
 
 pub use config::{FlowConfig, QueueConfig};
 pub use engine::{Engine, Transport, Upkeep, end_batch, flush_all};

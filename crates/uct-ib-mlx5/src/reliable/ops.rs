@@ -5,7 +5,8 @@
 use uct_api::transport::Held;
 use uct_api::{Cause, EpId, Gauge};
 
-const NONE: u32 = u32::MAX;
+use super::pool::Pool;
+
 /// Records that only `cancel` may take, so that it works when everything else is stuck.
 const RESERVED: usize = 64;
 
@@ -17,8 +18,6 @@ pub(super) enum Ending {
     Notify,
     /// The same, for a keepalive check.
     Probe,
-    /// No completion; only the bounce buffer returns.
-    FreeBounce,
     /// A completion that lends the bounce buffer.
     LendBounce,
     /// A completion with the word in the record's reply slot.
@@ -33,7 +32,6 @@ pub(super) enum Ending {
 
 #[derive(Debug, Default)]
 pub(super) struct Op {
-    next: u32,
     /// It is over once its queue has completed this many blocks.
     pub(super) end: u16,
     pub(super) ending: Ending,
@@ -49,10 +47,20 @@ pub(super) struct Op {
 impl Op {
     #[inline(always)]
     pub(super) fn new(ending: Ending, token: u64) -> Op {
+        Op::holding(ending, token, Held::Nothing)
+    }
+
+    #[inline(always)]
+    pub(super) fn holding(ending: Ending, token: u64, held: Held) -> Op {
         Op {
+            end: 0,
             ending,
+            failure: None,
+            ep: None,
             token,
-            ..Op::default()
+            held,
+            bounce: 0,
+            read_len: 0,
         }
     }
 
@@ -66,128 +74,18 @@ impl Op {
     }
 }
 
-/// A first-in, first-out list of records.
-#[derive(Debug)]
-pub(super) struct OpList {
-    first: u32,
-    last: u32,
-}
-
-impl Default for OpList {
-    fn default() -> OpList {
-        OpList {
-            first: NONE,
-            last: NONE,
-        }
-    }
-}
-
-impl OpList {
-    #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.first == NONE
-    }
-}
-
-/// A fixed number of records, each free or in one [`OpList`].
-pub(super) struct Ops {
-    records: Box<[Op]>,
-    free: u32,
-    available: usize,
-}
-
-impl Ops {
-    pub(super) fn new(count: usize) -> Ops {
-        let count = count + RESERVED;
-        let records = (1..=count as u32)
-            .map(|next| Op {
-                next,
-                ..Op::default()
-            })
-            .collect();
-        Ops {
-            records,
-            free: 0,
-            available: count,
-        }
-    }
-
-    pub(super) fn capacity(&self) -> usize {
-        self.records.len()
+impl Pool<Op> {
+    pub(super) fn with_reserve(count: usize) -> Pool<Op> {
+        Pool::new(count + RESERVED)
     }
 
     pub(super) fn gauge(&self) -> Gauge {
-        Gauge::new(
-            "operations",
-            self.capacity() - self.available,
-            self.capacity() - RESERVED,
-        )
+        let used = self.capacity() - self.available();
+        Gauge::new("operations", used, self.capacity() - RESERVED)
     }
 
     #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
-        self.available > RESERVED
-    }
-
-    pub(super) fn has_reserve(&self) -> bool {
-        self.available > 0
-    }
-
-    /// The index that the next record will get.
-    #[inline(always)]
-    pub(super) fn next_index(&self) -> u32 {
-        self.free
-    }
-
-    /// Stores `op` at the end of `list`. There must be room.
-    #[inline(always)]
-    pub(super) fn add(&mut self, list: &mut OpList, op: Op) {
-        let index = self.free;
-        let record = &mut self.records[index as usize];
-        self.free = record.next;
-        self.available -= 1;
-        // A free record holds nothing, so this only spares the test for that.
-        std::mem::forget(std::mem::replace(record, Op { next: NONE, ..op }));
-        self.link(list, index);
-    }
-
-    #[inline(always)]
-    pub(super) fn first(&mut self, list: &OpList) -> Option<&mut Op> {
-        self.records.get_mut(list.first as usize)
-    }
-
-    /// Moves the first record of `from`, which must have one, to the end of `to`.
-    #[inline(always)]
-    pub(super) fn move_first(&mut self, from: &mut OpList, to: &mut OpList) {
-        let index = from.first;
-        from.first = std::mem::replace(&mut self.records[index as usize].next, NONE);
-        self.link(to, index);
-    }
-
-    /// Frees the first record of `list`, and returns it with the index that it had.
-    #[inline(always)]
-    pub(super) fn take_first(&mut self, list: &mut OpList) -> Option<(u32, Op)> {
-        let index = list.first;
-        let record = self.records.get_mut(index as usize)?;
-        list.first = std::mem::replace(&mut record.next, self.free);
-        self.free = index;
-        self.available += 1;
-        Some((
-            index,
-            Op {
-                held: std::mem::take(&mut record.held),
-                ..*record
-            },
-        ))
-    }
-
-    #[inline(always)]
-    fn link(&mut self, list: &mut OpList, index: u32) {
-        if list.is_empty() {
-            list.first = index;
-        } else {
-            self.records[list.last as usize].next = index;
-        }
-        list.last = index;
+        self.available() > RESERVED
     }
 }

@@ -1,14 +1,15 @@
 //! The receive half of an interface.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, with_exposed_provenance};
 
+use mlx5_abi::cqe::op_own;
 use mlx5_abi::{Cqe64, CqeOpcode};
-use uct_api::transport::{Finally, Origin, RecvPool};
+use uct_api::transport::{Finally, Origin, RecvPool, likely};
 use uct_api::{AmId, Handler, SetupError};
 
 use super::engine::BURST;
 use super::{AM_HEADER, PURE_GRANT, QueueConfig, Resources, Transport};
-use crate::ring::{CompletionRing, SharedReceiveRing};
+use crate::ring::{CompletionRing, Cqe, SharedReceiveRing};
 
 /// A message with flow-control bits.
 pub struct Packet<'a> {
@@ -20,10 +21,55 @@ pub struct Packet<'a> {
     pub payload: &'a [u8],
 }
 
+/// Where a message lies: its header at `start`, and then `len` bytes.
+struct Data<'a> {
+    start: *const u8,
+    len: usize,
+    origin: Origin<'a>,
+}
+
+impl<'a> Data<'a> {
+    /// `None` unless the length fits `room`. A peer can also send fewer bytes than the header.
+    #[inline(always)]
+    fn within(cqe: &Cqe64, start: *const u8, room: usize, origin: Origin<'a>) -> Option<Data<'a>> {
+        let len = (cqe.byte_cnt.get() as usize).wrapping_sub(AM_HEADER);
+        likely(len <= room).then_some(Data { start, len, origin })
+    }
+
+    #[inline(always)]
+    fn posted(cqe: &Cqe64, address: &'a mut [u8; 8], room: usize) -> Option<Data<'a>> {
+        let start = with_exposed_provenance(u64::from_be_bytes(*address) as usize);
+        Data::within(cqe, start, room, Origin::Posted(address))
+    }
+
+    /// `None` also for a failure, and for a write with an immediate.
+    #[inline(always)]
+    fn of_any(cqe: Cqe<'_>, address: &'a mut [u8; 8], room: usize) -> Option<Data<'a>> {
+        if !matches!(
+            cqe.opcode(),
+            CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM
+        ) {
+            return None;
+        }
+        match cqe.scattered() {
+            Some(bytes) => Data::within(
+                &cqe,
+                bytes.as_ptr(),
+                bytes.len() - AM_HEADER,
+                Origin::Elsewhere,
+            ),
+            None => Data::posted(&cqe, address, room),
+        }
+    }
+}
+
 pub(super) struct Receiver {
     pub(super) cq: CompletionRing,
     srq: SharedReceiveRing,
     max_payload: usize,
+    /// CQEs so far, and those among them that were no message for the handler.
+    taken: u64,
+    withheld: u64,
     pub(super) pool: RecvPool,
 }
 
@@ -47,6 +93,8 @@ impl Receiver {
             cq,
             srq,
             max_payload: size - AM_HEADER,
+            taken: 0,
+            withheld: 0,
             pool,
         })
     }
@@ -54,52 +102,74 @@ impl Receiver {
     /// Delivers a burst of messages, and returns how many CQEs that took.
     #[inline(always)]
     pub(super) fn poll<T: Transport>(&mut self, tx: &mut T, handler: &mut impl Handler) -> usize {
-        let receiver = Finally(self, |receiver: &mut Receiver| {
-            // In this order, or a message could find the CQ full.
-            receiver.cq.publish();
-            receiver.srq.publish();
-        });
+        let before = self.taken;
+        self.deliver(tx, handler);
+        (self.taken - before) as usize
+    }
+
+    /// Active messages given to the handler.
+    pub(super) fn delivered(&self) -> u64 {
+        self.taken - self.withheld
+    }
+
+    #[inline(always)]
+    fn deliver<T: Transport>(&mut self, tx: &mut T, handler: &mut impl Handler) {
+        let receiver = Finally(
+            self,
+            #[inline(always)]
+            |receiver: &mut Receiver| {
+                // In this order, or a message could find the CQ full.
+                let taken = receiver.cq.end_burst();
+                receiver.srq.publish(taken as u16);
+                receiver.taken += taken as u64;
+            },
+        );
         let Receiver {
             cq,
             srq,
             pool,
             max_payload,
+            withheld,
+            ..
         } = &mut *receiver.0;
-        let mut count = 0;
-        while count < BURST
-            && let Some(cqe) = cq.pop()
-        {
-            count += 1;
-            // SAFETY: every CQE here names an entry of this SRQ, even a failed one.
-            let address = unsafe { srq.recycle(cqe.wqe_counter) };
-            let len = (cqe.byte_cnt.get() as usize).wrapping_sub(AM_HEADER);
-            let (start, room, origin) = match cqe.scattered() {
-                Some(bytes) => (bytes.as_ptr(), bytes.len() - AM_HEADER, Origin::Elsewhere),
-                None => {
-                    let start =
-                        std::ptr::with_exposed_provenance(u64::from_be_bytes(*address) as usize);
-                    (start, *max_payload, Origin::Posted(address))
-                }
-            };
-            // A peer can also send fewer bytes than the header, or a write with an immediate.
-            let is_send = matches!(
-                cqe.opcode(),
-                CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM
-            );
-            if !is_send || len > room {
+        // SAFETY: the guard ends the burst, and no callback can reach the ring before that.
+        let mut burst = unsafe { cq.burst(BURST) };
+        loop {
+            let (cqe, data);
+            // The two usual forms come first, and take one test each.
+            if let Some(small) = burst.pop_if(CqeOpcode::RESP_SEND, op_own::INLINE_SCATTER_32) {
+                cqe = small;
+                // SAFETY: every CQE here names an entry of this SRQ, even a failed one.
+                unsafe { srq.recycle(cqe.wqe_counter) };
+                data = Data::within(&cqe, cqe.as_ptr(), 32 - AM_HEADER, Origin::Elsewhere);
+            } else if let Some(large) = burst.pop_if(CqeOpcode::RESP_SEND, 0) {
+                cqe = large;
+                // SAFETY: as above.
+                data = Data::posted(&cqe, unsafe { srq.recycle(cqe.wqe_counter) }, *max_payload);
+            } else if let Some(other) = burst.pop() {
+                cqe = other;
+                // SAFETY: as above.
+                let address = unsafe { srq.recycle(cqe.wqe_counter) };
+                data = Data::of_any(cqe, address, *max_payload);
+            } else {
+                return;
+            }
+            let Some(Data { start, len, origin }) = data else {
+                *withheld += 1;
                 drop_packet(tx.resources(), &cqe);
                 continue;
-            }
+            };
             // SAFETY: the header and `len` more bytes lie in the CQE or in the entry's buffer, which
             // are ours until this burst is published.
-            let ([tag, id], payload) = unsafe {
+            let (header, payload) = unsafe {
                 let payload = NonNull::new_unchecked(start.add(AM_HEADER).cast_mut());
                 (
-                    start.cast::<[u8; AM_HEADER]>().read(),
+                    start.cast::<u16>().read_unaligned(),
                     NonNull::slice_from_raw_parts(payload, len),
                 )
             };
-            if u16::from_le_bytes([tag, id]) & u16::from_le_bytes([!0, PURE_GRANT]) != 0 {
+            let (tag, id) = (header as u8, (header >> 8) as u8);
+            if !likely(header & u16::from_le_bytes([!0, PURE_GRANT]) == 0) {
                 // SAFETY: as above.
                 let payload = unsafe { payload.as_ref() };
                 let packet = Packet {
@@ -108,16 +178,15 @@ impl Receiver {
                     payload,
                 };
                 if !is_message_too(tx, tag, packet) {
+                    *withheld += 1;
                     continue;
                 }
             }
-            tx.resources().counters.am_received += 1;
             // SAFETY: as above; and `len` is at most a buffer's.
             handler.on_am(tx, unsafe {
                 pool.message(AmId::from_low_bits(id), payload, origin)
             });
         }
-        count
     }
 }
 

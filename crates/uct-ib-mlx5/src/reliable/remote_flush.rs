@@ -22,20 +22,22 @@ impl<R: Route> Operations<R> {
         if self.0.resources().port.limits().offloads.out_of_order {
             self.0.fence();
         }
-        let mut post = self.admit_tracked(need)?;
-        let resources = &*post.resources;
-        let unread = resources.reply_slot(resources.ops.capacity());
-        let local_key = resources.replies.local_key();
-        // SAFETY: the blocks were counted above, and the reply goes to the slot that nobody reads.
-        unsafe {
-            post.write(Opcode::RDMA_READ, 0, 0, |wqe| {
-                wqe.push(&RemoteAddrSeg::new(0, key));
-                wqe.push_data(unread.cast(), size_of::<u64>(), local_key);
-            });
-        }
-        post.resources.counters.flushes += 1;
-        post.queue
-            .track(post.resources, ep, Op::new(Ending::Notify, token));
-        Ok(())
+        let has_room = self.0.resources().ops.has_room();
+        self.admit(need, has_room, |post| {
+            let mut post = post?;
+            let resources = &*post.resources;
+            let unread = resources.reply_slot(resources.ops.capacity());
+            let local_key = resources.replies.local_key();
+            // SAFETY: the blocks were counted above, and the reply goes to the slot that nobody reads.
+            unsafe {
+                post.write(Opcode::RDMA_READ, 0, 0, |wqe| {
+                    wqe.push(&RemoteAddrSeg::new(0, key));
+                    wqe.push_data(unread.cast(), size_of::<u64>(), local_key);
+                });
+            }
+            post.resources.counters.flushes += 1;
+            post.track(ep, Op::new(Ending::Notify, token));
+            Ok(())
+        })
     }
 }

@@ -6,7 +6,8 @@ use uct_api::transport::{Arbiter, Arena, Blocked, DomainId, Waiters};
 use uct_api::{Cause, Counters, EpId, Error, Failure, Gauge, SetupError};
 
 use super::limits::SizeLimits;
-use super::ops::{Ending, Op, OpList, Ops};
+use super::ops::{Ending, Op};
+use super::pool::{List, Pool};
 use super::{Fence, QueueConfig};
 use crate::ring::{Doorbell, MAX_WQE_SIZE, Wqe};
 use crate::{Cq, Port, Queues, Srq};
@@ -36,11 +37,13 @@ pub struct Resources {
     fence_epoch: u32,
     pub(super) domain: DomainId,
     pub(super) sizes: SizeLimits,
-    pub(super) ops: Ops,
+    pub(super) ops: Pool<Op>,
     /// Operations that are over, in the order to tell the handler.
-    pub(super) done: OpList,
-    pub(super) free_bounce: Vec<u32>,
-    bounce_count: usize,
+    pub(super) done: List,
+    /// For each bounce buffer, where in its queue the WQE that reads it ends.
+    pub(super) bounce_ends: Pool<u16>,
+    /// With no more than this many free, each WQE that takes one is signalled.
+    pub(super) few_bounces: usize,
     pub(super) bounce: Arena,
     /// A word for each operation record, and a last one for replies that nobody wants.
     pub(super) replies: Arena,
@@ -48,6 +51,8 @@ pub struct Resources {
     pub(super) max_reading: usize,
     /// Credits or bounce buffers ran low, perhaps held by WQEs that nothing will complete.
     pub(super) shortage: bool,
+    /// WQEs that were signalled for want of credits, and had no tail of their own to win back.
+    fruitless_signals: usize,
     /// The pending queue.
     pub arbiter: Arbiter,
     max_waiters: usize,
@@ -55,8 +60,8 @@ pub struct Resources {
     pub(super) blocked: Blocked,
     pub(super) notices: VecDeque<Notice>,
     /// Interface flushes that wait for the marked queues, and those that came since.
-    pub(super) flushing: OpList,
-    pub(super) flush_next: OpList,
+    pub(super) flushing: List,
+    pub(super) flush_next: List,
     pub(super) marked_queues: usize,
     /// The port.
     pub port: Port,
@@ -76,7 +81,7 @@ impl Resources {
         config.validate(port.limits())?;
         let domain = port.device().domain();
         let queues = Queues::reliable(&port, config.thread_domain, config.needs_devx(&port)?)?;
-        let ops = Ops::new(config.send_cq_len + FLUSH_RECORDS);
+        let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
         let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
         Ok(Resources {
             doorbell: Doorbell::new(config.doorbell),
@@ -88,22 +93,23 @@ impl Resources {
             fence_epoch: Fence::first_epoch(&port.limits().offloads),
             domain: DomainId::of(domain),
             sizes: SizeLimits::new(&port, config),
-            done: OpList::default(),
-            free_bounce: (0..config.bounce_buffers as u32).rev().collect(),
-            bounce_count: config.bounce_buffers,
+            done: List::default(),
+            bounce_ends: Pool::new(config.bounce_buffers),
+            few_bounces: config.bounce_buffers / 8 + 1,
             bounce: Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?,
             replies: Arena::new(domain, 1, (ops.capacity() + 1) * size_of::<u64>())?,
             ops,
             reading: 0,
             max_reading: config.max_get_bytes,
             shortage: false,
+            fruitless_signals: 0,
             arbiter: Arbiter::new(config.max_waiters),
             max_waiters: config.max_waiters,
             turn: None,
             blocked: Blocked::Unknown,
             notices: VecDeque::new(),
-            flushing: OpList::default(),
-            flush_next: OpList::default(),
+            flushing: List::default(),
+            flush_next: List::default(),
             marked_queues: 0,
             send_cq: queues.create_cq_with(
                 config.send_cq_len,
@@ -125,6 +131,12 @@ impl Resources {
     #[inline(always)]
     pub fn attend(&mut self) {
         self.attention = true;
+    }
+
+    /// Inside a batch `progress` rings the doorbells, or a caller could wait for what was never sent.
+    #[inline(always)]
+    pub(super) fn needs_attention(&self) -> bool {
+        self.attention | self.doorbell.in_batch()
     }
 
     /// [`Batching::begin_batch`](uct_api::transport::Batching::begin_batch).
@@ -167,6 +179,9 @@ impl Resources {
     #[inline]
     pub(super) fn refuse(&mut self, blocked: Blocked) -> Error {
         self.counters.no_resource += 1;
+        if blocked == Blocked::Shared && !self.has_spare_credits() {
+            self.note_shortage();
+        }
         self.blocked = blocked;
         Error::NoResource
     }
@@ -244,7 +259,7 @@ impl Resources {
 
     /// Checks that a cancel can be recorded.
     pub fn admit_cancel(&mut self) -> Result<(), Error> {
-        if self.ops.has_reserve() {
+        if self.ops.available() > 0 {
             Ok(())
         } else {
             Err(self.refuse(Blocked::Shared))
@@ -257,6 +272,17 @@ impl Resources {
         self.attend();
     }
 
+    /// Busy queues win credits back by signalling their own WQEs. Where that keeps failing, idle
+    /// ones hold them. Waiting this long makes their NOPs at most one for each such signal.
+    #[inline]
+    pub(super) fn note_fruitless_signal(&mut self) {
+        self.fruitless_signals += 1;
+        if self.fruitless_signals >= self.cq_len {
+            self.fruitless_signals = 0;
+            self.note_shortage();
+        }
+    }
+
     #[inline]
     pub(super) fn credits(&self) -> i32 {
         self.spare_credits + self.low_water
@@ -264,7 +290,13 @@ impl Resources {
 
     #[inline(always)]
     pub(super) fn is_bounce_low(&self) -> bool {
-        self.free_bounce.len() <= self.bounce_count / 8 + 1
+        self.bounce_ends.available() <= self.few_bounces
+    }
+
+    /// The bounce buffer that is taken next, if there is one.
+    #[inline(always)]
+    pub(super) fn next_bounce(&self) -> *mut u8 {
+        self.bounce.buffer(self.bounce_ends.next_index()).as_ptr()
     }
 
     #[inline(always)]
@@ -285,8 +317,8 @@ impl Resources {
             ),
             Gauge::new(
                 "bounce_buffers",
-                self.bounce_count - self.free_bounce.len(),
-                self.bounce_count,
+                self.bounce_ends.capacity() - self.bounce_ends.available(),
+                self.bounce_ends.capacity(),
             ),
             Gauge::new("get_bytes", self.reading, self.max_reading),
             self.ops.gauge(),

@@ -2,9 +2,10 @@
 
 use mlx5_abi::wqe::{SEG_SIZE, flags};
 use mlx5_abi::{BaseAv, GrhAv, Opcode, RemoteAddrSeg};
-use uct_api::{EpId, Error};
+use uct_api::{AmId, EpId, Error, Remote};
 
-use super::{Permit, Resources, SendQueue};
+use super::ops::Op;
+use super::{AM_HEADER, Permit, Resources, SendQueue};
 use crate::PeerKeys;
 use crate::ring::Wqe;
 
@@ -86,8 +87,12 @@ impl Post<'_> {
         } = self.permit;
         self.resources.spare_credits -= i32::from(blocks);
         let mut wqe = self.queue.ring.begin();
-        // SAFETY: the permit says that the blocks are free, and the caller promises the rest.
+        // SAFETY: the permit says that the blocks are free and whether they are contiguous, and the
+        // caller promises the rest.
         unsafe {
+            if self.permit.contiguous {
+                wqe.assume_contiguous();
+            }
             if let Some(base) = &self.destination.base {
                 wqe.push(base);
             }
@@ -106,9 +111,39 @@ impl Post<'_> {
         }
     }
 
+    /// The key and address of an atomic, or of a put that must be strictly ordered.
+    #[inline(always)]
+    pub(super) fn strict_target(&self, at: Remote) -> RemoteAddrSeg {
+        let offset = self.destination.atomic_offset.into();
+        match at.key().atomic() {
+            Some(key) => RemoteAddrSeg::new(at.addr().wrapping_add(offset), key),
+            None => RemoteAddrSeg::new(at.addr(), at.key().direct()),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn target(&self, at: Remote) -> RemoteAddrSeg {
+        if self.permit.strict_key {
+            self.strict_target(at)
+        } else {
+            RemoteAddrSeg::new(at.addr(), at.key().direct())
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn am_header(&self, id: AmId) -> [u8; AM_HEADER] {
+        [0, id.get() | self.permit.am_bits]
+    }
+
+    /// Records an operation that ends with the WQE just written.
+    #[inline(always)]
+    pub(super) fn track(&mut self, ep: EpId, op: Op) {
+        self.queue.track(self.resources, ep, op);
+    }
+
     /// The blocks of a message of `len` bytes after the header, for [`Post::send_control`].
     pub fn control_blocks(address_size: usize, len: usize) -> u16 {
-        Wqe::blocks_for(SEG_SIZE + address_size + Wqe::inline_size(super::AM_HEADER + len))
+        Wqe::blocks_for(SEG_SIZE + address_size + Wqe::inline_size(AM_HEADER + len))
     }
 
     /// Sends a message of the transport's own: the flow-control `bits`, then `payload`.
@@ -180,6 +215,13 @@ pub trait Route {
 
     /// Its interface's resources.
     fn resources(&mut self) -> &mut Resources;
+
+    /// A copy of this borrow. A slow path takes one, so that the original can stay in registers.
+    fn reborrow(&mut self) -> impl Route;
+
+    /// [`admit`](Route::admit) where that is quick. This is inlined into every operation, and the
+    /// more of the permit is constant, the less of that operation is left.
+    fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>>;
 
     /// Whether [`admit`](Route::admit) would succeed. Nothing is used up.
     fn probe(&mut self, need: Need) -> Result<(), Error>;

@@ -1,24 +1,29 @@
 //! The bookkeeping of one RC QP or DCI: room, signalling, and the operations in flight.
 
 use mlx5_abi::wqe::{SEG_SIZE, flags};
-use mlx5_abi::{BaseAv, GrhAv, Opcode};
-use uct_api::transport::Blocked;
+use mlx5_abi::{BaseAv, DataSeg, GrhAv, Opcode};
+use uct_api::transport::{Blocked, likely, passes};
 use uct_api::{Cause, EpId, SetupError};
 
 use super::atomics::Atomics;
-use super::ops::{Ending, Op, OpList};
+use super::ops::{Ending, Op};
+use super::pool::List;
 use super::{Destination, Need, Post, QueueConfig, Resources};
-use crate::ring::{Cqe, MAX_WQE_SIZE, SendRing, Wqe};
+use crate::ring::{Cqe, CqeRun, SendRing, Wqe};
 use crate::{Qp, QpKind, QpSpec};
 
 /// Room for one WQE in a send queue and in the CQ, and the bits that policy adds to it.
 #[derive(Clone, Copy, Debug)]
+// Too large for a register, or its fields would be shifted into one and out again.
+#[repr(align(16))]
 pub struct Permit {
     pub(super) blocks: u16,
     pub(super) flags: u8,
     /// Flow-control bits for the header of an active message.
     pub am_bits: u8,
     pub(super) strict_key: bool,
+    /// Whether the WQE is known to end before the ring does.
+    pub(super) contiguous: bool,
 }
 
 impl Permit {
@@ -29,6 +34,7 @@ impl Permit {
             flags: if signaled { flags::CQ_UPDATE } else { 0 },
             am_bits: 0,
             strict_key: false,
+            contiguous: false,
         }
     }
 
@@ -53,7 +59,9 @@ pub struct SendQueue {
     /// Where an interface flush waits for this queue to get to.
     flush_mark: Option<u16>,
     has_address: bool,
-    pub(super) ops: OpList,
+    ops: List,
+    /// The bounce buffers that its WQEs read.
+    bounces: List,
     qp: Qp,
 }
 
@@ -90,7 +98,8 @@ impl SendQueue {
             headroom: 0,
             flush_mark: None,
             has_address,
-            ops: OpList::default(),
+            ops: List::default(),
+            bounces: List::default(),
             qp,
         })
     }
@@ -153,26 +162,24 @@ impl SendQueue {
         self.limit = self.produced();
     }
 
-    /// Whether the gate is open and there is plainly room.
+    /// Whether the gate is open and there is plainly room, short of the ring's end.
     #[inline(always)]
     pub fn is_clear(&self, resources: &Resources, need: Need) -> bool {
-        self.limit.wrapping_sub(self.produced()) >= need.blocks && resources.spare_credits > 0
+        passes(self.limit.wrapping_sub(self.produced()) >= need.blocks)
+            && passes(resources.spare_credits > 0)
+            && likely(self.ring.is_contiguous(need.blocks))
     }
 
     /// [`reserve`](SendQueue::reserve) for a WQE that [`is_clear`](SendQueue::is_clear).
-    #[inline(always)]
-    pub fn reserve_if_clear(&mut self, resources: &Resources, need: Need) -> Option<Permit> {
-        self.is_clear(resources, need)
-            .then(|| self.reserve_clear(need))
-    }
-
-    /// The same, for a caller that has just asked.
     #[inline(always)]
     pub fn reserve_clear(&mut self, need: Need) -> Permit {
         if need.signaled {
             self.signaled = self.produced().wrapping_add(need.blocks);
         }
-        Permit::new(need.blocks, need.signaled)
+        Permit {
+            contiguous: true,
+            ..Permit::new(need.blocks, need.signaled)
+        }
     }
 
     /// [`reserve`](SendQueue::reserve) for a signalled WQE on an empty queue, while the CQ
@@ -216,8 +223,8 @@ impl SendQueue {
         self.check_room(resources, blocks)?;
         let end = self.produced().wrapping_add(blocks);
         let low = resources.spare_credits <= 0;
-        if low {
-            resources.note_shortage();
+        if low && !self.has_unsignaled_tail() {
+            resources.note_fruitless_signal();
         }
         let signaled = signaled || low || end.wrapping_sub(self.signaled) >= self.interval;
         if signaled {
@@ -242,11 +249,9 @@ impl SendQueue {
             zerocopy::transmute!([2, 3].map(|n| self.ring.segment::<[u8; SEG_SIZE]>(last, n)))
         });
         let stream = base.map_or(0, |_| self.ring.control(last).dci_stream_channel_id.get());
-        let shortage = resources.shortage;
         let Ok(permit) = self.reserve(resources, 1, true, false) else {
             return false;
         };
-        resources.shortage = shortage;
         let destination = Destination {
             base,
             grh: grh.as_ref(),
@@ -287,16 +292,11 @@ impl SendQueue {
         (op.end, op.ep) = (last.wrapping_add(self.blocks_at(last)), Some(ep));
         let distance = |op: &Op| op.end.wrapping_sub(self.completed);
         let (ops, mut rest) = (&mut resources.ops, std::mem::take(&mut self.ops));
-        while ops
-            .first(&rest)
-            .is_some_and(|first| distance(first) <= distance(&op))
-        {
-            ops.move_first(&mut rest, &mut self.ops);
-        }
+        ops.move_while(&mut rest, &mut self.ops, |other| {
+            distance(other) <= distance(&op)
+        });
         ops.add(&mut self.ops, op);
-        while !rest.is_empty() {
-            ops.move_first(&mut rest, &mut self.ops);
-        }
+        ops.move_while(&mut rest, &mut self.ops, |_| true);
     }
 
     /// Ends the keepalive checks of `ep` now. Their WQEs name no memory, so they may run on.
@@ -315,9 +315,16 @@ impl SendQueue {
 
     /// Records an operation that ends with the last WQE.
     #[inline(always)]
-    pub(super) fn track(&mut self, resources: &mut Resources, ep: EpId, mut op: Op) {
-        (op.end, op.ep) = (self.produced(), Some(ep));
-        resources.ops.add(&mut self.ops, op);
+    pub(super) fn track(&mut self, resources: &mut Resources, ep: EpId, op: Op) {
+        let (end, ep) = (self.produced(), Some(ep));
+        resources.ops.add(&mut self.ops, Op { end, ep, ..op });
+    }
+
+    /// Keeps the next bounce buffer until the last WQE is over.
+    #[inline(always)]
+    pub(super) fn hold_bounce(&mut self, resources: &mut Resources) {
+        let end = self.produced();
+        resources.bounce_ends.add(&mut self.bounces, end);
     }
 
     /// Makes the current interface flush wait for what is in flight. Returns whether anything is.
@@ -330,10 +337,7 @@ impl SendQueue {
     /// The size in blocks of the WQE in flight at `position`.
     #[inline(always)]
     pub fn blocks_at(&self, position: u16) -> u16 {
-        self.ring
-            .control(position)
-            .blocks()
-            .clamp(1, Wqe::blocks_for(MAX_WQE_SIZE))
+        Wqe::blocks_for(usize::from(self.ring.control(position).ds()) * SEG_SIZE)
     }
 
     /// Whether `cqe` names a WQE in flight. One from before [`abandon`](SendQueue::abandon) does not.
@@ -350,54 +354,77 @@ impl SendQueue {
         }
     }
 
-    /// Ends the WQE that `cqe` names, and the unsignalled ones before it. `failure` gives the
+    /// Ends the WQEs that `run` names, and the unsignalled ones before them. `failure` gives the
     /// outcome of each operation, by its endpoint.
     #[inline(always)]
     pub fn complete(
         &mut self,
         resources: &mut Resources,
-        cqe: Cqe<'_>,
+        run: CqeRun<'_>,
         failure: impl FnMut(EpId) -> Option<Cause>,
     ) {
-        if !self.owns(cqe) {
+        if !self.owns(*run) {
             return;
         }
-        let index = cqe.wqe_counter.get();
-        if let Some(reply) = cqe.scattered()
-            && !cqe.is_error()
-        {
-            self.scatter(index, reply, resources.sizes.atomics);
+        if run.scattered().is_some() && !run.is_error() {
+            self.scatter(run, resources.sizes.atomics);
         }
+        let index = run.wqe_counter.get();
         let count = index.wrapping_sub(self.completed) + self.blocks_at(index);
         self.advance(resources, count.min(self.in_flight()), failure);
     }
 
-    #[inline]
-    fn scatter(&self, index: u16, reply: &[u8], atomics: Atomics) {
-        let address = if self.has_address {
-            self.ring.segment::<BaseAv>(index, 1).wqe_size()
-        } else {
-            0
-        };
-        let (control, word) = (self.ring.control(index), reply.first_chunk());
-        let value;
-        let (first, reply) = match (control.opcode(), word) {
-            (Opcode::RDMA_READ, _) => (2 + address / SEG_SIZE, reply),
-            (
-                Opcode::ATOMIC_FA
-                | Opcode::ATOMIC_CS
-                | Opcode::ATOMIC_MASKED_FA
-                | Opcode::ATOMIC_MASKED_CS,
-                Some(&word),
-            ) => {
-                value = atomics.as_in_memory(word, control.opmod());
-                (usize::from(control.ds()) - 1, &value[..])
+    /// Copies the replies that arrived in the CQEs to where their WQEs asked for them.
+    #[inline(never)]
+    fn scatter(&self, run: CqeRun<'_>, atomics: Atomics) {
+        match run.wqe_opcode() {
+            Opcode::RDMA_READ => self.each_reply(run, |index, reply| {
+                let address = match self.has_address {
+                    true => self.ring.segment::<BaseAv>(index, 1).wqe_size(),
+                    false => 0,
+                };
+                // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets
+                // this short into device memory are refused.
+                unsafe {
+                    self.ring
+                        .scatter_reply(index, 2 + address / SEG_SIZE, reply)
+                }
+            }),
+            Opcode::ATOMIC_FA | Opcode::ATOMIC_CS => self.each_reply(run, |index, reply| {
+                self.store_old_value(index, reply, |word, _| atomics.as_in_memory(word, 0));
+            }),
+            Opcode::ATOMIC_MASKED_FA | Opcode::ATOMIC_MASKED_CS => {
+                self.each_reply(run, |index, reply| {
+                    self.store_old_value(index, reply, |word, opmod| {
+                        atomics.as_in_memory(word, opmod)
+                    });
+                });
             }
-            _ => return,
-        };
-        // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets this
-        // short into device memory are refused.
-        unsafe { self.ring.scatter_reply(index, first, reply) }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn each_reply(&self, run: CqeRun<'_>, mut copy: impl FnMut(u16, &[u8])) {
+        for (cqe, reply) in run.replies() {
+            let index = cqe.wqe_counter.get();
+            if self.holds(index) && self.ring.control(index).opcode() == run.wqe_opcode() {
+                copy(index, reply);
+            }
+        }
+    }
+
+    /// The WQE at `index` must be an atomic in flight.
+    #[inline(always)]
+    fn store_old_value(&self, index: u16, reply: &[u8], convert: impl Fn([u8; 8], u8) -> [u8; 8]) {
+        let control = self.ring.control(index);
+        let data: DataSeg = self.ring.segment(index, usize::from(control.ds()) - 1);
+        let slot = std::ptr::with_exposed_provenance_mut::<[u8; 8]>(data.addr.get() as usize);
+        if let Some(&word) = reply.first_chunk() {
+            // SAFETY: an atomic's last segment names a reply slot, which has eight bytes whatever
+            // the operand's size.
+            unsafe { slot.write(convert(word, control.opmod())) };
+        }
     }
 
     /// Resets the QP, so that the adapter lets go of every buffer, and ends all that was in flight.
@@ -437,19 +464,15 @@ impl SendQueue {
             self.signaled = self.completed;
         }
         resources.spare_credits += i32::from(count);
-        while let Some(op) = resources
-            .ops
-            .first(&self.ops)
-            .filter(|op| is_reached(op.end))
-        {
-            if op.ending == Ending::FreeBounce {
-                resources.free_bounce.push(op.bounce);
-                resources.ops.take_first(&mut self.ops);
-            } else {
-                op.failure = op.ep.and_then(&mut failure);
-                resources.ops.move_first(&mut self.ops, &mut resources.done);
+        let (bounces, ops) = (&mut resources.bounce_ends, &mut resources.ops);
+        bounces.free_while(&mut self.bounces, |end| is_reached(*end));
+        ops.move_while(&mut self.ops, &mut resources.done, |op| {
+            let is_over = is_reached(op.end);
+            if is_over && let Some(cause) = op.ep.and_then(&mut failure) {
+                op.failure = Some(cause);
             }
-        }
+            is_over
+        });
         if self.flush_mark.take_if(|mark| is_reached(*mark)).is_some() {
             resources.marked_queues -= 1;
             resources.attend();

@@ -6,6 +6,7 @@ use mlx5_abi::cqe::op_own;
 use mlx5_abi::doorbell::{CQ_ARM_WORD, CQ_CONSUMER_WORD, UAR_CQ_DOORBELL};
 use mlx5_abi::{CqArm, Cqe64, CqeOpcode, ErrorCqe, MASK_24, Syndrome};
 use uct_api::Cause;
+use uct_api::transport::likely;
 
 use super::{Record, TRACE, mmio};
 use crate::Cq;
@@ -19,6 +20,8 @@ pub struct CompletionRing {
     /// The owner bit that the adapter writes on this lap.
     phase: u8,
     consumed: u32,
+    burst_start: usize,
+    log_stride: u32,
     stride: usize,
     first: NonNull<Cqe64>,
     last: NonNull<Cqe64>,
@@ -53,6 +56,8 @@ impl CompletionRing {
                 next: fields(0),
                 phase: 0,
                 consumed: 0,
+                burst_start: 0,
+                log_stride: stride.ilog2(),
                 stride,
                 first: fields(0),
                 last: fields(memory.entries - 1),
@@ -66,8 +71,8 @@ impl CompletionRing {
     /// Whether there is a CQE to [`pop`](CompletionRing::pop).
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        // SAFETY: `next` is always a CQE of the ring. The adapter writes this byte last.
-        let op_own = unsafe { (&raw const (*self.next.as_ptr()).op_own).read_volatile() };
+        // SAFETY: `next` is always a CQE of the ring.
+        let op_own = unsafe { read_op_own(self.next) };
         (op_own ^ self.phase) & op_own::OWNER == 0
     }
 
@@ -78,10 +83,7 @@ impl CompletionRing {
             return None;
         }
         mmio::order_loads();
-        let cqe = Cqe {
-            fields: self.next,
-            _ring: std::marker::PhantomData,
-        };
+        let cqe = Cqe::at(self.next);
         if self.next == self.last {
             self.wrap();
         } else {
@@ -89,11 +91,78 @@ impl CompletionRing {
             self.next = unsafe { self.next.byte_add(self.stride) };
         }
         self.consumed = self.consumed.wrapping_add(1);
-        if TRACE {
-            let (qpn, index, len) = (cqe.qpn(), cqe.wqe_counter.get(), cqe.byte_cnt.get());
-            tracing::trace!(qpn, index, opcode = %cqe.opcode(), len, "CQE");
-        }
+        cqe.trace();
         Some(cqe)
+    }
+
+    /// Takes the next CQE of a send queue, and the successes of the same QP and kind that follow it.
+    /// A queue completes in order, so the last of them speaks for all.
+    #[inline(always)]
+    pub fn pop_run(&mut self) -> Option<CqeRun<'_>> {
+        if !self.is_ready() {
+            return None;
+        }
+        mmio::order_loads();
+        let first = Cqe::at(self.next);
+        let (mut last, mut count) = (first, 1);
+        first.trace();
+        let (op_own, qp) = (first.op_own, first.sop_drop_qpn);
+        while op_own & op_own::ERROR == 0 && last.fields != self.last {
+            // SAFETY: `last` is not the last CQE of the ring.
+            let next = unsafe { last.fields.byte_add(self.stride) };
+            // SAFETY: as above. The owner bit is part of what must be equal.
+            if unsafe { read_op_own(next) } != op_own {
+                break;
+            }
+            mmio::order_loads();
+            if Cqe::at(next).sop_drop_qpn != qp {
+                break;
+            }
+            (last, count) = (Cqe::at(next), count + 1);
+            last.trace();
+        }
+        if last.fields == self.last {
+            self.wrap();
+        } else {
+            // SAFETY: as above.
+            self.next = unsafe { last.fields.byte_add(self.stride) };
+        }
+        self.consumed = self.consumed.wrapping_add(count);
+        Some(CqeRun {
+            last,
+            count,
+            stride: self.stride as u32,
+        })
+    }
+
+    /// Starts to take at most `max` CQEs, and at least one if any is ready. A burst also ends
+    /// where the ring does.
+    ///
+    /// # Safety
+    /// The next use of the ring must be [`end_burst`](CompletionRing::end_burst).
+    #[inline(always)]
+    pub(crate) unsafe fn burst(&mut self, max: usize) -> Burst<'_> {
+        self.burst_start = self.next.addr().get();
+        let bound = self.burst_start + (max - 1) * self.stride;
+        Burst {
+            next: self.next,
+            last: bound.min(self.last.addr().get()),
+            stride: self.stride,
+            phase: self.phase,
+            ring_next: &mut self.next,
+        }
+    }
+
+    /// Gives back the CQEs of a burst, and returns their number.
+    #[inline(always)]
+    pub(crate) fn end_burst(&mut self) -> usize {
+        let taken = (self.next.addr().get() - self.burst_start) >> self.log_stride;
+        self.consumed = self.consumed.wrapping_add(taken as u32);
+        if self.next > self.last {
+            self.wrap();
+        }
+        self.publish();
+        taken
     }
 
     #[cold]
@@ -137,6 +206,99 @@ impl CompletionRing {
     }
 }
 
+/// Reads the byte that the adapter writes last.
+///
+/// # Safety
+/// `fields` must be those of a CQE in a mapped ring.
+#[inline(always)]
+unsafe fn read_op_own(fields: NonNull<Cqe64>) -> u8 {
+    // SAFETY: the caller's promise.
+    unsafe { (&raw const (*fields.as_ptr()).op_own).read_volatile() }
+}
+
+/// A reader that keeps its place in registers, and never has to wrap.
+pub(crate) struct Burst<'a> {
+    /// A CQE of the ring, unless it is past the address `last`.
+    next: NonNull<Cqe64>,
+    last: usize,
+    stride: usize,
+    phase: u8,
+    /// Kept up to date, in case a handler panics.
+    ring_next: &'a mut NonNull<Cqe64>,
+}
+
+impl<'a> Burst<'a> {
+    /// Takes the next CQE.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Cqe<'a>> {
+        self.pop_matching(op_own::OWNER, 0)
+    }
+
+    /// The same, if it has this opcode and format. One comparison tests all that and the owner.
+    #[inline(always)]
+    pub(crate) fn pop_if(&mut self, opcode: CqeOpcode, format: u8) -> Option<Cqe<'a>> {
+        self.pop_matching(!op_own::SOLICITED, opcode.0 << 4 | format)
+    }
+
+    #[inline(always)]
+    fn pop_matching(&mut self, mask: u8, bits: u8) -> Option<Cqe<'a>> {
+        let is_left = self.next.addr().get() <= self.last;
+        // SAFETY: if one is left, `next` is a CQE of the ring.
+        if !likely(is_left) || (unsafe { read_op_own(self.next) } ^ (self.phase | bits)) & mask != 0
+        {
+            return None;
+        }
+        mmio::order_loads();
+        let cqe = Cqe::at(self.next);
+        let next = self.next.as_ptr().wrapping_byte_add(self.stride);
+        // SAFETY: it is at most a CQE past the ring, and so not null.
+        self.next = unsafe { NonNull::new_unchecked(next) };
+        *self.ring_next = self.next;
+        cqe.trace();
+        Some(cqe)
+    }
+}
+
+/// Consecutive CQEs that differ only in their WQE. It dereferences to the last.
+#[derive(Clone, Copy)]
+pub struct CqeRun<'a> {
+    last: Cqe<'a>,
+    count: u32,
+    stride: u32,
+}
+
+impl<'a> CqeRun<'a> {
+    /// Each of them with its [`scattered`](Cqe::scattered) bytes, if they have any.
+    #[inline(always)]
+    pub(crate) fn replies(self) -> impl Iterator<Item = (Cqe<'a>, &'a [u8])> {
+        let len = self.scattered().map_or(0, <[u8]>::len);
+        let before = if len > 32 { FIELDS } else { 0 };
+        self.iter().map(move |cqe| {
+            // SAFETY: all have the format of the last, so the bytes lie in each where they do in it.
+            (cqe, unsafe {
+                std::slice::from_raw_parts(cqe.as_ptr().sub(before), len)
+            })
+        })
+    }
+
+    /// Each of them, oldest first.
+    #[inline(always)]
+    pub fn iter(self) -> impl Iterator<Item = Cqe<'a>> {
+        let back = (0..self.count as usize).rev();
+        // SAFETY: a run does not wrap.
+        back.map(move |n| Cqe::at(unsafe { self.last.fields.byte_sub(n * self.stride as usize) }))
+    }
+}
+
+impl<'a> std::ops::Deref for CqeRun<'a> {
+    type Target = Cqe<'a>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Cqe<'a> {
+        &self.last
+    }
+}
+
 /// A CQE that software owns. It dereferences to its fields.
 #[derive(Clone, Copy)]
 pub struct Cqe<'a> {
@@ -146,6 +308,29 @@ pub struct Cqe<'a> {
 }
 
 impl<'a> Cqe<'a> {
+    /// `fields` must be those of a CQE that the adapter has written, and that is not yet published.
+    #[inline(always)]
+    fn at(fields: NonNull<Cqe64>) -> Cqe<'a> {
+        Cqe {
+            fields,
+            _ring: std::marker::PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn trace(self) {
+        if TRACE {
+            let (qpn, index, len) = (self.qpn(), self.wqe_counter.get(), self.byte_cnt.get());
+            tracing::trace!(qpn, index, opcode = %self.opcode(), len, "CQE");
+        }
+    }
+
+    /// Where 32 scattered bytes would lie.
+    #[inline(always)]
+    pub(crate) fn as_ptr(self) -> *const u8 {
+        self.fields.as_ptr().cast()
+    }
+
     /// The 32 or 64 bytes that start with the payload, if the adapter put that in the CQE.
     #[inline(always)]
     pub fn scattered(self) -> Option<&'a [u8]> {

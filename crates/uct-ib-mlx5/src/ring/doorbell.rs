@@ -1,8 +1,9 @@
 //! How an interface tells the adapter about new WQEs.
 
 use mlx5_abi::wqe::BLOCK_SIZE;
+use uct_api::transport::likely;
 
-use super::{MAX_WQE_SIZE, SendRing, mmio};
+use super::{MAX_WQE_SIZE, SendRing, Wqe, mmio};
 use crate::SqMemory;
 
 /// How doorbells are rung.
@@ -17,42 +18,31 @@ pub enum DoorbellMode {
     Plain,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    BlueFlame,
-    Plain,
-    Deferred,
-}
-
-/// The doorbell that all the send rings of an interface share.
+/// The doorbell that all the send rings of an interface share. Every write to its register is
+/// flushed before the call returns, so another thread finds none pending.
 pub struct Doorbell {
-    mode: Mode,
-    outside_batch: Mode,
-    /// The buffer to write next, in our own register. The two buffers alternate per register, not
-    /// per QP. Null until a ring is adopted.
-    buffer: *mut u8,
-    buffer_size: usize,
+    /// Whether the next WQE goes by BlueFlame: the device allows it, and no batch is open.
+    blueflame_now: bool,
+    blueflame: bool,
+    in_batch: bool,
+    /// The buffer written last, in our own register. The two buffers alternate per register, not
+    /// per QP. Zero until a ring is adopted.
+    buffer: usize,
+    /// The sum of their addresses, so that taking one away gives the other.
+    both_buffers: usize,
     /// The tags of rings with WQEs that the adapter has not been told about.
     deferred: Vec<u32>,
 }
 
-// SAFETY: every write to the register is flushed before the call returns, so another thread finds
-// none pending.
-unsafe impl Send for Doorbell {}
-
 impl Doorbell {
     /// A doorbell with no ring yet.
     pub fn new(mode: DoorbellMode) -> Doorbell {
-        let mode = if mode == DoorbellMode::Auto {
-            Mode::BlueFlame
-        } else {
-            Mode::Plain
-        };
         Doorbell {
-            mode,
-            outside_batch: mode,
-            buffer: std::ptr::null_mut(),
-            buffer_size: 0,
+            blueflame_now: mode == DoorbellMode::Auto,
+            blueflame: mode == DoorbellMode::Auto,
+            in_batch: false,
+            both_buffers: 0,
+            buffer: 0,
             deferred: Vec::new(),
         }
     }
@@ -61,37 +51,31 @@ impl Doorbell {
     /// guards the others with a lock that we do not take.
     pub(super) fn adopt(&mut self, memory: &SqMemory) {
         let (register, size) = (memory.register.as_ptr(), memory.blueflame_size as usize);
-        if self.buffer.is_null() {
-            (self.buffer, self.buffer_size) = (register, size);
+        let both = register.addr().wrapping_mul(2).wrapping_add(size);
+        if self.buffer == 0 {
+            (self.buffer, self.both_buffers) = (register.expose_provenance() + size, both);
         }
-        let usable = memory.dedicated
-            && size >= MAX_WQE_SIZE
-            && size.is_power_of_two()
-            && self.buffer.addr() & !size == register.addr();
-        if !usable {
-            self.outside_batch = Mode::Plain;
-            if self.mode == Mode::BlueFlame {
-                self.mode = Mode::Plain;
-            }
-        }
+        self.blueflame &= memory.dedicated && size >= MAX_WQE_SIZE && both == self.both_buffers;
+        self.blueflame_now &= self.blueflame;
     }
 
     /// Starts a batch. Returns whether this is the outermost one, which is to call `end_batch`.
     #[inline]
     pub fn begin_batch(&mut self) -> bool {
-        std::mem::replace(&mut self.mode, Mode::Deferred) != Mode::Deferred
+        self.blueflame_now = false;
+        !std::mem::replace(&mut self.in_batch, true)
     }
 
     /// Goes back to ringing for each WQE. The deferred rings are still to be rung.
     #[inline]
     pub fn end_batch(&mut self) {
-        self.mode = self.outside_batch;
+        (self.blueflame_now, self.in_batch) = (self.blueflame, false);
     }
 
     /// Whether a batch is open.
     #[inline]
     pub fn in_batch(&self) -> bool {
-        self.mode == Mode::Deferred
+        self.in_batch
     }
 
     /// The tag of a ring to pass to [`Doorbell::ring_deferred`].
@@ -103,37 +87,53 @@ impl Doorbell {
     /// Tells the adapter about the WQEs that a batch left in `ring`.
     #[inline]
     pub fn ring_deferred(&mut self, ring: &mut SendRing) {
-        let Some(last) = ring.unrung.take() else {
+        if !std::mem::take(&mut ring.is_deferred) {
             return;
-        };
+        }
         ring.publish();
-        let register = match self.outside_batch {
-            Mode::BlueFlame => self.take_buffer(),
-            _ => ring.register,
+        let register = match self.blueflame {
+            true => self.take_buffer(),
+            false => ring.register,
         };
         // SAFETY: `SendRing::new` ties the ring, and so its register, to this doorbell.
-        unsafe { mmio::write_doorbell(register, ring.block(last).cast::<u64>().read()) };
+        unsafe { mmio::write_doorbell(register, ring.unrung.cast::<u64>().read()) };
         mmio::flush_stores();
     }
 
     /// Announces the WQE of `blocks` blocks just written at `index`, which starts at `first`.
     #[inline(always)]
-    pub(super) fn ring(&mut self, ring: &mut SendRing, index: u16, first: *const u8, blocks: u16) {
-        if self.mode == Mode::BlueFlame {
+    pub(super) fn ring(
+        &mut self,
+        ring: &mut SendRing,
+        index: u16,
+        first: *const u8,
+        blocks: u16,
+        contiguous: bool,
+    ) {
+        if likely(self.blueflame_now) {
             ring.publish();
             let buffer = self.take_buffer();
             // SAFETY: `adopt` checked that the buffer is ours alone and holds the largest WQE.
             unsafe { mmio::write_block(buffer, first) };
-            for n in 1..blocks {
-                let from = ring.block(index.wrapping_add(n));
+            for n in 1..Wqe::blocks_for(MAX_WQE_SIZE) {
+                if n >= blocks {
+                    break;
+                }
+                let offset = usize::from(n) * BLOCK_SIZE;
+                let from = match contiguous {
+                    true => first.wrapping_add(offset),
+                    false => ring.block(index.wrapping_add(n)),
+                };
                 // SAFETY: as above.
-                unsafe { mmio::write_block(buffer.add(usize::from(n) * BLOCK_SIZE), from) };
+                unsafe { mmio::write_block(buffer.add(offset), from) };
             }
-        } else if self.mode == Mode::Deferred {
-            if ring.unrung.replace(index).is_none() {
-                self.deferred.push(ring.tag);
-            }
+        } else if ring.is_deferred {
+            // That lasts only as long as a batch.
+            ring.unrung = first;
             return;
+        } else if self.in_batch {
+            (ring.unrung, ring.is_deferred) = (first, true);
+            return self.defer(ring.tag);
         } else {
             ring.publish();
             // SAFETY: the register is the ring's own, and `first` is an aligned block of it.
@@ -146,7 +146,12 @@ impl Doorbell {
 
     #[inline(always)]
     fn take_buffer(&mut self) -> *mut u8 {
-        let other = self.buffer.map_addr(|addr| addr ^ self.buffer_size);
-        std::mem::replace(&mut self.buffer, other)
+        self.buffer = self.both_buffers.wrapping_sub(self.buffer);
+        std::ptr::with_exposed_provenance_mut(self.buffer)
+    }
+
+    #[cold]
+    fn defer(&mut self, tag: u32) {
+        self.deferred.push(tag);
     }
 }

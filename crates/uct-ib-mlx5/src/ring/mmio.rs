@@ -51,6 +51,14 @@ barrier! {
     flush_stores, x86_64: "sfence", aarch64: "dsb st"
 }
 
+/// `value`, computed once into a register. Left alone, the compiler derives it anew for each use.
+#[inline(always)]
+pub(super) fn opaque(mut value: usize) -> usize {
+    // SAFETY: it is no instruction.
+    unsafe { asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
+}
+
 /// Writes an 8-byte doorbell in one store.
 ///
 /// # Safety
@@ -96,6 +104,14 @@ impl Record {
     pub fn publish(&mut self, value: u32) {
         order_stores();
         self.store(value);
+    }
+
+    /// [`publish`](Record::publish) for a record that never holds more than 16 bits.
+    #[inline(always)]
+    pub fn publish_short(&mut self, value: u16) {
+        order_stores();
+        // SAFETY: `new`'s contract. The low half of a big-endian word is its second.
+        unsafe { self.0.cast::<u16>().add(1).write_volatile(value.to_be()) }
     }
 
     /// Gives back entries that were just read, or read and rewritten.

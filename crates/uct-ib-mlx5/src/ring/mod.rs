@@ -9,7 +9,7 @@ mod send;
 mod shared_receive;
 mod wqe;
 
-pub use completion::{CompletionRing, Cqe, describe_error};
+pub use completion::{CompletionRing, Cqe, CqeRun, describe_error};
 pub use doorbell::{Doorbell, DoorbellMode};
 pub use mmio::Record;
 pub use send::SendRing;

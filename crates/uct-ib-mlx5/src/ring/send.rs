@@ -11,12 +11,15 @@ pub struct SendRing {
     pub(super) base: *mut u8,
     /// The ring's size in bytes, less one.
     pub(super) mask: usize,
+    blocks: u16,
     record: Record,
-    pub(super) qpn: u32,
+    /// The QP's number, where a control segment has it.
+    pub(super) qpn_word: u32,
     /// Blocks written so far.
     pub(super) produced: u16,
-    /// The last WQE of a batch, until its doorbell is rung.
-    pub(super) unrung: Option<u16>,
+    /// Whether a batch has left WQEs whose doorbell is still to be rung, and the last of them.
+    pub(super) is_deferred: bool,
+    pub(super) unrung: *const u8,
     pub(super) tag: u32,
     pub(super) register: *mut u8,
 }
@@ -36,11 +39,13 @@ impl SendRing {
         SendRing {
             base: memory.ring.as_ptr(),
             mask: memory.blocks as usize * BLOCK_SIZE - 1,
+            blocks: memory.blocks.min(1 << 15) as u16,
             // SAFETY: the caller's promise.
             record: unsafe { Record::new(memory.record) },
-            qpn,
+            qpn_word: qpn << 8,
             produced: 0,
-            unrung: None,
+            is_deferred: false,
+            unrung: memory.ring.as_ptr(),
             tag,
             register: memory.register.as_ptr(),
         }
@@ -55,7 +60,15 @@ impl SendRing {
     /// The QP's number.
     #[inline(always)]
     pub fn qpn(&self) -> u32 {
-        self.qpn
+        self.qpn_word >> 8
+    }
+
+    /// Whether a next WQE of `blocks` would end before the ring does.
+    #[inline(always)]
+    pub fn is_contiguous(&self, blocks: u16) -> bool {
+        // The bit above the ring's size changes at each wrap.
+        let last = self.produced.wrapping_add(blocks.wrapping_sub(1));
+        (self.produced ^ last) & self.blocks == 0
     }
 
     /// Starts the next WQE.
@@ -66,7 +79,7 @@ impl SendRing {
 
     /// Starts again from index 0, as the QP does after a reset.
     pub fn rewind(&mut self) {
-        (self.produced, self.unrung) = (0, None);
+        (self.produced, self.is_deferred) = (0, false);
         self.record.publish(0);
     }
 
@@ -116,7 +129,7 @@ impl SendRing {
     /// Updates the doorbell record, which the adapter must see before the UAR write that follows.
     #[inline(always)]
     pub(super) fn publish(&mut self) {
-        self.record.publish(self.produced.into());
+        self.record.publish_short(self.produced);
         mmio::flush_stores();
     }
 }

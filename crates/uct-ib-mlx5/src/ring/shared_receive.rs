@@ -19,7 +19,7 @@ struct Entry {
 pub struct SharedReceiveRing {
     base: NonNull<Entry>,
     stride: usize,
-    mask: u16,
+    mask: usize,
     tail: NonNull<Entry>,
     posted: u16,
     record: Record,
@@ -63,7 +63,7 @@ impl SharedReceiveRing {
         SharedReceiveRing {
             base,
             stride,
-            mask,
+            mask: mask.into(),
             tail,
             posted,
             record,
@@ -78,21 +78,21 @@ impl SharedReceiveRing {
     /// `index` must come from a CQE of this queue, once.
     #[inline(always)]
     pub unsafe fn recycle(&mut self, index: Be16) -> &mut [u8; 8] {
-        self.posted = self.posted.wrapping_add(1);
         // SAFETY: the mask keeps the entry inside the ring, and the adapter owns neither it nor the
         // old tail.
         unsafe {
             (*self.tail.as_ptr()).next.next_wqe_index = index;
             self.tail = self
                 .base
-                .byte_add(usize::from(index.get() & self.mask) * self.stride);
+                .byte_add((usize::from(index.get()) & self.mask) * self.stride);
             &mut *(&raw mut (*self.tail.as_ptr()).data.addr).cast()
         }
     }
 
-    /// Posts the entries recycled so far. Call it once for each burst.
+    /// Posts the `count` entries recycled since the last call. Call it once for each burst.
     #[inline(always)]
-    pub fn publish(&mut self) {
+    pub fn publish(&mut self, count: u16) {
+        self.posted = self.posted.wrapping_add(count);
         self.record.release(self.posted.into());
     }
 }

@@ -1,9 +1,13 @@
 //! Building one WQE in place.
 
+use std::ptr::with_exposed_provenance_mut;
+
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
-use mlx5_abi::{CtrlSeg, DataSeg, InlineSeg, Opcode};
+use mlx5_abi::{Be32, CtrlSeg, DataSeg, InlineSeg, Opcode, RemoteAddrSeg};
+use uct_api::transport::likely;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::mmio::opaque;
 use super::{Doorbell, SendRing, TRACE};
 
 /// The largest WQE that we post: what one BlueFlame buffer holds.
@@ -18,29 +22,35 @@ const INLINE_HEADER: usize = size_of::<InlineSeg>();
 pub struct Wqe<'a> {
     ring: &'a mut SendRing,
     index: u16,
+    /// The index in bytes.
+    position: usize,
     first: *mut u8,
     /// Bytes so far, a multiple of the segment size.
     size: usize,
     opmod: u8,
+    contiguous: bool,
 }
 
 impl<'a> Wqe<'a> {
     #[inline(always)]
     pub(super) fn new(ring: &'a mut SendRing) -> Wqe<'a> {
         let index = ring.produced;
+        let position = opaque(usize::from(index) * BLOCK_SIZE);
         Wqe {
-            first: ring.block(index),
+            first: with_exposed_provenance_mut(opaque(ring.at(position).expose_provenance())),
+            position,
             index,
             ring,
             size: SEG_SIZE,
             opmod: 0,
+            contiguous: false,
         }
     }
 
     /// The blocks that a WQE of `size` bytes takes.
     #[inline(always)]
     pub const fn blocks_for(size: usize) -> u16 {
-        size.div_ceil(BLOCK_SIZE) as u16
+        ((size + BLOCK_SIZE - 1) >> BLOCK_SIZE.ilog2()) as u16
     }
 
     /// The size of an inline segment with `len` bytes of data.
@@ -55,14 +65,22 @@ impl<'a> Wqe<'a> {
         size - others - INLINE_HEADER
     }
 
+    /// Drops the tests for ring wrap.
+    ///
+    /// # Safety
+    /// [`SendRing::is_contiguous`] must hold for the whole WQE.
+    #[inline(always)]
+    pub unsafe fn assume_contiguous(&mut self) {
+        self.contiguous = true;
+    }
+
     #[inline(always)]
     fn next(&self) -> *mut u8 {
-        if self.size < BLOCK_SIZE {
-            // SAFETY: this is inside the first block.
+        if self.contiguous || self.size < BLOCK_SIZE {
+            // SAFETY: this is inside the first block, or the WQE does not wrap.
             unsafe { self.first.add(self.size) }
         } else {
-            self.ring
-                .at(usize::from(self.index) * BLOCK_SIZE + self.size)
+            self.ring.at(self.position + self.size)
         }
     }
 
@@ -90,6 +108,22 @@ impl<'a> Wqe<'a> {
             // SAFETY: the caller's promise.
             unsafe { self.push(segment) };
         }
+    }
+
+    /// [`push`](Wqe::push) in two stores, where the fields would take three.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`].
+    #[inline(always)]
+    pub unsafe fn push_target(&mut self, target: RemoteAddrSeg) {
+        let [addr, key]: [u64; 2] = zerocopy::transmute!(target);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let words = self.next().cast::<u64>();
+            words.write(addr);
+            words.add(1).write(key);
+        }
+        self.size += SEG_SIZE;
     }
 
     /// Appends a pointer to `len` bytes, fewer than 2 GiB. Zero bytes append nothing, since a byte
@@ -126,7 +160,7 @@ impl<'a> Wqe<'a> {
         let start = self.next();
         let mut offset = INLINE_HEADER + N;
         // SAFETY: the header and `head` lie in one segment. The parts go either to the rest of the
-        // first block, or through a copy that wraps.
+        // first block, or to blocks known to follow it, or through a copy that wraps.
         unsafe {
             start
                 .cast::<InlineSeg>()
@@ -136,8 +170,10 @@ impl<'a> Wqe<'a> {
             for part in parts {
                 if in_first_block {
                     copy_short(start.add(offset), part);
+                } else if self.contiguous {
+                    copy_inline(start.add(offset), part);
                 } else {
-                    let at = usize::from(self.index) * BLOCK_SIZE + self.size + offset;
+                    let at = self.position + self.size + offset;
                     copy_wrapping(self.ring, at, part);
                 }
                 offset += part.len();
@@ -155,14 +191,14 @@ impl<'a> Wqe<'a> {
     /// The control segment for the WQE as it stands.
     #[inline(always)]
     pub fn control(&self, opcode: Opcode, flags: u8) -> CtrlSeg {
-        CtrlSeg::new(
-            opcode,
-            self.index,
-            self.ring.qpn,
-            (self.size / SEG_SIZE) as u8,
-            flags,
-        )
-        .with_opmod(self.opmod)
+        // The index goes above the opcode's byte.
+        let index = self.position as u32 * (256 / BLOCK_SIZE as u32);
+        let operation = u32::from(self.opmod) << 24 | u32::from(opcode.0);
+        CtrlSeg {
+            opmod_idx_opcode: Be32::new(index + operation),
+            qpn_ds: Be32::new(self.ring.qpn_word | (self.size / SEG_SIZE) as u32),
+            ..CtrlSeg::new(opcode, 0, 0, 0, flags)
+        }
     }
 
     /// Writes the control segment, and rings the doorbell unless a batch is open. `blocks` is a
@@ -175,13 +211,20 @@ impl<'a> Wqe<'a> {
     pub unsafe fn post(self, control: CtrlSeg, blocks: u16, doorbell: &mut Doorbell) {
         debug_assert!(self.size <= MAX_WQE_SIZE && blocks == Wqe::blocks_for(self.size));
         // SAFETY: the first block is free.
-        unsafe { self.first.cast::<CtrlSeg>().write(control) };
+        unsafe {
+            // As words, or the constant half is stored field by field.
+            let [first, second, rest @ ..]: [u32; 4] = zerocopy::transmute!(control);
+            let words = self.first.cast::<u32>();
+            words.write(first);
+            words.add(1).write(second);
+            words.add(2).cast::<u64>().write(zerocopy::transmute!(rest));
+        }
         if TRACE {
             let (qpn, index, opcode) = (control.qpn(), self.index, control.opcode());
             tracing::trace!(qpn, index, %opcode, size = self.size, flags = control.fm_ce_se, "WQE");
         }
         self.ring.produced = self.index.wrapping_add(blocks);
-        doorbell.ring(self.ring, self.index, self.first, blocks);
+        doorbell.ring(self.ring, self.index, self.first, blocks, self.contiguous);
     }
 }
 
@@ -202,26 +245,45 @@ unsafe fn copy_wrapping(ring: &SendRing, offset: usize, data: &[u8]) {
     }
 }
 
+/// # Safety
+/// `data` must have from `N` to `2 * N` bytes, and `to` must be valid for writing them.
+#[inline(always)]
+unsafe fn both_ends<const N: usize>(to: *mut u8, data: &[u8]) {
+    let last = data.len() - N;
+    // SAFETY: `data` has at least `N` bytes, and `to` has room for all of it.
+    unsafe {
+        to.copy_from_nonoverlapping(data.as_ptr(), N);
+        to.add(last)
+            .copy_from_nonoverlapping(data.as_ptr().add(last), N);
+    }
+}
+
+/// [`copy_short`] for all that a WQE can hold.
+///
+/// # Safety
+/// `data` must have at most [`MAX_WQE_SIZE`] bytes, and `to` must be valid for writing them.
+#[inline(always)]
+unsafe fn copy_inline(to: *mut u8, data: &[u8]) {
+    // SAFETY: each arm gets lengths that it is for.
+    unsafe {
+        match data.len() {
+            129.. => both_ends::<{ MAX_WQE_SIZE / 2 }>(to, data),
+            65.. => both_ends::<64>(to, data),
+            _ => copy_short(to, data),
+        }
+    }
+}
+
 /// Copies at most 64 bytes with two overlapping moves, which costs less than a call to `memcpy`.
 ///
 /// # Safety
 /// `data` must have at most 64 bytes, and `to` must be valid for writing them.
 #[inline(always)]
 pub unsafe fn copy_short(to: *mut u8, data: &[u8]) {
-    #[inline(always)]
-    unsafe fn both_ends<const N: usize>(to: *mut u8, data: &[u8]) {
-        let last = data.len() - N;
-        // SAFETY: `data` has at least `N` bytes, and `to` has room for all of it.
-        unsafe {
-            to.copy_from_nonoverlapping(data.as_ptr(), N);
-            to.add(last)
-                .copy_from_nonoverlapping(data.as_ptr().add(last), N);
-        }
-    }
     debug_assert!(data.len() <= 64);
     // SAFETY: in each arm `N` is at most the length, and at least half of it.
     unsafe {
-        if data.len().wrapping_sub(8) <= 8 {
+        if likely(data.len().wrapping_sub(8) <= 8) {
             both_ends::<8>(to, data);
         } else if data.len() > 32 {
             both_ends::<32>(to, data);
