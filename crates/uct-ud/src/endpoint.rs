@@ -6,7 +6,7 @@ use uct_api::transport::Waiters;
 use uct_api::{Cause, EpState};
 
 use crate::packets::PacketList;
-use crate::protocol::wire::{self, Header};
+use crate::protocol::wire::{self, Awaited, Header};
 use crate::protocol::{HeldList, Psn, ReceiveWindow, Retry, SendWindow};
 use crate::routes::Destination;
 use crate::timers::Timer;
@@ -18,8 +18,6 @@ pub(crate) const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
 /// The last index is left out, since it could make the id that means none.
 pub(crate) const MAX_ENDPOINTS: usize = INDEX_MASK as usize;
 
-/// Never equal to the bits of a packet that [`Endpoint::plain_kind`] is compared with.
-const NO_KIND: u32 = u32::MAX;
 const NO_ROUTE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +50,8 @@ pub(crate) struct Endpoint {
     /// Packets before this PSN are plain: they have room, ask nothing, and overtake nothing.
     pub(crate) gate: Psn,
     pub(crate) inbox: ReceiveWindow,
-    /// The destination and flags of an active message that needs only to be delivered.
-    pub(crate) plain_kind: u32,
+    /// The header of an active message that needs only to be delivered.
+    pub(crate) awaited: Awaited,
     /// Its id on the wire, and its peer's.
     pub(crate) id: u32,
     pub(crate) peer_id: u32,
@@ -97,7 +95,7 @@ impl Endpoint {
             window: SendWindow::new(max_window),
             gate: Psn::FIRST,
             inbox: ReceiveWindow::new(),
-            plain_kind: NO_KIND,
+            awaited: Awaited::NOTHING,
             id,
             peer_id: wire::NO_ENDPOINT,
             to: Destination::default(),
@@ -167,8 +165,11 @@ impl Endpoint {
 
     /// Lets active messages take the short way in, unless there is more to do for them.
     #[inline]
-    pub(crate) fn update_plain_kind(&mut self) {
+    pub(crate) fn update_awaited(&mut self) {
         let plain = self.link == Link::Connected && !self.deaf && !self.inbox.has_gap();
-        self.plain_kind = if plain { self.id | wire::AM } else { NO_KIND };
+        self.awaited = match plain {
+            true => Awaited::message(self.id, self.inbox.expected(), self.window.acked()),
+            false => Awaited::NOTHING,
+        };
     }
 }

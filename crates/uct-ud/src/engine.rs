@@ -47,7 +47,7 @@ impl Engine {
             inline_recv: false,
             inline_reply: false,
         })?;
-        let fits = |memory: &uct_ib_mlx5::RqMemory| memory.entries <= recv_cq.memory().entries;
+        let fits = |memory: &uct_ib_mlx5::RqMemory| memory.entries == recv_cq.memory().entries;
         let memory = qp.recv_memory().filter(fits);
         let memory = memory.ok_or(Error::Unsupported("a UD receive queue of this length"))?;
         // SAFETY: the queues are new, and only this engine uses them. The QP receives nothing until

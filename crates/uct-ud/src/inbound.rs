@@ -133,8 +133,8 @@ impl Endpoint {
             }
             // Only the reply tells the peer's id, so the request is repeated until that has come.
             if self.knows_peer() {
-                let advanced = self.on_ack(shared, header.ack, body == Body::Bare { nack: true });
-                if !advanced && body == (Body::Bare { nack: false }) && !header.asks() {
+                let advanced = self.on_ack(shared, header.ack, matches!(body, Body::Bare { nack: true }));
+                if !advanced && matches!(body, Body::Bare { nack: false }) && !header.asks() {
                     self.retry.on_busy();
                 }
             }
@@ -172,7 +172,7 @@ impl Endpoint {
                 fate
             }
         };
-        self.update_plain_kind();
+        self.update_awaited();
         if answer {
             self.answer(shared);
         }
@@ -187,7 +187,7 @@ impl Endpoint {
                 return;
             }
             answer |= self.inbox.note_sent(header.psn.previous());
-            self.update_plain_kind();
+            self.update_awaited();
         }
         if answer {
             self.answer(shared);
@@ -239,6 +239,7 @@ impl Endpoint {
                 _ => shared.held.clear(&mut self.held),
             }
         }
+        self.update_awaited();
     }
 
     #[inline]

@@ -1,23 +1,28 @@
 //! The operations of an endpoint.
 
+use mlx5_abi::DataSeg;
 use mlx5_abi::wqe::SEG_SIZE;
 use uct_api::transport::{Blocked, Held};
 use uct_api::{AmId, Cause, Ep, EpId, Error, Limit, Refused, Remote, Source, Span};
+use uct_ib_mlx5::ring::Wqe;
 use zerocopy::IntoBytes;
 
 use crate::endpoint::{Endpoint, Link};
 use crate::events::Event;
-use crate::packets::{Kind, MAX_INLINE, PAYLOAD, Pending};
+use crate::packets::{Kind, MAX_INLINE, Pending};
 use crate::protocol::wire::{self, HEADER, PUT_HEADER};
-use crate::send_queue::ONE_BLOCK;
+use crate::send_queue::{ONE_BLOCK, Plain};
 use crate::shared::{Need, Shared};
 
 pub(crate) const MAX_SPANS: usize = 3;
 pub(crate) const MAX_AM_HEADER: usize = MAX_INLINE - MAX_SPANS * SEG_SIZE;
 pub(crate) const MAX_PUT: usize = MAX_INLINE - PUT_HEADER;
-/// The payloads that make a WQE of exactly one block.
-const BLOCK_PAYLOADS: std::ops::RangeInclusive<usize> =
-    ONE_BLOCK - SEG_SIZE - PAYLOAD + 1..=ONE_BLOCK - PAYLOAD;
+/// Payloads that two words cover, and whose segments exactly fill a WQE of one block.
+const TINY: std::ops::RangeInclusive<usize> = 8..=16;
+const _: () = assert!(
+    Wqe::inline_size(HEADER + *TINY.start()) == ONE_BLOCK
+        && Wqe::inline_size(HEADER + *TINY.end()) == ONE_BLOCK
+);
 /// Cancels beyond the bound on completions, so that an endpoint can always be given up.
 const CANCEL_RESERVE: usize = 1024;
 
@@ -30,8 +35,9 @@ pub(crate) struct Operations<'a> {
 impl Endpoint {
     /// Whether the next packet needs no check and no bookkeeping.
     #[inline(always)]
-    fn is_plain(&self, shared: &Shared) -> bool {
-        self.is_open() && shared.queue.is_open() && shared.packets.is_ready()
+    fn plain(&self, shared: &Shared) -> Option<Plain> {
+        let plain = shared.queue.plain()?;
+        (self.is_open() && shared.packets.is_ready()).then_some(plain)
     }
 
     /// Admits a packet that is not plain, and returns its flag for an acknowledgement.
@@ -42,49 +48,57 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn finish_slowly(&mut self, shared: &mut Shared, flags: u32) {
-        self.note_sent(shared, flags);
-    }
-
-    #[inline(never)]
-    fn send_am(&mut self, shared: &mut Shared, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
-        let len = total_len(parts);
-        Error::check_limit(Limit::AmShort, len, MAX_INLINE)?;
-        self.send_inline(shared, wire::am_flags(id), parts, len)?;
-        shared.counters.am_sent += 1;
-        Ok(())
+    fn send_parts(&mut self, shared: &mut Shared, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+        self.send_am(shared, id, parts)
     }
 
     /// The same for one part, which then need not be in memory for the call.
     #[inline(never)]
     fn send_one_part(&mut self, shared: &mut Shared, id: AmId, part: &[u8]) -> Result<(), Error> {
-        Error::check_limit(Limit::AmShort, part.len(), MAX_INLINE)?;
-        self.send_inline(shared, wire::am_flags(id), &[part], part.len())?;
+        self.send_am(shared, id, &[part])
+    }
+
+    #[inline(always)]
+    fn send_am(&mut self, shared: &mut Shared, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+        let (flags, len) = (wire::am_flags(id), total_len(parts));
+        Error::check_limit(Limit::AmShort, len, MAX_INLINE)?;
+        if let Some(plain) = self.plain(shared) {
+            let header = self.take_header(flags);
+            let segments = &mut shared.packets.push(&mut self.packets).segments;
+            let size = segments.write(header, parts, len);
+            let grh = || shared.routes.grh(self.route);
+            shared.queue.post_plain(plain, self.to, grh, segments, size);
+        } else if let [part] = *parts {
+            self.send_slowly(shared, flags, &[part], len)?;
+        } else {
+            self.send_slowly(shared, flags, parts, len)?;
+        }
         shared.counters.am_sent += 1;
         Ok(())
     }
 
-    #[inline(always)]
-    fn send_inline(
-        &mut self,
-        shared: &mut Shared,
-        mut flags: u32,
-        parts: &[&[u8]],
-        len: usize,
-    ) -> Result<(), Error> {
-        let plain = self.is_plain(shared);
-        if !plain {
-            flags |= self.admit_slowly(shared, Need::Nothing)?;
-        }
+    /// Sends `parts`, which have `len` bytes and fit inline, with every check.
+    #[inline(never)]
+    fn send_slowly(&mut self, shared: &mut Shared, flags: u32, parts: &[&[u8]], len: usize) -> Result<(), Error> {
+        self.admit(shared, Need::Nothing)?;
+        let flags = flags | self.ask_flag(shared, Need::Nothing);
         let header = self.take_header(flags);
         let segments = &mut shared.packets.push(&mut self.packets).segments;
         let size = segments.write(header, parts, len);
         let grh = shared.routes.grh(self.route);
         shared.queue.post(self.to, grh, &segments.0[..size], 0);
-        if !plain {
-            self.finish_slowly(shared, flags);
-        }
+        self.note_sent(shared, flags);
         Ok(())
+    }
+
+    /// Posts an admitted packet that lies in a bounce buffer.
+    #[inline(never)]
+    fn post_pointer(&mut self, shared: &mut Shared, plain: Option<Plain>, segment: DataSeg, flags: u32) {
+        let grh = shared.routes.grh(self.route);
+        shared.queue.post(self.to, grh, segment.as_bytes(), 0);
+        if plain.is_none() {
+            self.note_sent(shared, flags);
+        }
     }
 
     /// Sends a packet of `head` and `spans` whose acknowledgement completes `pending`.
@@ -115,7 +129,7 @@ impl Endpoint {
         shared
             .queue
             .post(self.to, grh, &packet.segments.0[..size], 0);
-        self.finish_slowly(shared, flags);
+        self.note_sent(shared, flags);
     }
 
     /// Checks all that a zero-copy message needs.
@@ -185,20 +199,23 @@ impl Ep for Operations<'_> {
     fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
         let Operations { ep, shared, .. } = self;
         let len = total_len(parts);
-        if !(BLOCK_PAYLOADS.contains(&len) && !ep.to.is_extended() && ep.is_plain(shared)) {
-            return match *parts {
-                [part] => ep.send_one_part(shared, id, part),
-                [first, second] => ep.send_am(shared, id, &[first, second]),
-                _ => ep.send_am(shared, id, parts),
-            };
+        if TINY.contains(&len)
+            && !ep.to.is_extended()
+            && let Some(plain) = ep.plain(shared)
+        {
+            let header = ep.take_header(wire::am_flags(id));
+            let segments = &mut shared.packets.push(&mut ep.packets).segments;
+            segments.write(header, parts, len);
+            shared.counters.am_sent += 1;
+            shared.queue.post_block(plain, ep.to, &segments.0[..ONE_BLOCK], ONE_BLOCK);
+            return Ok(());
         }
-        let segments = &mut shared.packets.push(&mut ep.packets).segments;
-        segments.write(ep.take_header(wire::am_flags(id)), parts, len);
-        shared.counters.am_sent += 1;
-        if let Some(block) = segments.0.first_chunk() {
-            shared.queue.post_block(ep.to, block);
+        match *parts {
+            [part] => ep.send_one_part(shared, id, part),
+            // Copied, so that the caller's array need not be in memory either.
+            [first, second] => ep.send_parts(shared, id, &[first, second]),
+            _ => ep.send_parts(shared, id, parts),
         }
-        Ok(())
     }
 
     #[inline]
@@ -209,28 +226,29 @@ impl Ep for Operations<'_> {
     ) -> Result<usize, Error> {
         let Operations { ep, shared, .. } = self;
         let mut flags = wire::am_flags(id);
-        let plain = ep.is_plain(shared) && shared.packets.has_plenty_of_buffers();
-        if !plain {
+        let plain = ep.plain(shared).filter(|_| shared.packets.has_plenty_of_buffers());
+        if plain.is_none() {
             flags |= ep.admit_slowly(shared, Need::Buffer)?;
         }
         // Nothing is taken before `pack` returns, so its panic leaves nothing behind.
-        let buffer = shared.packets.next_buffer();
+        let (index, buffer) = shared.packets.next_buffer().ok_or(Error::NoResource)?;
         let (front, payload) = buffer.split_first_chunk_mut().ok_or(Error::NoResource)?;
         let len = pack(payload);
         Error::check_limit(Limit::AmBcopy, len, ep.max_payload.into())?;
         let header = ep.take_header(flags);
         header.write(front);
-        if let Some((buffer, segment)) = shared.packets.take_buffer(HEADER + len) {
-            let packet = shared.packets.push(&mut ep.packets);
-            packet.kind = Kind::Bounced(buffer, len as u16);
-            packet.segments.set_header(header);
-            ep.special += 1;
-            let grh = shared.routes.grh(ep.route);
-            shared.queue.post(ep.to, grh, segment.as_bytes(), 0);
-        }
+        let start = buffer.as_ptr();
+        let segment = shared.packets.take_buffer(start, HEADER + len);
+        let packet = shared.packets.push(&mut ep.packets);
+        packet.kind = Kind::Bounced(index, len as u16);
+        packet.segments.set_header(header);
+        ep.special += 1;
         shared.counters.am_sent += 1;
-        if !plain {
-            ep.finish_slowly(shared, flags);
+        match plain {
+            Some(plain) if !ep.to.is_extended() => {
+                shared.queue.post_block(plain, ep.to, segment.as_bytes(), SEG_SIZE);
+            }
+            plain => ep.post_pointer(shared, plain, segment, flags),
         }
         Ok(len)
     }
@@ -278,7 +296,7 @@ impl Ep for Operations<'_> {
         Error::check_limit(Limit::PutShort, data.len(), MAX_PUT)?;
         let parts = [&to.addr().to_le_bytes(), data];
         self.ep
-            .send_inline(self.shared, wire::PUT, &parts, PUT_HEADER + data.len())?;
+            .send_slowly(self.shared, wire::PUT, &parts, PUT_HEADER + data.len())?;
         self.shared.counters.puts += 1;
         Ok(())
     }

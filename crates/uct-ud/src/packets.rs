@@ -48,11 +48,11 @@ impl Segments {
         for part in parts {
             let to;
             (to, rest) = rest.split_at_mut(part.len());
-            if part.len() <= 64 {
+            match part.len() {
                 // SAFETY: `to` is as long as `part`, which is short enough.
-                unsafe { copy_short(to.as_mut_ptr(), part) };
-            } else {
-                to.copy_from_slice(part);
+                ..=64 => unsafe { copy_short(to.as_mut_ptr(), part) },
+                ..=128 => copy_ends::<64>(to, part),
+                _ => copy_ends::<96>(to, part),
             }
         }
         Wqe::inline_size(HEADER + len)
@@ -86,6 +86,14 @@ impl Segments {
         let len = inline.and_then(|(segment, _)| segment.inline_len());
         Wqe::inline_size(len.unwrap_or(0) as usize)
     }
+}
+
+/// Copies from `N` to twice `N` bytes, with no call.
+#[inline(always)]
+fn copy_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+    let last = from.len() - N;
+    to[..N].copy_from_slice(&from[..N]);
+    to[last..][..N].copy_from_slice(&from[last..][..N]);
 }
 
 /// What a packet has besides its inline bytes.
@@ -156,6 +164,7 @@ pub(crate) struct Packets {
     limit: usize,
     free_buffers: Vec<u32>,
     buffer_count: usize,
+    few_buffers: usize,
     buffer_size: usize,
     buffers: Arena,
 }
@@ -174,6 +183,7 @@ impl Packets {
             limit,
             free_buffers: (0..buffer_count as u32).rev().collect(),
             buffer_count,
+ few_buffers: buffer_count / 4 + 1,
             buffer_size,
             // One more cache line, so that buffers do not all start in the same cache set.
             buffers: Arena::new(domain, buffer_count as u32, buffer_size + 64)?,
@@ -212,7 +222,7 @@ impl Packets {
 
     #[inline(always)]
     pub(crate) fn has_plenty_of_buffers(&self) -> bool {
-        self.free_buffers.len() > self.buffer_count / 4 + 1
+        self.free_buffers.len() > self.few_buffers
     }
 
     /// Whether [`Packets::push`] will succeed.
@@ -296,6 +306,33 @@ impl Packets {
         self.used -= usize::from(count);
     }
 
+    /// Frees records from the front of `list` that have no completion, up to `count`, and their
+    /// bounce buffers, which the adapter must have finished with. Returns how many of each.
+    #[inline]
+    pub(crate) fn pop_untracked(&mut self, list: &mut PacketList, count: u16) -> (u16, u32) {
+        let (mut index, mut last, mut popped) = (list.first, NONE, 0);
+        let buffers = self.free_buffers.len();
+        while popped < count {
+            let packet = &mut self.records[index as usize];
+            match packet.kind {
+                Kind::Bounced(buffer, _) => self.free_buffers.push(buffer),
+                Kind::Inline => {}
+                Kind::Tracked(_) | Kind::Marker => break,
+            }
+            packet.kind = Kind::Inline;
+            (last, index, popped) = (index, packet.next, popped + 1);
+        }
+        if let Some(packet) = self.records.get_mut(last as usize) {
+            packet.next = std::mem::replace(&mut self.free, list.first);
+            list.first = index;
+            if last == list.last {
+                list.last = NONE;
+            }
+            self.used -= usize::from(popped);
+        }
+        (popped, (self.free_buffers.len() - buffers) as u32)
+    }
+
     #[inline]
     pub(crate) fn kind(&self, index: u32) -> Kind {
         self.records[index as usize].kind
@@ -331,27 +368,20 @@ impl Packets {
         (segments, size)
     }
 
-    /// The bytes of the bounce buffer that [`Packets::take_buffer`] would take.
+    /// The bounce buffer that [`Packets::take_buffer`] would take, and its index.
     #[inline(always)]
-    pub(crate) fn next_buffer(&mut self) -> &mut [u8] {
-        let Some(&index) = self.free_buffers.last() else {
-            return &mut [];
-        };
+    pub(crate) fn next_buffer(&mut self) -> Option<(u32, &mut [u8])> {
+        let index = *self.free_buffers.last()?;
+        let start = self.buffers.buffer(index).as_ptr();
         // SAFETY: the buffer is in the arena, and no WQE that has yet to run points at a free one.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.buffers.buffer(index).as_ptr(), self.buffer_size)
-        }
+        Some((index, unsafe { std::slice::from_raw_parts_mut(start, self.buffer_size) }))
     }
 
-    /// Takes a bounce buffer, and returns it with the segment for its first `len` bytes.
+    /// Takes the next bounce buffer, and returns the segment for the `len` bytes at `start` in it.
     #[inline(always)]
-    pub(crate) fn take_buffer(&mut self, len: usize) -> Option<(u32, DataSeg)> {
-        let index = self.free_buffers.pop()?;
-        let start = self.buffers.buffer(index).as_ptr().expose_provenance() as u64;
-        Some((
-            index,
-            DataSeg::new(start, len as u32, self.buffers.local_key()),
-        ))
+    pub(crate) fn take_buffer(&mut self, start: *const u8, len: usize) -> DataSeg {
+        self.free_buffers.pop();
+        DataSeg::new(start.expose_provenance() as u64, len as u32, self.buffers.local_key())
     }
 
     /// Frees a bounce buffer that the adapter has finished with.

@@ -6,12 +6,12 @@ use mlx5_abi::cqe::GRH_SIZE;
 use mlx5_abi::{Cqe64, CqeOpcode, DataSeg, Syndrome};
 use uct_api::transport::{Finally, Origin, RecvPool};
 use uct_api::{Cause, Handler, SetupError};
-use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
+use uct_ib_mlx5::ring::{Burst, CompletionRing, Record, describe_error};
 use uct_ib_mlx5::{Cq, Port, RqMemory};
 
 use crate::endpoint::INDEX_MASK;
 use crate::inbound::Taker;
-use crate::protocol::wire::{self, HEADER, Header};
+use crate::protocol::wire::{HEADER, Header};
 use crate::sender::UdSender;
 
 /// Packets for one `progress` call.
@@ -20,8 +20,6 @@ pub(crate) const BURST: usize = 32;
 const MAX_PACKET: usize = 4096;
 const BUFFER: usize = GRH_SIZE + MAX_PACKET;
 const PAYLOAD: usize = GRH_SIZE + HEADER;
-/// The bits of a packet's kind that [`Endpoint::plain_kind`](crate::endpoint::Endpoint) stands for.
-const PLAIN_BITS: u32 = wire::NO_ENDPOINT | wire::AM | wire::ACK_REQUEST;
 
 /// The address that packets must have been sent to. On Ethernet a switch that has not learnt a MAC
 /// address sends a frame to every port, and the adapter may pass it on.
@@ -52,8 +50,8 @@ impl Receiver {
     ///
     /// # Safety
     /// That queue and `cq`, where only it completes, must be new and have no other receiver. The QP
-    /// must live while this is used, and be destroyed before this is dropped. The CQ must be at
-    /// least as long as the queue.
+    /// must live while this is used, and be destroyed before this is dropped. The CQ must be
+    /// exactly as long as the queue.
     pub(crate) unsafe fn new(
         port: &Port,
         memory: RqMemory,
@@ -102,47 +100,39 @@ impl Receiver {
         handler: &mut impl Handler,
         taker: Taker,
     ) -> usize {
-        let start = self.cq.consumed();
-        let receiver = Finally(self, |receiver: &mut Receiver| {
+        let Receiver { cq, ring, mask, record, own, pool, .. } = self;
+        let (first, entries) = (cq.consumed(), *mask + 1);
+        // The CQ is as long as the receive queue, so neither wraps in a burst.
+        // SAFETY: the mask keeps it in the ring.
+        let mut wqe = unsafe { ring.add((first & *mask) as usize) }.as_ptr();
+        let mut burst = cq.burst(BURST as u32);
+        let burst = Finally(&mut burst, #[inline(always)] |burst: &mut Burst<'_>| {
             // In this order, or a packet could find the CQ full.
-            receiver.cq.publish();
-            let posted = receiver.cq.consumed().wrapping_add(receiver.mask + 1);
-            receiver.record.release(posted & 0xffff);
+            let posted = first.wrapping_add(burst.publish()).wrapping_add(entries);
+            record.release(posted & 0xffff);
         });
-        let Receiver {
-            cq,
-            ring,
-            mask,
-            own,
-            pool,
-            ..
-        } = &mut *receiver.0;
-        let mut end = start.wrapping_add(BURST as u32);
         loop {
-            let index = cq.consumed();
-            if index == end {
-                break;
-            }
-            let Some(cqe) = cq.pop() else {
-                break;
+            let Some(cqe) = burst.0.pop_if(CqeOpcode::RESP_SEND, 0) else {
+                if let Some(cqe) = burst.0.pop_unless(CqeOpcode::RESP_SEND, 0) {
+                    on_bad_completion(tx, &cqe);
+                }
+                return burst.0.taken() as usize;
             };
-            // SAFETY: the mask keeps it in the ring, and its WQE is ours until the burst is published.
-            let address: &mut [u8; 8] = unsafe {
-                &mut *(&raw mut (*ring.add((index & *mask) as usize).as_ptr()).addr).cast()
-            };
-            let buffer: *mut u8 =
-                std::ptr::with_exposed_provenance_mut(u64::from_be_bytes(*address) as usize);
+            // SAFETY: this is the CQE's WQE, which is ours until the burst is published.
+            let address: &mut [u8; 8] = unsafe { &mut *(&raw mut (*wqe).addr).cast() };
+            wqe = wqe.wrapping_add(1);
+            let buffer: *mut u8 = std::ptr::with_exposed_provenance_mut(u64::from_be_bytes(*address) as usize);
             let len = cqe.byte_cnt.get().wrapping_sub(PAYLOAD as u32) as usize;
-            if cqe.opcode() != CqeOpcode::RESP_SEND || len > BUFFER - PAYLOAD {
+            if len > BUFFER - PAYLOAD {
                 on_bad_completion(tx, &cqe);
                 continue;
             }
             // SAFETY: the buffer is ours, and holds the GRH's place, a header and `len` more bytes.
-            let (destination, header, payload) = unsafe {
+            let (destination, bytes, payload) = unsafe {
                 let payload = NonNull::new_unchecked(buffer.add(PAYLOAD));
                 (
                     buffer.add(GRH_SIZE - size_of::<u128>()).cast::<u128>(),
-                    Header::from_bytes(buffer.add(GRH_SIZE).cast::<[u8; HEADER]>().read()),
+                    buffer.add(GRH_SIZE).cast::<[u8; HEADER]>().read(),
                     NonNull::slice_from_raw_parts(payload, len),
                 )
             };
@@ -154,21 +144,20 @@ impl Receiver {
                 tx.drop_packet("it was sent to another address");
                 continue;
             }
+            let header = Header::from_bytes(bytes);
             if taker == Taker::Handler
                 && let Some(ep) = tx.endpoints.at(header.kind & INDEX_MASK)
-                && header.kind & PLAIN_BITS == ep.plain_kind
-                && header.psn == ep.inbox.expected()
-                && header.ack == ep.window.acked()
+                && ep.awaited.matches(bytes)
                 && ep.to.has_qpn(cqe.flags_rqpn)
             {
+                ep.awaited.advance();
                 ep.inbox.advance_plainly();
             } else {
                 // SAFETY: as above.
-                let packet =
-                    unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
+                let packet = unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
                 let deliver = tx.on_packet(packet, cqe.flags_rqpn, taker);
                 if taker == Taker::Handler && tx.shared.held.has_backlog() {
-                    end = index.wrapping_add(1);
+                    burst.0.stop();
                 }
                 if !deliver {
                     continue;
@@ -180,7 +169,6 @@ impl Receiver {
                 pool.message(header.am_id(), payload, Origin::Posted(address))
             });
         }
-        cq.consumed().wrapping_sub(start) as usize
     }
 
     /// Gives the handler a burst of the messages that waited, and returns how many.

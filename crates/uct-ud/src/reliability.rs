@@ -65,6 +65,7 @@ impl Endpoint {
             shared.timers.start(self.index(), &mut self.timer);
         }
         self.release(shared, count);
+        self.update_awaited();
         if self.marked && !self.flush_mark.is_after(ack) {
             self.unmark(shared);
         }
@@ -91,6 +92,11 @@ impl Endpoint {
         if self.special == 0 {
             let all = self.window.in_flight() == 0;
             return shared.packets.pop_inline(&mut self.packets, count, all);
+        }
+        if shared.queue.has_passed(shared.events.fence) {
+            let (records, buffers) = shared.packets.pop_untracked(&mut self.packets, count);
+            count -= records;
+            self.special -= buffers;
         }
         while let Some(first) = self.packets.first() {
             if shared.packets.kind(first) != Kind::Marker {
@@ -241,7 +247,7 @@ impl Endpoint {
         shared.requesting -= usize::from(self.link == Link::Requesting);
         shared.requesting += usize::from(link == Link::Requesting);
         self.link = link;
-        self.update_plain_kind();
+        self.update_awaited();
         shared.arbiter.schedule(self.index(), &mut self.waiters);
         shared.attention = true;
     }
@@ -256,7 +262,7 @@ impl Endpoint {
     /// Accepts no more packets.
     pub(crate) fn deafen(&mut self, shared: &mut Shared) {
         self.deaf = true;
-        self.update_plain_kind();
+        self.update_awaited();
         shared.held.clear(&mut self.held);
     }
 

@@ -31,9 +31,8 @@ impl Destination {
     /// Whether the low 24 bits of `word` are its QP number.
     #[inline(always)]
     pub(crate) fn has_qpn(self, word: Be32) -> bool {
-        let [a, b, c, d, ..] = self.0;
-        let difference = u32::from_ne_bytes([a, b, c, d]) ^ u32::from_ne_bytes(word.to_bytes());
-        difference & MASK_24.to_be() == 0
+        let (ours, theirs): (u64, u32) = (transmute!(self.0), transmute!(word));
+        (ours as u32 ^ theirs) & MASK_24.to_be() == 0
     }
 }
 

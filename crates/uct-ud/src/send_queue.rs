@@ -1,11 +1,12 @@
 //! The send queue that all endpoints share.
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
-use mlx5_abi::{BaseAv, GrhAv, Opcode};
+use mlx5_abi::{AddressVector, BaseAv, GrhAv, Opcode};
 use uct_ib_mlx5::Qp;
 use uct_ib_mlx5::ring::{Doorbell, MAX_WQE_SIZE, SendRing, Wqe};
 
 use crate::UdConfig;
+use crate::packets::{MAX_SEGMENTS, Segments};
 use crate::routes::Destination;
 
 const MAX_BLOCKS: u16 = Wqe::blocks_for(MAX_WQE_SIZE);
@@ -14,6 +15,9 @@ pub(crate) const ONE_BLOCK: usize = BLOCK_SIZE - SEG_SIZE - size_of::<BaseAv>();
 
 /// Counts every block that was ever posted.
 pub(crate) type Position = u64;
+
+/// The right to make the next post a plain one.
+pub(crate) struct Plain(());
 
 pub(crate) struct SendQueue {
     ring: SendRing,
@@ -93,8 +97,13 @@ impl SendQueue {
 
     /// Whether the next post is a plain one.
     #[inline(always)]
-    pub(crate) fn is_open(&self) -> bool {
+    fn is_open(&self) -> bool {
         self.ring.produced().wrapping_sub(self.gate).cast_signed() < 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn plain(&self) -> Option<Plain> {
+        self.is_open().then_some(Plain(()))
     }
 
     /// Allows up to `most` plain posts.
@@ -112,29 +121,64 @@ impl SendQueue {
         self.gate = self.ring.produced();
     }
 
-    /// Posts a plain WQE of one block: `segments` after a compact address vector.
+    /// Posts a plain WQE of `BLOCKS` blocks that does not wrap. Its data segments are the first
+    /// `size` bytes of `segments`, all of which are copied.
     #[inline(always)]
-    pub(crate) fn post_block(&mut self, to: Destination, segments: &[u8; ONE_BLOCK]) {
-        debug_assert!(self.is_open() && !to.is_extended());
+    fn post_shape<const BLOCKS: u16>(&mut self, to: Destination, grh: Option<&GrhAv>, segments: &[u8], size: usize) {
+        let address = size_of::<BaseAv>() + grh.map_or(0, size_of_val);
+        assert!(SEG_SIZE + address + segments.len() <= usize::from(BLOCKS) * BLOCK_SIZE);
+        debug_assert!(self.is_open() && self.ring.is_contiguous(BLOCKS));
         let mut wqe = self.ring.begin();
-        // SAFETY: an open gate stands for free blocks, and the segments are inline.
+        // SAFETY: this module calls it only with an open gate, which stands for free blocks, and
+        // where the WQE does not wrap. The assertion keeps the segments inside those blocks.
         unsafe {
+            wqe.assume_contiguous();
             wqe.push(&to.base());
-            wqe.push(segments);
+            if let Some(grh) = grh {
+                wqe.push(grh);
+            }
+            wqe.push_padded(segments, size);
             let control = wqe.control(Opcode::SEND, 0);
-            wqe.post(control, 1, &mut self.doorbell);
+            wqe.post(control, BLOCKS, &mut self.doorbell);
         }
     }
 
-    /// Posts a datagram, with a signal if one is due. `segments` must be at most
-    /// [`MAX_SEGMENTS`](crate::packets::MAX_SEGMENTS) bytes, and there must be room.
+    /// Posts a plain WQE of one block, with a compact address vector.
+    #[inline(always)]
+    pub(crate) fn post_block(&mut self, _: Plain, to: Destination, segments: &[u8], size: usize) {
+        self.post_shape::<1>(to, None, segments, size);
+    }
+
+    /// Posts a plain WQE whose data segments have `size` bytes. Each shape has code of its own, which
+    /// copies whole blocks.
+    #[inline(always)]
+    pub(crate) fn post_plain<'a>(&mut self, _: Plain, to: Destination, grh: impl Fn() -> &'a GrhAv, segments: &Segments, size: usize) {
+        macro_rules! shapes {
+            ($grh:expr, $address:ty: $($blocks:literal)*) => {$(
+                let room = $blocks * BLOCK_SIZE - SEG_SIZE - size_of::<$address>();
+                if size <= room && self.ring.is_contiguous($blocks) {
+                    let blocks = &segments.0[..room.min(MAX_SEGMENTS)];
+                    return self.post_shape::<$blocks>(to, $grh, blocks, size);
+                }
+            )*};
+        }
+        if to.is_extended() {
+            shapes!(Some(grh()), AddressVector: 2 3 4);
+        } else {
+            shapes!(None, BaseAv: 1 2 3 4);
+        }
+        self.post(to, grh(), &segments.0[..size], 0);
+    }
+
+    /// Posts a datagram, with a signal if one is due. `segments` must be at most [`MAX_SEGMENTS`]
+    /// bytes, and there must be room.
     ///
     /// Whatever they point at, the adapter only reads it, and only under a valid key.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn post(&mut self, to: Destination, grh: &GrhAv, segments: &[u8], mut flags: u8) {
         let open = self.is_open();
         assert!(
-            segments.len() <= crate::packets::MAX_SEGMENTS && (open || self.has_control_room())
+            segments.len() <= MAX_SEGMENTS && (open || self.has_control_room())
         );
         let start = self.ring.produced();
         if !open && start.wrapping_sub(self.signaled) + 1 >= self.signal_interval {

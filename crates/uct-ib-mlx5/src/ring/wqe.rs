@@ -126,6 +126,19 @@ impl<'a> Wqe<'a> {
         self.size += SEG_SIZE;
     }
 
+    /// Appends the segments in the first `size` bytes of `bytes`, by copying all of `bytes`. If its
+    /// length is a constant, that takes no loop.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`] of all of `bytes`, and `size` must be whole segments of them.
+    #[inline(always)]
+    pub unsafe fn push_padded(&mut self, bytes: &[u8], size: usize) {
+        let end = self.size + size;
+        // SAFETY: the caller's promise.
+        unsafe { self.push_segments(bytes) };
+        self.size = end;
+    }
+
     /// Appends a pointer to `len` bytes, fewer than 2 GiB. Zero bytes append nothing, since a byte
     /// count of 0 means 2 GiB.
     ///

@@ -36,11 +36,12 @@ pub(crate) struct Header {
 
 impl Header {
     #[inline(always)]
-    pub(crate) fn from_bytes([a, b, c, d, e, f, g, h]: [u8; HEADER]) -> Header {
+    pub(crate) fn from_bytes(bytes: [u8; HEADER]) -> Header {
+        let word = u64::from_le_bytes(bytes);
         Header {
-            kind: u32::from_le_bytes([a, b, c, d]),
-            psn: Psn(u16::from_le_bytes([e, f])),
-            ack: Psn(u16::from_le_bytes([g, h])),
+            kind: word as u32,
+            psn: Psn((word >> 32) as u16),
+            ack: Psn((word >> 48) as u16),
         }
     }
 
@@ -64,6 +65,37 @@ impl Header {
     #[inline(always)]
     pub(crate) fn am_id(self) -> AmId {
         AmId::from_low_bits((self.kind >> AM_ID_SHIFT) as u8)
+    }
+}
+
+/// The header of the next message of a stream, in a form that takes one comparison to recognise. It
+/// is rotated so that the PSN comes last, and wraps without a carry.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Awaited([u8; HEADER]);
+
+impl Awaited {
+    pub(crate) const NOTHING: Awaited = Awaited([0xff; HEADER]);
+    const ROTATION: u32 = 16;
+    /// All but the message's id and the unused ECN flag.
+    const BITS: u64 = !((!(NO_ENDPOINT | AM | ACK_REQUEST) as u64) << Self::ROTATION);
+
+    /// An active message that asks nothing.
+    #[inline]
+    pub(crate) fn message(to: u32, psn: Psn, ack: Psn) -> Awaited {
+        let word = u64::from(psn.0) << 48 | u64::from(to | AM) << 16 | u64::from(ack.0);
+        Awaited(word.to_le_bytes())
+    }
+
+    #[inline(always)]
+    pub(crate) fn matches(self, header: [u8; HEADER]) -> bool {
+        let rotated = u64::from_le_bytes(header).rotate_left(Self::ROTATION);
+        rotated & Self::BITS == u64::from_le_bytes(self.0)
+    }
+
+    /// Awaits the message after it.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self) {
+        self.0 = u64::from_le_bytes(self.0).wrapping_add(1 << 48).to_le_bytes();
     }
 }
 
