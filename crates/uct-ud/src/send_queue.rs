@@ -127,10 +127,11 @@ impl SendQueue {
     fn post_shape<const BLOCKS: u16>(&mut self, to: Destination, grh: Option<&GrhAv>, segments: &[u8], size: usize) {
         let address = size_of::<BaseAv>() + grh.map_or(0, size_of_val);
         assert!(SEG_SIZE + address + segments.len() <= usize::from(BLOCKS) * BLOCK_SIZE);
+        assert!(size <= segments.len());
         debug_assert!(self.is_open() && self.ring.is_contiguous(BLOCKS));
         let mut wqe = self.ring.begin();
         // SAFETY: this module calls it only with an open gate, which stands for free blocks, and
-        // where the WQE does not wrap. The assertion keeps the segments inside those blocks.
+        // where the WQE does not wrap. The assertions keep the segments inside those blocks.
         unsafe {
             wqe.assume_contiguous();
             wqe.push(&to.base());

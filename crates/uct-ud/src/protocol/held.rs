@@ -193,3 +193,65 @@ impl Held {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn lists_stay_in_order_within_the_bound(
+            base: u16,
+            steps in prop::collection::vec((0..2usize, 0..12u16, 0..4u8), 0..200),
+        ) {
+            let mut held = Held::new(8);
+            let mut lists = [HeldList::default(), HeldList::default()];
+            let mut model = [BTreeSet::new(), BTreeSet::new()];
+            for (owner, offset, step) in steps {
+                let list = &mut lists[owner];
+                if step == 0 {
+                    let first = held.pop(list).map(|ticket| {
+                        let byte = held.get(&ticket).1[0];
+                        held.free(ticket);
+                        byte
+                    });
+                    prop_assert_eq!(first, model[owner].pop_first());
+                } else {
+                    let ticket = held.copy(Psn(base).plus(offset), Payload::Nothing, &[offset as u8]);
+                    prop_assert_eq!(ticket.is_none(), model[0].len() + model[1].len() == 8);
+                    if let Some(ticket) = ticket {
+                        let new = held.insert(owner as u32, list, ticket);
+                        prop_assert_eq!(new, model[owner].insert(offset as u8));
+                    }
+                }
+                let first = model[owner].first().map(|&offset| Psn(base).plus(offset.into()));
+                prop_assert_eq!((held.first(list), list.is_empty()), (first, first.is_none()));
+                prop_assert_eq!(held.gauge().used, model[0].len() + model[1].len());
+                let victims = BTreeSet::from_iter((0..8).filter_map(|_| held.victim()));
+                let owners = (0..2).filter(|&owner| !model[owner as usize].is_empty());
+                prop_assert_eq!(victims, BTreeSet::from_iter(owners));
+            }
+        }
+    }
+
+    #[test]
+    fn the_backlog_keeps_its_order_and_shares_the_bound() {
+        let (mut held, mut data) = (Held::new(2), Vec::new());
+        let ids = [3, 4].map(AmId::from_low_bits);
+        for id in ids {
+            assert!(!held.is_backed_up());
+            let ticket = held.copy(Psn(0), Payload::Am(id), &[id.get()]).unwrap();
+            held.queue(ticket);
+        }
+        assert!(held.is_backed_up() && held.is_full() && held.victim().is_none());
+        for id in ids {
+            assert!(held.has_backlog());
+            assert_eq!((held.dequeue(&mut data), data[0]), (Some(id), id.get()));
+        }
+        assert!(!held.has_backlog() && !held.is_full());
+    }
+}

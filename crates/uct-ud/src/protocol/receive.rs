@@ -89,3 +89,34 @@ impl ReceiveWindow {
         !std::mem::replace(&mut self.reported, true) || repeat
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packets_fall_around_the_expected_one_across_the_wrap() {
+        let window = ReceiveWindow::after(Psn(u16::MAX));
+        let at = |offset: i16| window.classify(Psn(offset.cast_unsigned()));
+        assert_eq!(at(0), Arrival::Next);
+        assert_eq!([1, 2048].map(at), [Arrival::Early; 2]);
+        assert_eq!([-1, -2049].map(at), [Arrival::Duplicate; 2]);
+        assert_eq!([2049, -2050].map(at), [Arrival::Stale; 2]);
+    }
+
+    #[test]
+    fn a_gap_is_reported_at_once_and_then_at_intervals_until_it_closes() {
+        let mut window = ReceiveWindow::new();
+        let reports = Vec::from_iter((3..=70).filter(|&psn| window.note_sent(Psn(psn))));
+        assert_eq!(reports, [3, 32, 64]);
+        assert!(!window.note_sent(Psn(64)));
+        window.advance();
+        assert!(window.note_sent(Psn(5)));
+        for _ in 2..=70 {
+            assert!(window.has_gap());
+            window.advance();
+        }
+        assert!(!window.has_gap() && window.expected() == Psn(71));
+        assert!(window.note_sent(Psn(96)) && !window.note_sent(Psn(96)));
+    }
+}

@@ -163,3 +163,93 @@ impl Retry {
         Expiry::TryAgain
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MICROSECOND: Nanos = 1000;
+    const SECOND: Nanos = 1000 * MILLISECOND;
+
+    fn timing() -> Timing {
+        Timing::new(Duration::from_micros(50), Duration::from_secs(30), 1)
+    }
+
+    #[test]
+    fn the_timeout_is_the_mean_round_trip_and_four_deviations_within_bounds() {
+        let mut timing = timing();
+        assert_eq!((timing.timeout, timing.round_trip()), (MILLISECOND, None));
+        timing.on_round_trip(80 * MICROSECOND);
+        assert_eq!(timing.timeout, 240 * MICROSECOND);
+        timing.on_round_trip(160 * MICROSECOND);
+        assert_eq!(timing.timeout, (90 + 4 * 50) * MICROSECOND);
+        assert_eq!(timing.round_trip(), Some(Duration::from_micros(90)));
+        timing.on_overrun();
+        assert_eq!(timing.timeout, 580 * MICROSECOND);
+        for (sample, timeout) in [(SECOND, 10 * MILLISECOND), (1000, 50 * MICROSECOND)] {
+            (0..100).for_each(|_| timing.on_round_trip(sample));
+            assert_eq!(timing.timeout, timeout);
+        }
+    }
+
+    #[test]
+    fn the_delay_for_a_tail_grows_until_a_loss() {
+        let (mut timing, mut retry) = (timing(), Retry::default());
+        timing.on_round_trip(0);
+        assert_eq!(retry.start(true, &mut timing), 50 * MICROSECOND);
+        timing.on_tail_probe();
+        assert_eq!(retry.start(false, &mut timing), 1_062_500);
+        (0..100).for_each(|_| timing.on_tail_probe());
+        assert_eq!(retry.start(false, &mut timing), 20 * MILLISECOND);
+        timing.on_loss();
+        assert_eq!(retry.start(false, &mut timing), MILLISECOND);
+    }
+
+    /// The delays of a timer that starts at `now` and gets no answer, and when it gives up.
+    fn silence(retry: &mut Retry, mut now: Nanos) -> (Vec<Nanos>, Nanos) {
+        let (mut timing, mut delays) = (timing(), Vec::new());
+        loop {
+            delays.push(retry.start(true, &mut timing));
+            now += delays[delays.len() - 1];
+            match retry.on_expiry(now, &timing) {
+                Expiry::GiveUp => return (delays, now),
+                expiry => assert!(expiry == Expiry::TryAgain && delays.len() < 100),
+            }
+        }
+    }
+
+    #[test]
+    fn tries_back_off_at_random_and_end_just_after_the_peer_timeout() {
+        // The milliseconds wrap on the way.
+        let start = (Nanos::from(u32::MAX) - 5000) * MILLISECOND;
+        let (delays, end) = silence(&mut Retry::default(), start);
+        assert_eq!(delays[..2], [MILLISECOND; 2]);
+        for (doublings, &delay) in delays.iter().skip(1).enumerate().skip(1) {
+            let least = (MILLISECOND << doublings).min(SECOND);
+            assert!(least < delay && delay <= least * 3 / 2, "{delays:?}");
+        }
+        assert!((30 * SECOND..32 * SECOND).contains(&(end - start)));
+    }
+
+    #[test]
+    fn a_peer_gets_three_tries_however_late_the_timer_runs() {
+        let (timing, mut retry) = (timing(), Retry::default());
+        let expiries = [1, 2, 3, 4].map(|n| retry.on_expiry(n * 100 * SECOND, &timing));
+        assert_eq!(expiries[2..], [Expiry::TryAgain, Expiry::GiveUp]);
+        assert_eq!(retry.tries(), 3);
+    }
+
+    #[test]
+    fn any_answer_restarts_the_silence_and_only_an_advance_the_backoff() {
+        let mut retry = Retry::default();
+        let (_, end) = silence(&mut retry, 0);
+        retry.on_busy();
+        let (delays, later) = silence(&mut retry, end);
+        assert!(delays[0] >= SECOND && later - end >= 30 * SECOND);
+        assert!(retry.on_advance());
+        assert_eq!(retry.on_expiry(later, &timing()), Expiry::Wait);
+        assert_eq!(retry.start(true, &mut timing()), MILLISECOND);
+        assert_eq!(retry.on_expiry(later, &timing()), Expiry::TryAgain);
+        assert!(!retry.on_advance());
+    }
+}

@@ -224,3 +224,6 @@ impl SendWindow {
         *self = SendWindow::starting_at(self.acked.plus(1), self.size);
     }
 }
+
+#[cfg(test)]
+mod tests;

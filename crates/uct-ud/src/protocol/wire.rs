@@ -267,3 +267,47 @@ fn unpack_qpn(what: &'static str, [a, b, c]: [u8; 3]) -> Result<u32, SetupError>
         qpn => Ok(qpn),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_packed_as_ucx_packs_them() {
+        let bytes = [0x56, 0x34, 0x12, 3, 2, 1];
+        let address = EpAddress::unpack(&bytes).unwrap();
+        assert_eq!((address.qpn, address.id), (0x12_3456, 0x01_0203));
+        assert_eq!(address.pack(), bytes);
+        assert_eq!(unpack_iface(&bytes[..3]).unwrap(), 0x12_3456);
+        for bad in [&bytes[..5], &[1, 0, 0, 3, 2, 1], &[2, 0, 0, 255, 255, 255]] {
+            assert!(EpAddress::unpack(bad).is_err(), "{bad:?}");
+        }
+        for bad in [&bytes[..], &[0; 3], &[255; 3]] {
+            assert!(unpack_iface(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_header_is_a_kind_a_psn_and_an_acknowledgement() {
+        let packet = [3, 2, 1, 0xfb, 0x34, 0x12, 0x78, 0x56, 9];
+        let (header, body) = parse(&packet).unwrap();
+        assert_eq!(body, Body::Am(AmId::from_low_bits(31), &[9]));
+        assert_eq!((header.psn, header.ack), (Psn(0x1234), Psn(0x5678)));
+        assert_eq!(header.kind, 0x01_0203 | am_flags(header.am_id()) | ACK_REQUEST);
+        assert!(header.asks() && header.destination() == 0x01_0203);
+        let mut written = [0; HEADER];
+        header.write(&mut written);
+        assert_eq!(written, packet[..HEADER]);
+    }
+
+    #[test]
+    fn the_awaited_header_may_differ_only_in_its_message_id_and_ecn() {
+        let mut awaited = Awaited::message(0x01_0203, Psn(u16::MAX), Psn(0x5678));
+        awaited.advance();
+        let header = u64::from_le_bytes([3, 2, 1, 1, 0, 0, 0x78, 0x56]);
+        assert!(awaited.matches(header.to_le_bytes()));
+        let free = (0..64).filter(|bit| awaited.matches((header ^ 1 << bit).to_le_bytes()));
+        assert_eq!(Vec::from_iter(free), Vec::from_iter(26..32));
+        assert!(!Awaited::NOTHING.matches([0xff; HEADER]));
+    }
+}
