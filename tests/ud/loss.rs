@@ -188,6 +188,21 @@ fn replies_carry_the_acknowledgements() {
 }
 
 #[test]
+fn a_dead_peers_early_packets_expire() {
+    let mut net = net(ud!());
+    let (dead, _) = net.pair();
+    Tap::losing(&net, |packet| packet.is_am() && packet.psn() == 1);
+    burst(&mut net, dead, 12);
+    drop(net.remove(A));
+    for held in [11, 0] {
+        net.run_for(1500 * MILLISECOND);
+        net.settle();
+        assert_eq!(net[B].used("held_packets"), held);
+    }
+    net.audit();
+}
+
+#[test]
 fn a_dead_peers_early_packets_give_way() {
     let mut net = net(ud!(max_held = 8));
     let (dead, _) = net.pair();

@@ -245,6 +245,9 @@ impl UdSender {
         const UNREACHABLE: &str =
             "it is a connection request from an address that cannot be reached";
         let Request { from, serial, .. } = request;
+        if self.shared.dead.is_some() {
+ return Err("it is a connection request, and the QP has stopped");
+}
         if source.get() & MASK_24 != from.qpn {
             return Err("it is a connection request that names another QP than its sender");
         }

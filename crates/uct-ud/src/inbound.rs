@@ -35,6 +35,25 @@ impl UdSender {
     /// give to the handler now.
     #[inline(never)]
     pub(crate) fn on_packet(&mut self, packet: &[u8], source: Be32, taker: Taker) -> bool {
+        // A reply is the next message, but for the acknowledgement that it carries.
+        if let Some(&bytes) = packet.first_chunk()
+            && let header = Header::from_bytes(bytes)
+            && let Some(ep) = self.endpoints.at(header.kind & INDEX_MASK)
+            && ep.awaited.matches_with_any_ack(bytes)
+            && ep.to.has_qpn(source)
+            && ep.window.is_plausible(header.ack)
+            && taker == Taker::Handler
+        {
+            ep.awaited.advance();
+            ep.inbox.advance_plainly();
+            ep.on_ack(&mut self.shared, header.ack, false);
+            return true;
+        }
+        self.on_any_packet(packet, source, taker)
+    }
+
+    #[inline(never)]
+    fn on_any_packet(&mut self, packet: &[u8], source: Be32, taker: Taker) -> bool {
         let Some((header, body)) = wire::parse(packet) else {
             self.drop_packet("it is truncated, or of no known kind");
             return false;
@@ -47,7 +66,7 @@ impl UdSender {
         }
         let index = header.kind & INDEX_MASK;
         if self.shared.held.is_full() {
-            self.evict_early_packets(index);
+            self.evict_early_packets(Some(index));
         }
         let fate = match self.endpoints.at(index) {
             Some(ep) if ep.id == header.destination() && ep.to.has_qpn(source) => {
@@ -76,9 +95,9 @@ impl UdSender {
 
     /// Makes room at the expense of another endpoint, whose peer may never fill its gap.
     #[cold]
-    fn evict_early_packets(&mut self, sparing: u32) {
+    pub(crate) fn evict_early_packets(&mut self, sparing: Option<u32>) {
         let held = &mut self.shared.held;
-        if let Some(victim) = held.victim().filter(|&victim| victim != sparing)
+        if let Some(victim) = held.victim().filter(|&victim| Some(victim) != sparing)
             && let Some(ep) = self.endpoints.at(victim)
         {
             held.clear(&mut ep.held);

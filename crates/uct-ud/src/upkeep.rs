@@ -127,6 +127,9 @@ impl UdSender {
             }
         }
         self.end_lingering(now);
+        while self.shared.held.has_expired(now) {
+            self.evict_early_packets(None);
+        }
         silence
     }
 

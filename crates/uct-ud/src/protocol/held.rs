@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 
 use uct_api::{AmId, Gauge};
 
-use super::Psn;
+use super::{Nanos, Psn};
 
 const NONE: u32 = u32::MAX;
+/// A peer that still wants its gap filled tries more often than this.
+const SHELF_LIFE: Nanos = 2_000_000_000;
 
 /// What a held packet will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,8 @@ pub(crate) struct Held {
     backlog: VecDeque<u32>,
     /// Where the search for an endpoint to evict goes on.
     hand: usize,
+    /// When the last early packet was first seen to be the last.
+    quiet_since: Option<Nanos>,
 }
 
 impl Held {
@@ -67,6 +71,7 @@ impl Held {
             limit,
             backlog: VecDeque::new(),
             hand: 0,
+            quiet_since: None,
         }
     }
 
@@ -90,6 +95,11 @@ impl Held {
     #[inline(always)]
     pub(crate) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    /// Whether there are early packets, and none has come for so long that their peers have gone.
+    pub(crate) fn has_expired(&mut self, now: Nanos) -> bool {
+        self.len() > self.backlog.len() && now.saturating_sub(*self.quiet_since.get_or_insert(now)) >= SHELF_LIFE
     }
 
     /// The next endpoint in turn that has early packets, if one is found at once.
@@ -122,6 +132,7 @@ impl Held {
 
     /// Adds an early packet to the list of endpoint `owner`. Returns false if it was there already.
     pub(crate) fn insert(&mut self, owner: u32, list: &mut HeldList, ticket: Ticket) -> bool {
+        self.quiet_since = None;
         let new = ticket.0;
         let node = |index: u32| &self.nodes[index as usize];
         let psn = node(new).psn;

@@ -92,6 +92,12 @@ impl Awaited {
         rotated & Self::BITS == u64::from_le_bytes(self.0)
     }
 
+    #[inline(always)]
+    pub(crate) fn matches_with_any_ack(self, mut header: [u8; HEADER]) -> bool {
+        header[6..].copy_from_slice(&self.0[..2]);
+        self.matches(header)
+    }
+
     /// Awaits the message after it.
     #[inline(always)]
     pub(crate) fn advance(&mut self) {
@@ -308,6 +314,8 @@ mod tests {
         assert!(awaited.matches(header.to_le_bytes()));
         let free = (0..64).filter(|bit| awaited.matches((header ^ 1 << bit).to_le_bytes()));
         assert_eq!(Vec::from_iter(free), Vec::from_iter(26..32));
+        assert!(awaited.matches_with_any_ack((header ^ 0xffff << 48).to_le_bytes()));
+        assert!(!awaited.matches_with_any_ack((header ^ 1 << 47).to_le_bytes()));
         assert!(!Awaited::NOTHING.matches([0xff; HEADER]));
     }
 }
