@@ -206,6 +206,9 @@ int main(int argc, char **argv)
         time_in_turns(subjects, subject_count);
     for (int i = 0; i < subject_count; i++)
         require_delivery(&subjects[i]);
+    /* The emulator writes its last counters at a normal exit. */
+    if (!strcmp(argv[1], "stream"))
+        return 0;
     /* The drivers close nothing, which UCX's destructors would complain of. */
     fflush(stdout);
     _exit(0);

@@ -259,6 +259,32 @@ fn closing_or_canceling_one_direction_leaves_the_other_working() {
 }
 
 #[test]
+fn a_cancel_at_any_point_of_the_handshake_leaves_the_peers_direction_working() {
+    for (rounds, lost, peer_first) in (0..5 * 4 * 2).map(|n| (n % 5, n / 5 % 4, n >= 20)) {
+        let mut net = net(ud!());
+        let _ = (net.add(), net.add());
+        let mut count = 0;
+        Tap::losing(&net, move |_| {
+            count += 1;
+            count == lost
+        });
+        let early = peer_first.then(|| dial(&mut net, B, A));
+        let there = dial(&mut net, A, B);
+        for _ in 0..rounds {
+            net.round();
+        }
+        let _ = net.try_post(there, Op::am(1));
+        net.call(there, Form::Cancel);
+        net.flush_all(A);
+        net.close(there);
+        exchange(&mut net);
+        let back = early.unwrap_or_else(|| dial(&mut net, B, A));
+        net.expect_working(back, A);
+        net.audit();
+    }
+}
+
+#[test]
 fn passive_endpoints_are_bounded_and_only_idle_ones_give_way() {
     let mut net = net(ud!(max_passive = 2, linger = 2 * SECOND));
     let _ = (net.add(), net.add(), net.add());

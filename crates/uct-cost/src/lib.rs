@@ -5,6 +5,7 @@
 mod bench;
 
 use std::ffi::{CStr, c_char, c_void};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use uct::{Config, DcIface, Device, Iface, RcIface, Transport, UdIface};
@@ -48,7 +49,10 @@ pub unsafe extern "C" fn cost_open(case: &Case) -> Driver {
 }
 
 fn open(case: &Case, device: &str, transport: &str, operation: &str) -> Result<Driver> {
-    let (device, config) = (Device::open(device)?, Config::default());
+    let (device, mut config) = (Device::open(device)?, Config::default());
+    // Longer than a run, so that the thread takes none of the work out of the measured regions.
+    config.ud.background_progress =
+        (operation == "am_short_background").then_some(Duration::from_secs(60));
     match transport.parse()? {
         Transport::Rc => driver(case, operation, || RcIface::open(&device, &config.rc)),
         Transport::Dc => driver(case, operation, || DcIface::open(&device, &config.dc)),
@@ -65,7 +69,7 @@ fn driver<I: Iface>(
     type Post<I> = extern "C" fn(&mut Bench<I>, usize) -> usize;
     type Delivered<I> = extern "C" fn(&Bench<I>, u64) -> bool;
     let (post, delivered): (Post<I>, Delivered<I>) = match operation {
-        "am_short" => (Bench::am_short, Bench::all_seen),
+        "am_short" | "am_short_background" => (Bench::am_short, Bench::all_seen),
         "am_short_batched" => (Bench::am_short_batched, Bench::all_seen),
         "am_short_fanout" => (Bench::am_short_fanout, Bench::all_seen),
         "am_bcopy" => (Bench::am_bcopy, Bench::all_seen),

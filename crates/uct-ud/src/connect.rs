@@ -94,18 +94,24 @@ impl Endpoint {
         // Crossing requests: the peer's stands for the acknowledgement of ours.
         self.on_ack(shared, self.window.next().previous(), false);
         self.skip_to(shared, Psn::FIRST.plus(1));
-        self.owe_reply(shared);
+        self.queue_handshake(shared);
     }
 
-    fn owe_reply(&mut self, shared: &mut Shared) {
-        self.set_link(shared, Link::Replying);
-        shared.replies.push_back(self.index());
+    /// Has its request sent, or its reply if it knows the peer's id.
+    pub(crate) fn queue_handshake(&mut self, shared: &mut Shared) {
+        if self.knows_peer() {
+            self.set_link(shared, Link::Replying);
+            shared.replies.push_back(self.index());
+        } else {
+            self.set_link(shared, Link::Queued);
+            shared.requests.push_back(self.index());
+        }
     }
 
     /// The peer repeats its request, so our reply may have been lost.
     fn on_repeated_request(&mut self, shared: &mut Shared) {
         shared.stats.duplicates += 1;
-        if self.link != Link::Connected || self.failure.is_some() {
+        if self.link != Link::Connected || self.deaf {
             return;
         }
         let second = Psn::FIRST.plus(1);
@@ -119,7 +125,7 @@ impl Endpoint {
             None if self.dormant && self.window.next() == second => {
                 self.window = SendWindow::new(shared.max_window);
                 self.close_gate();
-                self.owe_reply(shared);
+                self.queue_handshake(shared);
             }
             _ => {}
         }
@@ -229,9 +235,9 @@ impl UdSender {
             return Ok(id);
         }
         let id = self.add_paired(key, path)?;
-        let ep = self.endpoints.get_mut(id)?;
-        ep.set_link(&mut self.shared, Link::Queued);
-        self.shared.requests.push_back(id.index());
+        self.endpoints
+            .get_mut(id)?
+            .queue_handshake(&mut self.shared);
         self.send_handshakes();
         Ok(id)
     }
@@ -246,8 +252,8 @@ impl UdSender {
             "it is a connection request from an address that cannot be reached";
         let Request { from, serial, .. } = request;
         if self.shared.dead.is_some() {
- return Err("it is a connection request, and the QP has stopped");
-}
+            return Err("it is a connection request, and the QP has stopped");
+        }
         if source.get() & MASK_24 != from.qpn {
             return Err("it is a connection request that names another QP than its sender");
         }
@@ -265,7 +271,7 @@ impl UdSender {
                 if ep.peer_id == from.id {
                     ep.on_repeated_request(&mut self.shared);
                     return Ok(());
-                } else if !ep.knows_peer() && ep.failure.is_none() {
+                } else if !ep.knows_peer() && !ep.deaf {
                     ep.accept_request(&mut self.shared, from.id);
                     return Ok(());
                 }
@@ -330,7 +336,7 @@ impl UdSender {
             };
             if let Some(ep) = self.endpoints.at(index)
                 && ep.link == awaited
-                && ep.failure.is_none()
+                && !ep.deaf
             {
                 ep.send_handshake(shared);
                 count += 1;

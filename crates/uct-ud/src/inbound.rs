@@ -146,16 +146,19 @@ impl Endpoint {
         if arrival == Arrival::Stale {
             return Fate::Dropped("its PSN is far outside the window");
         }
-        if self.failure.is_none() {
-            if !self.window.is_plausible(header.ack) {
+        let mut ack = header.ack;
+        if !self.window.is_plausible(ack) {
+            if self.failure.is_none() {
                 return Fate::Dropped("it acknowledges a packet that was never sent");
             }
-            // Only the reply tells the peer's id, so the request is repeated until that has come.
-            if self.knows_peer() {
-                let advanced = self.on_ack(shared, header.ack, matches!(body, Body::Bare { nack: true }));
-                if !advanced && matches!(body, Body::Bare { nack: false }) && !header.asks() {
-                    self.retry.on_busy();
-                }
+            // It covers packets that were given up.
+            ack = self.window.next().previous();
+        }
+        // Only the reply tells the peer's id, so the request is repeated until that has come.
+        if self.knows_peer() {
+            let advanced = self.on_ack(shared, ack, matches!(body, Body::Bare { nack: true }));
+            if !advanced && matches!(body, Body::Bare { nack: false }) && !header.asks() {
+                self.retry.on_busy();
             }
         }
         let (payload, data) = match body {

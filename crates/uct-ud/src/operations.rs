@@ -2,7 +2,7 @@
 
 use mlx5_abi::DataSeg;
 use mlx5_abi::wqe::SEG_SIZE;
-use uct_api::transport::{Blocked, Held};
+use uct_api::transport::{Blocked, Held, likely};
 use uct_api::{AmId, Cause, Ep, EpId, Error, Limit, Refused, Remote, Source, Span};
 use uct_ib_mlx5::ring::Wqe;
 use zerocopy::IntoBytes;
@@ -36,8 +36,13 @@ impl Endpoint {
     /// Whether the next packet needs no check and no bookkeeping.
     #[inline(always)]
     fn plain(&self, shared: &Shared) -> Option<Plain> {
-        let plain = shared.queue.plain()?;
-        (self.is_open() && shared.packets.is_ready()).then_some(plain)
+        if !likely(self.is_open()) {
+            return None;
+        }
+        shared
+            .queue
+            .plain()
+            .filter(|_| likely(shared.packets.is_ready()))
     }
 
     /// Admits a packet that is not plain, and returns its flag for an acknowledgement.
@@ -79,7 +84,13 @@ impl Endpoint {
 
     /// Sends `parts`, which have `len` bytes and fit inline, with every check.
     #[inline(never)]
-    fn send_slowly(&mut self, shared: &mut Shared, flags: u32, parts: &[&[u8]], len: usize) -> Result<(), Error> {
+    fn send_slowly(
+        &mut self,
+        shared: &mut Shared,
+        flags: u32,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> Result<(), Error> {
         self.admit(shared, Need::Nothing)?;
         let flags = flags | self.ask_flag(shared, Need::Nothing);
         let header = self.take_header(flags);
@@ -93,7 +104,13 @@ impl Endpoint {
 
     /// Posts an admitted packet that lies in a bounce buffer.
     #[inline(never)]
-    fn post_pointer(&mut self, shared: &mut Shared, plain: Option<Plain>, segment: DataSeg, flags: u32) {
+    fn post_pointer(
+        &mut self,
+        shared: &mut Shared,
+        plain: Option<Plain>,
+        segment: DataSeg,
+        flags: u32,
+    ) {
         let grh = shared.routes.grh(self.route);
         shared.queue.post(self.to, grh, segment.as_bytes(), 0);
         if plain.is_none() {
@@ -199,15 +216,17 @@ impl Ep for Operations<'_> {
     fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
         let Operations { ep, shared, .. } = self;
         let len = total_len(parts);
-        if TINY.contains(&len)
-            && !ep.to.is_extended()
+        if likely(TINY.contains(&len))
+            && likely(!ep.to.is_extended())
             && let Some(plain) = ep.plain(shared)
         {
             let header = ep.take_header(wire::am_flags(id));
             let segments = &mut shared.packets.push(&mut ep.packets).segments;
             segments.write(header, parts, len);
             shared.counters.am_sent += 1;
-            shared.queue.post_block(plain, ep.to, &segments.0[..ONE_BLOCK], ONE_BLOCK);
+            shared
+                .queue
+                .post_block(plain, ep.to, &segments.0[..ONE_BLOCK], ONE_BLOCK);
             return Ok(());
         }
         match *parts {
@@ -226,7 +245,9 @@ impl Ep for Operations<'_> {
     ) -> Result<usize, Error> {
         let Operations { ep, shared, .. } = self;
         let mut flags = wire::am_flags(id);
-        let plain = ep.plain(shared).filter(|_| shared.packets.has_plenty_of_buffers());
+        let plain = ep
+            .plain(shared)
+            .filter(|_| shared.packets.has_plenty_of_buffers());
         if plain.is_none() {
             flags |= ep.admit_slowly(shared, Need::Buffer)?;
         }
@@ -246,7 +267,9 @@ impl Ep for Operations<'_> {
         shared.counters.am_sent += 1;
         match plain {
             Some(plain) if !ep.to.is_extended() => {
-                shared.queue.post_block(plain, ep.to, segment.as_bytes(), SEG_SIZE);
+                shared
+                    .queue
+                    .post_block(plain, ep.to, segment.as_bytes(), SEG_SIZE);
             }
             plain => ep.post_pointer(shared, plain, segment, flags),
         }

@@ -183,7 +183,7 @@ impl Packets {
             limit,
             free_buffers: (0..buffer_count as u32).rev().collect(),
             buffer_count,
- few_buffers: buffer_count / 4 + 1,
+            few_buffers: buffer_count / 4 + 1,
             buffer_size,
             // One more cache line, so that buffers do not all start in the same cache set.
             buffers: Arena::new(domain, buffer_count as u32, buffer_size + 64)?,
@@ -374,14 +374,20 @@ impl Packets {
         let index = *self.free_buffers.last()?;
         let start = self.buffers.buffer(index).as_ptr();
         // SAFETY: the buffer is in the arena, and no WQE that has yet to run points at a free one.
-        Some((index, unsafe { std::slice::from_raw_parts_mut(start, self.buffer_size) }))
+        Some((index, unsafe {
+            std::slice::from_raw_parts_mut(start, self.buffer_size)
+        }))
     }
 
     /// Takes the next bounce buffer, and returns the segment for the `len` bytes at `start` in it.
     #[inline(always)]
     pub(crate) fn take_buffer(&mut self, start: *const u8, len: usize) -> DataSeg {
         self.free_buffers.pop();
-        DataSeg::new(start.expose_provenance() as u64, len as u32, self.buffers.local_key())
+        DataSeg::new(
+            start.expose_provenance() as u64,
+            len as u32,
+            self.buffers.local_key(),
+        )
     }
 
     /// Frees a bounce buffer that the adapter has finished with.

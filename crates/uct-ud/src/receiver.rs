@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 
 use mlx5_abi::cqe::GRH_SIZE;
 use mlx5_abi::{Cqe64, CqeOpcode, DataSeg, Syndrome};
-use uct_api::transport::{Finally, Origin, RecvPool};
+use uct_api::transport::{Finally, Origin, RecvPool, likely};
 use uct_api::{Cause, Handler, SetupError};
-use uct_ib_mlx5::ring::{Burst, CompletionRing, Record, describe_error};
+use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
 use uct_ib_mlx5::{Cq, Port, RqMemory};
 
 use crate::endpoint::INDEX_MASK;
@@ -100,28 +100,62 @@ impl Receiver {
         handler: &mut impl Handler,
         taker: Taker,
     ) -> usize {
-        let Receiver { cq, ring, mask, record, own, pool, .. } = self;
-        let (first, entries) = (cq.consumed(), *mask + 1);
-        // The CQ is as long as the receive queue, so neither wraps in a burst.
-        // SAFETY: the mask keeps it in the ring.
-        let mut wqe = unsafe { ring.add((first & *mask) as usize) }.as_ptr();
-        let mut burst = cq.burst(BURST as u32);
-        let burst = Finally(&mut burst, #[inline(always)] |burst: &mut Burst<'_>| {
-            // In this order, or a packet could find the CQ full.
-            let posted = first.wrapping_add(burst.publish()).wrapping_add(entries);
-            record.release(posted & 0xffff);
-        });
+        let first = self.cq.consumed();
+        self.take_burst(tx, handler, taker);
+        self.cq.consumed().wrapping_sub(first) as usize
+    }
+
+    #[inline(always)]
+    fn take_burst(&mut self, tx: &mut UdSender, handler: &mut impl Handler, taker: Taker) {
+        let receiver = Finally(
+            self,
+            #[inline(always)]
+            |receiver: &mut Receiver| {
+                // In this order, or a packet could find the CQ full.
+                receiver.cq.end_burst();
+                let posted = receiver.cq.consumed().wrapping_add(receiver.mask + 1);
+                receiver.record.release(posted & 0xffff);
+            },
+        );
+        let Receiver {
+            cq,
+            ring,
+            mask,
+            own,
+            pool,
+            ..
+        } = &mut *receiver.0;
+        // SAFETY: the mask keeps it in the ring, which is as long as the CQ and so does not wrap in
+        // a burst either. The guard above ends the burst.
+        let (mut next_wqe, mut burst) = unsafe {
+            (
+                ring.add((cq.consumed() & *mask) as usize).as_ptr(),
+                cq.burst(BURST),
+            )
+        };
         loop {
-            let Some(cqe) = burst.0.pop_if(CqeOpcode::RESP_SEND, 0) else {
-                if let Some(cqe) = burst.0.pop_unless(CqeOpcode::RESP_SEND, 0) {
-                    on_bad_completion(tx, &cqe);
-                }
-                return burst.0.taken() as usize;
+            let wqe = next_wqe;
+            next_wqe = wqe.wrapping_add(1);
+            let cqe = match burst.pop_if(CqeOpcode::RESP_SEND, 0) {
+                Some(cqe) => cqe,
+                None => match burst.pop() {
+                    None => return,
+                    // It arrived between the two looks.
+                    Some(cqe)
+                        if cqe.opcode() == CqeOpcode::RESP_SEND && cqe.scattered().is_none() =>
+                    {
+                        cqe
+                    }
+                    Some(cqe) => {
+                        on_bad_completion(tx, &cqe);
+                        continue;
+                    }
+                },
             };
             // SAFETY: this is the CQE's WQE, which is ours until the burst is published.
             let address: &mut [u8; 8] = unsafe { &mut *(&raw mut (*wqe).addr).cast() };
-            wqe = wqe.wrapping_add(1);
-            let buffer: *mut u8 = std::ptr::with_exposed_provenance_mut(u64::from_be_bytes(*address) as usize);
+            let buffer: *mut u8 =
+                std::ptr::with_exposed_provenance_mut(u64::from_be_bytes(*address) as usize);
             let len = cqe.byte_cnt.get().wrapping_sub(PAYLOAD as u32) as usize;
             if len > BUFFER - PAYLOAD {
                 on_bad_completion(tx, &cqe);
@@ -147,17 +181,18 @@ impl Receiver {
             let header = Header::from_bytes(bytes);
             if taker == Taker::Handler
                 && let Some(ep) = tx.endpoints.at(header.kind & INDEX_MASK)
-                && ep.awaited.matches(bytes)
-                && ep.to.has_qpn(cqe.flags_rqpn)
+                && likely(ep.awaited.matches(bytes))
+                && likely(ep.to.has_qpn(cqe.flags_rqpn))
             {
                 ep.awaited.advance();
                 ep.inbox.advance_plainly();
             } else {
                 // SAFETY: as above.
-                let packet = unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
+                let packet =
+                    unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
                 let deliver = tx.on_packet(packet, cqe.flags_rqpn, taker);
                 if taker == Taker::Handler && tx.shared.held.has_backlog() {
-                    burst.0.stop();
+                    burst.stop();
                 }
                 if !deliver {
                     continue;

@@ -272,6 +272,8 @@ impl Endpoint {
             return;
         }
         self.failure = Some(cause);
+        let oldest = shared.packets.iter(&self.packets).next();
+        let in_handshake = oldest.is_some_and(|at| shared.packets.is_control(at));
         if self.special != 0 {
             shared.events.fence = shared.queue.position();
         }
@@ -283,12 +285,18 @@ impl Endpoint {
         self.close_gate();
         self.take_stopwatch(shared);
         self.unmark(shared);
-        // The peer's endpoint on a connection to an interface has a life of its own.
-        if !self.to_iface || self.link != Link::Connected {
+        // The peer's endpoint on a connection to an interface has a life of its own, and may rely on
+        // a handshake that has begun. That starts over, since its packet has just been forgotten.
+        let hopeless = cause == Cause::PeerUnreachable && !self.knows_peer();
+        if !self.to_iface || self.link == Link::Queued || hopeless {
             self.deafen(shared);
         }
         if self.link == Link::Requesting {
             self.set_link(shared, Link::Insisting);
+        }
+        if in_handshake && !self.deaf && cause != Cause::PeerUnreachable {
+            self.retry.on_advance();
+            self.queue_handshake(shared);
         }
         match id {
             Some(id) => self.lose_waiters(shared, id, cause),

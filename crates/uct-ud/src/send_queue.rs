@@ -2,6 +2,7 @@
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
 use mlx5_abi::{AddressVector, BaseAv, GrhAv, Opcode};
+use uct_api::transport::likely;
 use uct_ib_mlx5::Qp;
 use uct_ib_mlx5::ring::{Doorbell, MAX_WQE_SIZE, SendRing, Wqe};
 
@@ -103,7 +104,7 @@ impl SendQueue {
 
     #[inline(always)]
     pub(crate) fn plain(&self) -> Option<Plain> {
-        self.is_open().then_some(Plain(()))
+        likely(self.is_open()).then_some(Plain(()))
     }
 
     /// Allows up to `most` plain posts.
@@ -124,7 +125,13 @@ impl SendQueue {
     /// Posts a plain WQE of `BLOCKS` blocks that does not wrap. Its data segments are the first
     /// `size` bytes of `segments`, all of which are copied.
     #[inline(always)]
-    fn post_shape<const BLOCKS: u16>(&mut self, to: Destination, grh: Option<&GrhAv>, segments: &[u8], size: usize) {
+    fn post_shape<const BLOCKS: u16>(
+        &mut self,
+        to: Destination,
+        grh: Option<&GrhAv>,
+        segments: &[u8],
+        size: usize,
+    ) {
         let address = size_of::<BaseAv>() + grh.map_or(0, size_of_val);
         assert!(SEG_SIZE + address + segments.len() <= usize::from(BLOCKS) * BLOCK_SIZE);
         assert!(size <= segments.len());
@@ -153,7 +160,14 @@ impl SendQueue {
     /// Posts a plain WQE whose data segments have `size` bytes. Each shape has code of its own, which
     /// copies whole blocks.
     #[inline(always)]
-    pub(crate) fn post_plain<'a>(&mut self, _: Plain, to: Destination, grh: impl Fn() -> &'a GrhAv, segments: &Segments, size: usize) {
+    pub(crate) fn post_plain<'a>(
+        &mut self,
+        _: Plain,
+        to: Destination,
+        grh: impl Fn() -> &'a GrhAv,
+        segments: &Segments,
+        size: usize,
+    ) {
         macro_rules! shapes {
             ($grh:expr, $address:ty: $($blocks:literal)*) => {$(
                 let room = $blocks * BLOCK_SIZE - SEG_SIZE - size_of::<$address>();
@@ -178,9 +192,7 @@ impl SendQueue {
     #[inline(never)]
     pub(crate) fn post(&mut self, to: Destination, grh: &GrhAv, segments: &[u8], mut flags: u8) {
         let open = self.is_open();
-        assert!(
-            segments.len() <= MAX_SEGMENTS && (open || self.has_control_room())
-        );
+        assert!(segments.len() <= MAX_SEGMENTS && (open || self.has_control_room()));
         let start = self.ring.produced();
         if !open && start.wrapping_sub(self.signaled) + 1 >= self.signal_interval {
             flags |= flags::CQ_UPDATE;

@@ -39,7 +39,7 @@ impl UdSender {
             }
             count += 1;
             ep.in_chores = false;
-            let unsent = matches!(ep.link, Link::Queued | Link::Replying) && ep.failure.is_none();
+            let unsent = matches!(ep.link, Link::Queued | Link::Replying) && !ep.deaf;
             if ep.role == Role::Draining && ep.packets.is_empty() && !unsent {
                 self.retire(index);
             }
@@ -100,7 +100,10 @@ impl UdSender {
             }
             std::mem::swap(&mut self.flushing, &mut self.flush_next);
             self.each_with_packets(|ep, shared| {
-                if ep.role != Role::Passive && !std::mem::replace(&mut ep.marked, true) {
+                if ep.role != Role::Passive
+                    && ep.failure.is_none()
+                    && !std::mem::replace(&mut ep.marked, true)
+                {
                     ep.flush_mark = ep.window.next().previous();
                     shared.marked += 1;
                     ep.ask(shared);
@@ -163,8 +166,11 @@ impl UdSender {
             return;
         };
         shared.routes.doubt(ep.route);
-        if ep.role == Role::Passive {
-            // The peer may have our reply and be busy. If it lacks it, it will ask again.
+        if ep.role == Role::Passive || ep.failure.is_some() {
+            // Only a handshake is in flight. A peer that is alive and lacks our reply will ask again.
+            if !ep.knows_peer() {
+                ep.deafen(shared);
+            }
             ep.on_ack(shared, ep.window.next().previous(), false);
             ep.dormant = true;
             return;

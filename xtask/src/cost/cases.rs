@@ -38,9 +38,12 @@ const fn one_sided(case: Case) -> Case {
     }
 }
 
+/// UD with background progress, and so with a lock on each call, as UCX always has.
+const BACKGROUND: &str = "am_short_8_background";
+
 pub const AM_BCOPY_1K: Case = case("am_bcopy_1k", "am_bcopy", 1024, 0.65);
 
-pub const CASES: [Case; 12] = [
+pub const CASES: [Case; 13] = [
     case("am_short_8", "am_short", 8, 0.35),
     Case {
         operations: ["am_short_batched", "am_short"],
@@ -57,6 +60,10 @@ pub const CASES: [Case; 12] = [
     Case {
         plugin: true,
         ..case("am_short_8_plugin", "am_short", 8, 0.70)
+    },
+    Case {
+        operations: ["am_short_background", "am_short"],
+        ..case(BACKGROUND, "", 8, 1.0)
     },
     case("am_short_128", "am_short", 128, 0.50),
     AM_BCOPY_1K,
@@ -79,9 +86,15 @@ pub fn heap_case(transport: &str) -> Case {
 }
 
 pub fn offered_by(transport: &str) -> impl Iterator<Item = Case> {
-    let has_rma = transport != "ud_mlx5";
+    let is_ud = transport == "ud_mlx5";
     let cases = CASES.into_iter();
     cases
-        .filter(move |case| has_rma || !case.one_sided)
+        .filter(move |case| {
+            if is_ud {
+                !case.one_sided
+            } else {
+                case.name != BACKGROUND
+            }
+        })
         .chain([heap_case(transport)])
 }

@@ -141,6 +141,7 @@ impl Harness {
         let emu = self.emu.clone().options(options);
         let (output, stats) = emu.run(&sandbox::confine(&harness, TIME_LIMIT))?;
         let printed: Printed = parse(&output)?.remove(0);
+        stats.expect_at_least("packets_sent", printed.messages as u64)?;
         Ok(Stream {
             rate: printed.rate,
             packets_per_message: stats.get("packets_sent") as f64 / printed.messages,

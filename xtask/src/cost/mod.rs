@@ -82,7 +82,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Filters of one kind add up. A case's whole name means that case alone.
 fn select(filters: &[String]) -> Result<Vec<(&'static str, Case)>> {
-    let names = || cases::offered_by(TRANSPORTS[0]).map(|case| case.name);
+    let names = || cases::CASES.iter().map(|case| case.name).chain([HEAP]);
     let (mut transports, mut wanted) = (Vec::new(), Vec::new());
     for filter in filters {
         let word = filter.trim().to_lowercase().replace('-', "_");
@@ -107,7 +107,10 @@ fn select(filters: &[String]) -> Result<Vec<(&'static str, Case)>> {
         .flat_map(|transport| cases::offered_by(transport).map(move |case| (transport, case)))
         .filter(|(_, case)| wanted.is_empty() || wanted.contains(&case.name))
         .collect();
-    ensure!(!selected.is_empty(), "UD has no RMA and no atomics");
+    ensure!(
+        !selected.is_empty(),
+        "UD has no RMA and no atomics, and only UD has background progress"
+    );
     Ok(selected)
 }
 

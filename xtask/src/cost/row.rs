@@ -37,7 +37,7 @@ pub struct Row {
     pub ucx_mmio_bytes: Option<f64>,
 }
 
-pub const HEADING: &str = "transport case                 ours    ucx share target     \
+pub const HEADING: &str = "transport case                    ours    ucx share target     \
     post+recv+send (ours | ucx)            ns    doorbells       fences   MMIO bytes";
 
 fn record_file(transport: &str) -> PathBuf {
@@ -121,7 +121,7 @@ impl fmt::Display for Row {
         let [ours, ucx] = [Some(self.ours), self.ucx].map(|value| shown(value, decimals));
         let [share, target] = [self.share(), self.target()].map(|value| shown(value, 2));
         let (transport, case) = (&self.transport, &self.case);
-        write!(f, "{transport:9} {case:18} {ours:>6} {ucx:>6} {share:>5}")?;
+        write!(f, "{transport:9} {case:21} {ours:>6} {ucx:>6} {share:>5}")?;
         if self.case == HEAP {
             return Ok(());
         }

@@ -141,7 +141,7 @@ impl CompletionRing {
     /// # Safety
     /// The next use of the ring must be [`end_burst`](CompletionRing::end_burst).
     #[inline(always)]
-    pub(crate) unsafe fn burst(&mut self, max: usize) -> Burst<'_> {
+    pub unsafe fn burst(&mut self, max: usize) -> Burst<'_> {
         self.burst_start = self.next.addr().get();
         let bound = self.burst_start + (max - 1) * self.stride;
         Burst {
@@ -155,7 +155,7 @@ impl CompletionRing {
 
     /// Gives back the CQEs of a burst, and returns their number.
     #[inline(always)]
-    pub(crate) fn end_burst(&mut self) -> usize {
+    pub fn end_burst(&mut self) -> usize {
         let taken = (self.next.addr().get() - self.burst_start) >> self.log_stride;
         self.consumed = self.consumed.wrapping_add(taken as u32);
         if self.next > self.last {
@@ -217,7 +217,7 @@ unsafe fn read_op_own(fields: NonNull<Cqe64>) -> u8 {
 }
 
 /// A reader that keeps its place in registers, and never has to wrap.
-pub(crate) struct Burst<'a> {
+pub struct Burst<'a> {
     /// A CQE of the ring, unless it is past the address `last`.
     next: NonNull<Cqe64>,
     last: usize,
@@ -230,14 +230,20 @@ pub(crate) struct Burst<'a> {
 impl<'a> Burst<'a> {
     /// Takes the next CQE.
     #[inline(always)]
-    pub(crate) fn pop(&mut self) -> Option<Cqe<'a>> {
+    pub fn pop(&mut self) -> Option<Cqe<'a>> {
         self.pop_matching(op_own::OWNER, 0)
     }
 
     /// The same, if it has this opcode and format. One comparison tests all that and the owner.
     #[inline(always)]
-    pub(crate) fn pop_if(&mut self, opcode: CqeOpcode, format: u8) -> Option<Cqe<'a>> {
+    pub fn pop_if(&mut self, opcode: CqeOpcode, format: u8) -> Option<Cqe<'a>> {
         self.pop_matching(!op_own::SOLICITED, opcode.0 << 4 | format)
+    }
+
+    /// Takes no more.
+    #[inline(always)]
+    pub fn stop(&mut self) {
+        self.last = 0;
     }
 
     #[inline(always)]

@@ -99,7 +99,8 @@ impl Held {
 
     /// Whether there are early packets, and none has come for so long that their peers have gone.
     pub(crate) fn has_expired(&mut self, now: Nanos) -> bool {
-        self.len() > self.backlog.len() && now.saturating_sub(*self.quiet_since.get_or_insert(now)) >= SHELF_LIFE
+        self.len() > self.backlog.len()
+            && now.saturating_sub(*self.quiet_since.get_or_insert(now)) >= SHELF_LIFE
     }
 
     /// The next endpoint in turn that has early packets, if one is found at once.

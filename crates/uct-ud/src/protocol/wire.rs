@@ -101,7 +101,9 @@ impl Awaited {
     /// Awaits the message after it.
     #[inline(always)]
     pub(crate) fn advance(&mut self) {
-        self.0 = u64::from_le_bytes(self.0).wrapping_add(1 << 48).to_le_bytes();
+        self.0 = u64::from_le_bytes(self.0)
+            .wrapping_add(1 << 48)
+            .to_le_bytes();
     }
 }
 
@@ -299,7 +301,10 @@ mod tests {
         let (header, body) = parse(&packet).unwrap();
         assert_eq!(body, Body::Am(AmId::from_low_bits(31), &[9]));
         assert_eq!((header.psn, header.ack), (Psn(0x1234), Psn(0x5678)));
-        assert_eq!(header.kind, 0x01_0203 | am_flags(header.am_id()) | ACK_REQUEST);
+        assert_eq!(
+            header.kind,
+            0x01_0203 | am_flags(header.am_id()) | ACK_REQUEST
+        );
         assert!(header.asks() && header.destination() == 0x01_0203);
         let mut written = [0; HEADER];
         header.write(&mut written);
