@@ -51,7 +51,7 @@ impl Segments {
             match part.len() {
                 // SAFETY: `to` is as long as `part`, which is short enough.
                 ..=64 => unsafe { copy_short(to.as_mut_ptr(), part) },
-                ..=128 => copy_ends::<64>(to, part),
+                65..=128 => copy_ends::<64>(to, part),
                 _ => copy_ends::<96>(to, part),
             }
         }
