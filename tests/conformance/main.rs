@@ -15,6 +15,7 @@ mod masked_atomics;
 mod memory;
 mod messages;
 mod pending;
+mod queues_and_paths;
 mod refusals;
 mod rma;
 
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         lifetime::cases(),
         events::cases(),
         counters::cases(),
+        queues_and_paths::cases(),
         hardware::cases(),
     ];
     let cases: Vec<_> = groups.into_iter().flatten().collect();

@@ -156,7 +156,8 @@ fn a_short_get_into_device_memory_is_refused(net: &mut Net<impl Iface>) {
     assert_eq!(get(min - 1), Err(Error::TooShort { len: min - 1, min }));
     assert_eq!(get(min), Ok(()));
     net[A].paused = true;
-    net.until("the get", |net| net[A].iface.progress(&mut ()) > 0);
+    net.until("the get", |net| net.bed.stats(A).cqes > 0);
+    while net[A].iface.progress(&mut ()) > 0 {}
     assert_eq!(net.bed.stats(A).scattered_cqes, 0);
     drop(registration);
     assert_eq!(memory.iter().take_while(|&&byte| byte == 7).count(), min);

@@ -196,11 +196,36 @@ macro_rules! variant {
     };
 }
 
+/// An interface on DEVX queues whose CQs compress, unless a test has taken that from the adapter.
+fn compressing(
+    device: &Device,
+    transport: Transport,
+    mut config: Config,
+) -> Result<AnyIface, SetupError> {
+    let can = device.offloads().cqe_compression;
+    for queues in [&mut config.rc.queues, &mut config.dc.queues] {
+        queues.compress_sends |= can;
+        queues.compress_receives |= can;
+    }
+    AnyIface::open(device, transport, &config)
+}
+
 /// Every variant.
 pub fn variants() -> Vec<Variant<AnyIface>> {
+    let usual = Needs::RELIABLE | Needs::ISOLATED;
     vec![
         variant!("rc", Rc, RC | RELIABLE | ISOLATED),
         variant!("dc", Dc, DC | RELIABLE | ISOLATED, dc.policy = DcsQuota),
+        Variant {
+            name: "rc_devx",
+            is: Needs::RC | usual,
+            open: |device, config| compressing(device, Transport::Rc, config),
+        },
+        Variant {
+            name: "dc_devx",
+            is: Needs::DC | usual,
+            open: |device, config| compressing(device, Transport::Dc, config),
+        },
         variant!("dc_dcs", Dc, DC | RELIABLE | ISOLATED, dc.policy = Dcs),
         variant!("dc_rand", Dc, DC | RELIABLE, dc.policy = Rand),
         variant!("dc_hw_dcs", Dc, DC | RELIABLE, dc.policy = HwDcs),

@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const MASKED_ATOMICS = 1 << 16;
         /// Peers may call `flush_remote` on their endpoints to this interface.
         const REMOTE_FLUSH = 1 << 17;
+        /// `put_list`.
+        const PUT_LIST = 1 << 24;
     }
 }
 
@@ -55,6 +57,8 @@ pub struct Capabilities {
     pub max_put_bcopy: usize,
     /// Bytes in `put_zcopy`.
     pub max_put_zcopy: usize,
+    /// Pieces in `put_list`.
+    pub max_put_list: usize,
     /// Bytes in `get_bcopy`.
     pub max_get_bcopy: usize,
     /// Bytes in `get_zcopy`.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use crate::{AmId, Atomic, Buf, Error, Remote, Source, Span};
 
@@ -14,7 +14,8 @@ use crate::{AmId, Atomic, Buf, Error, Remote, Source, Span};
 ///
 /// Operations that a transport lacks answer [`Error::Unsupported`].
 pub trait Ep {
-    /// Sends `payload` inside the work request itself.
+    /// Sends `payload` inside the work request itself, or if it is too long for that, through the
+    /// adapter's own memory.
     #[inline(always)]
     fn am_short(&mut self, id: AmId, payload: &[u8]) -> Result<(), Error> {
         self.am_short_iov(id, &[payload])
@@ -89,6 +90,32 @@ pub trait Ep {
         _token: u64,
     ) -> Result<(), Error> {
         Err(Error::Unsupported("put_zcopy"))
+    }
+
+    /// Writes each range of `buf` to its place in the peer's memory, with one doorbell and one
+    /// completion. There must be at least one piece, and all are accepted or none.
+    fn put_list<B: Source>(
+        &mut self,
+        buf: B,
+        _pieces: &[(Range<usize>, Remote)],
+        _token: u64,
+    ) -> Result<(), Refused<B>> {
+        Err(Refused {
+            error: Error::Unsupported("put_list"),
+            buf,
+        })
+    }
+
+    /// [`put_list`](Ep::put_list) from memory that the caller manages.
+    ///
+    /// # Safety
+    /// As for [`am_zcopy_raw`](Ep::am_zcopy_raw).
+    unsafe fn put_list_raw(
+        &mut self,
+        _pieces: &[(Span, Remote)],
+        _token: u64,
+    ) -> Result<(), Error> {
+        Err(Error::Unsupported("put_list"))
     }
 
     /// Reads `len` bytes of the peer's memory, which the completion lends as

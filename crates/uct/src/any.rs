@@ -1,5 +1,6 @@
 //! An interface whose transport is chosen at run time.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use crate::{
@@ -142,6 +143,7 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
         fn put_short(&mut self, data: &[u8], to: Remote) -> Result<(), Error>;
         fn put_bcopy(&mut self, pack: impl FnOnce(&mut [u8]) -> usize, to: Remote) -> Result<usize, Error>;
         fn put_zcopy<B: Source>(&mut self, buf: B, to: Remote, token: u64) -> Result<(), Refused<B>>;
+        fn put_list<B: Source>(&mut self, buf: B, pieces: &[(Range<usize>, Remote)], token: u64) -> Result<(), Refused<B>>;
         fn get_bcopy(&mut self, len: usize, from: Remote, token: u64) -> Result<(), Error>;
         fn get_zcopy(&mut self, buf: Buf, from: Remote, token: u64) -> Result<(), Refused<Buf>>;
         fn atomic(&mut self, op: Atomic, at: Remote) -> Result<(), Error>;
@@ -159,6 +161,7 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
     forward! { AnyEp:
         unsafe fn am_zcopy_raw(&mut self, id: AmId, header: &[u8], spans: &[Span], token: u64) -> Result<(), Error>;
         unsafe fn put_zcopy_raw(&mut self, spans: &[Span], to: Remote, token: u64) -> Result<(), Error>;
+        unsafe fn put_list_raw(&mut self, pieces: &[(Span, Remote)], token: u64) -> Result<(), Error>;
         unsafe fn get_zcopy_raw(&mut self, spans: &[Span], from: Remote, token: u64) -> Result<(), Error>;
     }
 }

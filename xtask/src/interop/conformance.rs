@@ -8,8 +8,10 @@ use super::{Check, Context};
 use crate::peers::RdmaCore;
 
 /// The suite's variants. Each name starts with its transport's.
-const VARIANTS: [&str; 7] = [
+const VARIANTS: [&str; 9] = [
     "rc",
+    "rc_devx",
+    "dc_devx",
     "ud",
     "dc",
     "dc_dcs",

@@ -20,6 +20,8 @@ struct Feature {
     /// The variable that decides, a value that turns the feature on, and one that turns it off.
     switch: [&'static str; 3],
     counter: &'static str,
+    /// Whether it is the receiver that uses the feature.
+    at_server: bool,
 }
 
 const fn feature(name: &'static str, switch: [&'static str; 3], counter: &'static str) -> Feature {
@@ -30,75 +32,47 @@ const fn feature(name: &'static str, switch: [&'static str; 3], counter: &'stati
         test: STREAM,
         switch,
         counter,
+        at_server: false,
     }
 }
 
+#[rustfmt::skip]
 const FEATURES: &[Feature] = &[
     Feature {
         test: "-t am_bw -D short -s 2000 -n 100",
-        ..feature(
-            "device-memory/am",
-            ["UCX_IB_DM_COUNT", "1", ""],
-            "device_memory_wqes",
-        )
+        ..feature("device-memory/am", ["UCX_IB_DM_COUNT", "1", ""], "device_memory_wqes")
     },
     Feature {
         test: "-t put_bw -D short -s 2048 -n 100",
-        ..feature(
-            "device-memory/put",
-            ["UCX_IB_DM_COUNT", "1", ""],
-            "device_memory_wqes",
-        )
+        ..feature("device-memory/put", ["UCX_IB_DM_COUNT", "1", ""], "device_memory_wqes")
     },
-    feature(
-        "compression/receive",
-        ["UCX_IB_RX_CQE_ZIP_ENABLE", "y", "n"],
-        "compressed_cqes",
-    ),
+    Feature {
+        at_server: true,
+        ..feature("compression/receive", ["UCX_IB_RX_CQE_ZIP_ENABLE", "y", "n"], "compressed_cqes")
+    },
     Feature {
         test: "-t put_bw -D zcopy -s 1000 -n 2000 -O 64",
-        ..feature(
-            "compression/send",
-            ["UCX_IB_TX_CQE_ZIP_ENABLE", "y", "n"],
-            "compressed_cqes",
-        )
+        ..feature("compression/send", ["UCX_IB_TX_CQE_ZIP_ENABLE", "y", "n"], "compressed_cqes")
     },
     Feature {
         transports: &["rc_mlx5"],
-        ..feature(
-            "cyclic-srq",
-            ["UCX_RC_MLX5_SRQ_TOPO", "cyclic", "list"],
-            "cyclic_receives",
-        )
+        at_server: true,
+        ..feature("cyclic-srq", ["UCX_RC_MLX5_SRQ_TOPO", "cyclic", "list"], "cyclic_receives")
     },
     feature("ece", ["UCX_RC_ECE", "inf", "0"], "ece_queues"),
     Feature {
-        launcher: "--no-devx",
-        ..feature("ece/no-devx", ["UCX_RC_ECE", "inf", "0"], "ece_queues")
-    },
-    Feature {
         launcher: "--adaptive-routing",
-        ..feature(
-            "forced-ordering",
-            ["UCX_IB_AR_ENABLE", "no", "auto"],
-            "forced_ordering_queues",
-        )
+        ..feature("ordering", ["UCX_IB_AR_ENABLE", "no", "auto"], "forced_ordering_queues")
     },
     Feature {
         transports: &["dc_mlx5"],
-        ..feature(
-            "full-handshake/dci",
-            ["UCX_DC_MLX5_DCI_FULL_HANDSHAKE", "y", "n"],
-            "dc_full_handshakes",
-        )
+        ..feature("handshake/dci", ["UCX_DC_DCI_FULL_HANDSHAKE", "y", "n"], "dc_full_handshakes")
     },
     Feature {
         transports: &["dc_mlx5"],
-        ..feature(
-            "full-handshake/dct",
-            ["UCX_DC_MLX5_DCT_FULL_HANDSHAKE", "y", "n"],
-            "dc_full_handshakes",
-        )
+        launcher: "--link roce",
+        at_server: true,
+        ..feature("handshake/dct", ["UCX_DC_DCT_FULL_HANDSHAKE", "y", "n"], "dc_full_handshakes")
     },
 ];
 
@@ -106,43 +80,52 @@ pub fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
     for &feature in FEATURES {
         for &transport in feature.transports {
-            let name = format!("offloads/{}/{transport}/ucx", feature.name);
-            checks.push(Check::new(name, move |cx| {
-                let perftest = cx.peers.program("ucx_perftest");
-                switches(cx, feature, transport, &perftest, &perftest)
-            }));
+            let name = format!("offloads/{}/{transport}", feature.name);
+            checks.push(Check::new(name, move |cx| both_use(cx, feature, transport)));
         }
     }
     checks
 }
 
-fn switches(
-    cx: &Context,
-    feature: Feature,
-    transport: &str,
-    server: &Cmd,
-    _client: &Cmd,
-) -> Result<()> {
+/// Runs each library as the client of the other, with the feature on at only one end.
+fn both_use(cx: &Context, feature: Feature, transport: &str) -> Result<()> {
     let [variable, on, off] = feature.switch;
-    for (value, expected) in [(on, true), (off, false)] {
-        if value.is_empty() {
-            continue;
-        }
-        let server = server
-            .clone()
-            .env(variable, value)
-            .words("-d mlx5_0:1 -w 2 -f -x")
+    let perftest = |cmd: Cmd, value: &str| {
+        cmd.env(variable, value)
+            .words("-d mlx5_0:1 -w 2 -x")
             .arg(transport)
-            .words(feature.test);
-        let emu = cx.emu().options(feature.launcher);
-        let (output, stats) = emu.run_pair(&Pair::symmetric(server, PERFTEST_PORT))?;
+    };
+    let ucx = |value| perftest(cx.peers.program("ucx_perftest").arg("-f"), value);
+    let ours = |value| {
+        perftest(
+            Cmd::new(cx.build.product("uct-perftest")).arg("--ucx"),
+            value,
+        )
+    };
+    // Where it cannot be off, only the client, which sends, moves the counter.
+    let idle = if off.is_empty() { on } else { off };
+    let mut runs = vec![(ucx(on), ours(idle), true), (ours(on), ucx(idle), true)];
+    if !off.is_empty() {
+        runs.push((ours(off), ucx(off), false));
+    }
+    for (user, other, expected) in runs {
+        let (server, client) = if feature.at_server {
+            (user, other)
+        } else {
+            (other, user)
+        };
+        let pair = Pair {
+            server,
+            port: PERFTEST_PORT,
+            client: client.words(feature.test).arg("127.0.0.1"),
+        };
+        let (output, stats) = cx.emu().options(feature.launcher).run_pair(&pair)?;
         expect_clean_log(&output.server)?;
         expect_clean_log(&output.client)?;
-        let count = stats.get(feature.counter);
+        let (counter, count) = (feature.counter, stats.get(feature.counter));
         ensure!(
             (count > 0) == expected,
-            "with {variable}={value} the NIC counted {count} of {}\n{output}",
-            feature.counter
+            "the NIC counted {count} of {counter}\n{output}"
         );
     }
     Ok(())

@@ -268,6 +268,8 @@ fn sample(key: &str, default: &str, round: usize) -> String {
         "PATH_MTU" => one_of(&["512", "1024", "2048", "4096"]),
         "TX_POLICY" => one_of(&["dcs", "rand", "hw_dcs"]),
         "MMIO_MODE" => one_of(&["auto", "db", "db"]),
+        "AR_ENABLE" => one_of(&["auto", "y", "n"]),
+        "SRQ_TOPO" => one_of(&["list", "cyclic", "cyclic"]),
         "RX_INLINE" | "TX_INLINE_RESP" => one_of(&["0", "32", "64"]),
         "RETRY_COUNT" | "RNR_RETRY_COUNT" => round.to_string(),
         _ if ["y", "n"].contains(&default) => one_of(&["n", "y", "n"]),

@@ -9,7 +9,7 @@ use uct_api::{Domain, SetupError};
 use super::adapter::{Adapter, Subject};
 use super::keys::Keys;
 use super::{DctSpec, PeerKeys, Port, Queues, RetryConfig, discovery};
-use crate::driver::AdapterInfo;
+use crate::driver::{AdapterInfo, Offloads};
 use crate::net::{GidEntry, PortConfig, PortInfo};
 
 /// One port of an open adapter. Clones share its context and its memory domain, across threads.
@@ -98,6 +98,11 @@ impl Device {
     #[doc(hidden)]
     pub fn keys(&self) -> PeerKeys {
         self.keys
+    }
+
+    /// The adapter's optional features.
+    pub fn offloads(&self) -> Offloads {
+        self.adapter.info().limits.offloads
     }
 
     /// Whether this is the software ConnectX, called directly or under `mlx5-emu run`.

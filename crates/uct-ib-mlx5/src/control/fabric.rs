@@ -10,28 +10,25 @@ use crate::driver::devx::Options;
 use crate::net::{LinkLayer, PortConfig, PortInfo};
 
 impl Device {
-    /// Refuses a `setting` that is on unless the adapter `has` the `feature` that it needs.
-    pub(crate) fn require(
+    /// Whether any of these settings, which need DEVX queues, is on. Each is its name, whether it
+    /// is on, whether the adapter has its feature, and that feature's name.
+    pub(crate) fn needs_devx(
         &self,
-        setting: &'static str,
-        has: bool,
-        feature: &str,
-    ) -> Result<(), SetupError> {
-        if has {
-            return Ok(());
-        }
-        let lacks = match self.adapter.info().limits.offloads.devx {
-            true => format!("{} has no {feature}", self.name()),
-            false => format!(
-                "it needs DEVX, which {} does not give this process",
-                self.name()
-            ),
+        settings: &[(&'static str, bool, bool, &str)],
+    ) -> Result<bool, SetupError> {
+        let (offloads, name) = (self.offloads(), self.name());
+        let mut on = settings.iter().filter(|setting| setting.1).peekable();
+        let any = on.peek().is_some();
+        let Some(&(setting, _, _, feature)) =
+            on.find(|setting| !(setting.2 && offloads.devx_queues))
+        else {
+            return Ok(any);
         };
-        Err(SetupError::invalid_setting(
-            setting,
-            "set",
-            format!("its default, since {lacks}"),
-        ))
+        let remedy = match offloads.devx_queues {
+            true => format!("its default, since {name} has no {feature}"),
+            false => format!("its default, since it needs DEVX, which {name} does not offer"),
+        };
+        Err(SetupError::invalid_setting(setting, "set", remedy))
     }
 
     /// `config`, with what it leaves to the fabric decided.
@@ -40,7 +37,7 @@ impl Device {
         port: &PortInfo,
         config: &PortConfig,
     ) -> Result<PortConfig, SetupError> {
-        let (mut config, offloads) = (config.clone(), self.adapter.info().limits.offloads);
+        let (mut config, offloads) = (config.clone(), self.offloads());
         match (port.link, config.adaptive_routing) {
             (LinkLayer::Roce, _) if offloads.bonded_ports > 1 => {
                 config.paths = config.paths.or(Some(offloads.bonded_ports));
@@ -56,7 +53,7 @@ impl Device {
 
     /// A bit for each service level on which the switches route adaptively.
     fn adaptive_levels(&self) -> Result<u16, SetupError> {
-        if !self.adapter.info().limits.offloads.tells_adaptive_levels {
+        if !self.offloads().tells_adaptive_levels {
             return Ok(0);
         }
         let (mut input, mut output) = ([0; vport_in::SIZE], [0; vport_out::SIZE]);
@@ -125,9 +122,7 @@ impl Port {
                 "DEVX queues",
             ),
         ];
-        for (setting, is_on, has, feature) in settings {
-            device.require(setting, !is_on || has && offloads.devx_queues, feature)?;
-        }
+        let needed = device.needs_devx(&settings)?;
         let options = Options {
             roce: self.is_roce(),
             masked_atomics: offloads.masked_atomics,
@@ -137,7 +132,7 @@ impl Port {
             initiator_handshake: config.initiator_handshake,
             target_handshake: config.target_handshake,
         };
-        Ok((options, spreads || settings.iter().any(|setting| setting.1)))
+        Ok((options, spreads || needed))
     }
 }
 

@@ -104,11 +104,7 @@ impl QueueConfig {
                 "CQE compression",
             ),
         ];
-        for (setting, is_on, has, feature) in settings {
-            port.device()
-                .require(setting, !is_on || has && offloads.devx_queues, feature)?;
-        }
-        Ok(settings.iter().any(|setting| setting.1))
+        port.device().needs_devx(&settings)
     }
 
     pub(super) fn validate(&self, device: &Limits) -> Result<(), SetupError> {

@@ -53,6 +53,12 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
                 Output::Value(big_endian_value(slot, op.ending))
             }
             Ending::Fetch | Ending::FetchBig64 | Ending::FetchBig32 => Output::None,
+            Ending::FreeSlot => {
+                if let Some(slots) = &mut resources.slots {
+                    slots.release(op.bounce);
+                }
+                continue;
+            }
             Ending::Canceled => {
                 result = Ok(());
                 Output::None

@@ -10,7 +10,7 @@ use uct_api::{
 use super::ops::{Ending, Op};
 use super::receiver::Receiver;
 use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
-use crate::ring::{CompletionRing, CqeRun};
+use crate::ring::{CompletionRing, CqeRun, Inflater};
 use crate::{Events, Port};
 
 /// Messages, and runs of send completions, for one `progress` call.
@@ -76,6 +76,8 @@ pub struct Engine<T> {
     pub tx: T,
     rx: Receiver,
     send_cq: CompletionRing,
+    /// One for each CQ that compresses. While there is any, every `progress` call attends.
+    inflaters: Vec<Inflater>,
     polls_until_tick: u32,
     idle: bool,
     awaits_events: bool,
@@ -90,7 +92,7 @@ impl<T: Transport> Engine<T> {
         max_address: usize,
         make: impl FnOnce(Resources, Capabilities) -> Result<T, SetupError>,
     ) -> Result<Engine<T>, SetupError> {
-        let resources = Resources::new(port, config)?;
+        let mut resources = Resources::new(port, config)?;
         // SAFETY: the queues are new, and only this engine polls them.
         let (rx, send_cq) = unsafe {
             (
@@ -98,6 +100,10 @@ impl<T: Transport> Engine<T> {
                 CompletionRing::new(resources.send_cq.clone()),
             )
         };
+        let cqs = [&resources.send_cq, &resources.recv_cq].into_iter();
+        // SAFETY: as above; they run only between polls.
+        let inflaters: Vec<_> = cqs.filter_map(|cq| unsafe { Inflater::new(cq) }).collect();
+        resources.attention |= !inflaters.is_empty();
         let capabilities = resources
             .sizes
             .capabilities(&resources.port, config, max_address);
@@ -106,6 +112,7 @@ impl<T: Transport> Engine<T> {
             tx,
             rx,
             send_cq,
+            inflaters,
             polls_until_tick: POLLS_PER_TICK,
             idle: true,
             awaits_events: false,
@@ -179,7 +186,7 @@ impl<T: Transport> Engine<T> {
     fn attend(&mut self, handler: &mut impl Handler) -> usize {
         let upkeep = self.maintain();
         let more = upkeep.runnable || upkeep.awaits_sends || upkeep.awaits_events;
-        self.tx.resources().attention = more;
+        self.tx.resources().attention = more || !self.inflaters.is_empty();
         if !has_events(self.tx.resources()) {
             return usize::from(upkeep.runnable);
         }
@@ -202,6 +209,11 @@ impl<T: Transport> Engine<T> {
             let events = self.tx.resources().queues.take_events();
             self.tx.on_device_events(events);
         }
+        // After the events, so that the completions before a last WQE are all to be seen.
+        let inflated = self
+            .inflaters
+            .iter_mut()
+            .fold(false, |any, it| it.run() | any);
         advance_flushes(&mut self.tx);
         let upkeep = self.tx.maintain(&self.rx.cq);
         self.awaits_events = upkeep.awaits_events;
@@ -209,7 +221,7 @@ impl<T: Transport> Engine<T> {
         let resources = self.tx.resources();
         let flushed = resources.marked_queues == 0 && !resources.flushing.is_empty();
         Upkeep {
-            runnable: upkeep.runnable || flushed,
+            runnable: upkeep.runnable || flushed || inflated,
             ..upkeep
         }
     }

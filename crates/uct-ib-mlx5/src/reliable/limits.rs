@@ -6,7 +6,7 @@ use uct_api::{Capabilities, Features};
 use super::atomics::Atomics;
 use super::{AM_HEADER, QueueConfig};
 use crate::Port;
-use crate::ring::{MAX_WQE_SIZE, Wqe};
+use crate::ring::{MAX_WQE_SIZE, SLOT_SIZE, Wqe};
 
 const AM_SPANS: usize = 3;
 
@@ -15,6 +15,9 @@ const AM_SPANS: usize = 3;
 pub struct SizeLimits {
     pub(super) segment: usize,
     pub(super) max_message: usize,
+    /// Bytes in a slot of device memory that a bounce buffer could stand in for; 0 without slots.
+    pub(super) longest_short: usize,
+    pub(super) max_put_list: usize,
     pub(super) min_device_get: usize,
     pub(super) atomics: Atomics,
 }
@@ -44,10 +47,17 @@ impl WqeLimits {
 }
 
 impl SizeLimits {
-    pub(super) fn new(port: &Port, config: &QueueConfig) -> SizeLimits {
+    pub(super) fn new(port: &Port, config: &QueueConfig, has_slots: bool) -> SizeLimits {
         SizeLimits {
             segment: config.segment_size,
             max_message: port.limits().max_message.min(1 << 30),
+            longest_short: if has_slots {
+                SLOT_SIZE.min(config.segment_size)
+            } else {
+                0
+            },
+            // A list must not fill a queue, nor wait for CQ credits before they count as short.
+            max_put_list: (config.send_queue_len / 2).min(config.send_cq_len / 8),
             min_device_get: config.inline_reply + 1,
             atomics: Atomics::new(port.limits()),
         }
@@ -70,12 +80,18 @@ impl SizeLimits {
         let flush_key = port.device().keys().flush_key();
         all.features
             .set(Features::REMOTE_FLUSH, flush_key.is_some());
-        all.max_am_short = wqe.am_short;
+        all.max_am_short = wqe
+            .am_short
+            .max(self.longest_short.saturating_sub(AM_HEADER));
         all.max_am_bcopy = self.segment - AM_HEADER;
         all.max_am_zcopy = self.segment - AM_HEADER;
         all.max_am_header = wqe.am_header;
         all.max_am_spans = wqe.am_spans;
-        all.max_put_short = wqe.put_short;
+        all.max_put_short = wqe.put_short.max(self.longest_short);
+        if address == 0 {
+            all.features |= Features::PUT_LIST;
+            all.max_put_list = self.max_put_list;
+        }
         all.max_put_bcopy = self.segment;
         all.max_put_zcopy = self.max_message;
         all.max_get_bcopy = self.segment;

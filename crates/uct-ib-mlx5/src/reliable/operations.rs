@@ -1,5 +1,7 @@
 //! The endpoint of RC and DC. Each family of operations has a module that builds its WQEs.
 
+use std::ops::Range;
+
 use mlx5_abi::wqe::SEG_SIZE;
 use uct_api::transport::{Held, Lend};
 use uct_api::{AmId, Atomic, Buf, Ep, Error, Refused, Remote, Source, Span};
@@ -93,6 +95,31 @@ impl<R: Route> Ep for Operations<R> {
     ) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         raw(unsafe { self.transfer(Kind::Put, spans, to, token, (), |()| Held::Nothing) })
+    }
+
+    fn put_list<B: Source>(
+        &mut self,
+        buf: B,
+        pieces: &[(Range<usize>, Remote)],
+        token: u64,
+    ) -> Result<(), Refused<B>> {
+        let (whole, mut buf) = (buf.span(), Some(buf));
+        let pieces = pieces.iter().map(|(range, to)| {
+            let len = range.end.wrapping_sub(range.start);
+            Ok((whole.slice(range.start, len)?, *to))
+        });
+        // SAFETY: the operation holds the buffer.
+        let posted =
+            unsafe { self.write_list(pieces, token, || buf.take().map_or(Held::Nothing, B::hold)) };
+        match (posted, buf) {
+            (Err(error), Some(buf)) => Err(Refused { error, buf }),
+            _ => Ok(()),
+        }
+    }
+
+    unsafe fn put_list_raw(&mut self, pieces: &[(Span, Remote)], token: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.write_list(pieces.iter().copied().map(Ok), token, Held::default) }
     }
 
     #[inline]

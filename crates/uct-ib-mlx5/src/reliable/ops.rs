@@ -26,6 +26,8 @@ pub(super) enum Ending {
     FetchBig64,
     /// The same, where the slot starts with a big-endian word of 32 bits.
     FetchBig32,
+    /// No completion; only the slot of device memory at `bounce` returns.
+    FreeSlot,
     /// A completion that succeeds whatever became of the queue.
     Canceled,
 }

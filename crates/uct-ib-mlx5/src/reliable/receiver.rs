@@ -80,7 +80,12 @@ impl Receiver {
         resources: &Resources,
         config: &QueueConfig,
     ) -> Result<Receiver, SetupError> {
-        let (depth, size) = (config.recv_queue_len, config.segment_size);
+        let (ring, size) = (resources.srq.memory(), config.segment_size);
+        let depth = if ring.cyclic {
+            ring.entries as usize - 1
+        } else {
+            config.recv_queue_len
+        };
         let domain = resources.port.device().domain();
         let pool = RecvPool::new(domain, depth as u32 + 1, config.max_kept as u32, size)?;
         // SAFETY: the caller's promise, and the pool has a buffer for each entry in use.

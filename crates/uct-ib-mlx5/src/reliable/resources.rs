@@ -9,7 +9,7 @@ use super::limits::SizeLimits;
 use super::ops::{Ending, Op};
 use super::pool::{List, Pool};
 use super::{Fence, QueueConfig};
-use crate::ring::{Doorbell, MAX_WQE_SIZE, Wqe};
+use crate::ring::{DeviceSlots, Doorbell, MAX_WQE_SIZE, Wqe};
 use crate::{Cq, Port, Queues, Srq};
 
 const MAX_BLOCKS: i32 = Wqe::blocks_for(MAX_WQE_SIZE) as i32;
@@ -63,6 +63,7 @@ pub struct Resources {
     pub(super) flushing: List,
     pub(super) flush_next: List,
     pub(super) marked_queues: usize,
+    pub(super) slots: Option<DeviceSlots>,
     /// The port.
     pub port: Port,
     /// Creates this interface's QPs.
@@ -83,6 +84,7 @@ impl Resources {
         let queues = Queues::reliable(&port, config.thread_domain, config.needs_devx(&port)?)?;
         let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
         let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
+        let slots = DeviceSlots::new(&queues, config.device_memory_slots);
         Ok(Resources {
             doorbell: Doorbell::new(config.doorbell),
             spare_credits: config.send_cq_len as i32 - low_water,
@@ -92,7 +94,8 @@ impl Resources {
             attention: false,
             fence_epoch: Fence::first_epoch(&port.limits().offloads),
             domain: DomainId::of(domain),
-            sizes: SizeLimits::new(&port, config),
+            sizes: SizeLimits::new(&port, config, slots.is_some()),
+            slots,
             done: List::default(),
             bounce_ends: Pool::new(config.bounce_buffers),
             few_bounces: config.bounce_buffers / 8 + 1,
@@ -309,6 +312,7 @@ impl Resources {
     }
 
     pub(super) fn gauges(&self) -> Vec<Gauge> {
+        let (slots_used, slots) = self.slots.as_ref().map_or((0, 0), DeviceSlots::usage);
         vec![
             Gauge::new(
                 "cq_credits",
@@ -321,6 +325,7 @@ impl Resources {
                 self.bounce_ends.capacity(),
             ),
             Gauge::new("get_bytes", self.reading, self.max_reading),
+            Gauge::new("device_memory_slots", slots_used, slots),
             self.ops.gauge(),
             self.arbiter.gauge(),
         ]

@@ -2,9 +2,9 @@
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
 use mlx5_abi::{InlineSeg, Opcode};
-use uct_api::{AmId, Error, Limit, Remote};
+use uct_api::{AmId, Error, Remote};
 
-use super::{AM_HEADER, Kind, Need, Operations, Route};
+use super::{AM_HEADER, Kind, Need, Operations, Route, long_short};
 use crate::ring::Wqe;
 
 /// A leaf of its own for a WQE of one block, which needs no loop and no call to copy.
@@ -29,7 +29,9 @@ impl<R: Route> Operations<R> {
         if len.saturating_add(self.0.address_size()) <= room {
             return self.send_inline(id, parts, len, one_block(Kind::Am));
         }
-        Error::check_limit(Limit::AmShort, len, Self::WQE.am_short)?;
+        if len > Self::WQE.am_short {
+            return long_short::send(self.0.reborrow(), id, parts.as_ref(), len);
+        }
         let need = self.need(Kind::Am, size_of::<InlineSeg>() + AM_HEADER + len, false);
         self.send_inline(id, parts, len, need)
     }
@@ -71,7 +73,9 @@ impl<R: Route> Operations<R> {
         if data.len().wrapping_sub(1) < room.saturating_sub(self.0.address_size()) {
             return self.write_inline(data, to, one_block(Kind::Put));
         }
-        Error::check_limit(Limit::PutShort, data.len(), Self::WQE.put_short)?;
+        if data.len() > Self::WQE.put_short {
+            return long_short::put(self.0.reborrow(), data, to);
+        }
         let inline = match data.len() {
             0 => 0,
             len => Wqe::inline_size(len),

@@ -72,6 +72,11 @@ impl Doorbell {
         (self.blueflame_now, self.in_batch) = (self.blueflame, false);
     }
 
+    /// Whether the next WQE would go by BlueFlame.
+    pub fn is_blueflame_now(&self) -> bool {
+        self.blueflame_now
+    }
+
     /// Whether a batch is open.
     #[inline]
     pub fn in_batch(&self) -> bool {

@@ -3,14 +3,18 @@
 //! Nothing here calls a driver, so it cannot tell an emulator from an adapter.
 
 mod completion;
+mod device_slots;
 mod doorbell;
+mod inflate;
 mod mmio;
 mod send;
 mod shared_receive;
 mod wqe;
 
 pub use completion::{CompletionRing, Cqe, CqeRun, describe_error};
+pub use device_slots::{DeviceSlots, SLOT_SIZE};
 pub use doorbell::{Doorbell, DoorbellMode};
+pub use inflate::Inflater;
 pub use mmio::Record;
 pub use send::SendRing;
 pub use shared_receive::SharedReceiveRing;

@@ -1,6 +1,8 @@
-//! A shared receive queue, as a linked list.
+//! A shared receive queue: a linked list, or a cyclic one.
 
+use std::cell::{Cell, UnsafeCell};
 use std::ptr::NonNull;
+use std::rc::Rc;
 
 use mlx5_abi::{Be16, DataSeg, SrqNextSeg};
 use uct_api::transport::Arena;
@@ -23,7 +25,17 @@ pub struct SharedReceiveRing {
     tail: NonNull<Entry>,
     posted: u16,
     record: Record,
+    /// Never cloned. Unlike a box, it may move while `tail` points into it.
+    cyclic: Option<Rc<Cyclic>>,
     _srq: Srq,
+}
+
+/// The adapter takes the entries of a cyclic queue in ring order, so one that is back early waits
+/// for those before it. The links only record which have come back since the last post.
+struct Cyclic {
+    /// The start of that list.
+    head: UnsafeCell<Entry>,
+    is_back: Box<[Cell<bool>]>,
 }
 
 // SAFETY: the ring belongs to no thread, and this is its only writer.
@@ -34,7 +46,7 @@ impl SharedReceiveRing {
     ///
     /// # Safety
     /// Nothing else may post to `srq`. `arena` must have a buffer of `size` bytes for each entry,
-    /// which the adapter may write from now on.
+    /// which the adapter may write from now on. For a cyclic queue, `depth` must be all but one.
     pub unsafe fn new(srq: Srq, arena: &Arena, size: u32, depth: usize) -> SharedReceiveRing {
         let memory = srq.memory();
         let (base, stride) = (memory.ring.cast::<Entry>(), memory.stride as usize);
@@ -60,7 +72,19 @@ impl SharedReceiveRing {
             )
         };
         record.publish(posted.into());
+        let cyclic = memory.cyclic.then(|| {
+            let head = Entry {
+                next: SrqNextSeg::new(0),
+                data: DataSeg::TERMINATOR,
+            };
+            Rc::new(Cyclic {
+                head: head.into(),
+                is_back: vec![Cell::new(false); memory.entries as usize].into(),
+            })
+        });
+        let tail = cyclic.as_deref().map_or(tail, Cyclic::head);
         SharedReceiveRing {
+            cyclic,
             base,
             stride,
             mask: mask.into(),
@@ -92,7 +116,42 @@ impl SharedReceiveRing {
     /// Posts the `count` entries recycled since the last call. Call it once for each burst.
     #[inline(always)]
     pub fn publish(&mut self, count: u16) {
+        let count = if self.cyclic.is_some() {
+            self.count_in_order(count)
+        } else {
+            count
+        };
         self.posted = self.posted.wrapping_add(count);
         self.record.release(self.posted.into());
+    }
+
+    /// How many more entries of a cyclic queue can be posted, now that `count` more are back.
+    #[cold]
+    #[inline(never)]
+    fn count_in_order(&mut self, count: u16) -> u16 {
+        let Some(cyclic) = &self.cyclic else {
+            return count;
+        };
+        let mut entry = cyclic.head();
+        self.tail = entry;
+        for _ in 0..count {
+            // SAFETY: `recycle` linked this many entries after the head, and the mask keeps each
+            // inside the ring.
+            unsafe {
+                let index = usize::from((*entry.as_ptr()).next.next_wqe_index.get()) & self.mask;
+                cyclic.is_back[index].set(true);
+                entry = self.base.byte_add(index * self.stride);
+            }
+        }
+        // The entry after the next to post is the oldest that the adapter has had.
+        let oldest = usize::from(self.posted) + 1;
+        let was_back = |n: &usize| cyclic.is_back[(oldest + n) & self.mask].take();
+        (0..self.mask).take_while(was_back).count() as u16
+    }
+}
+
+impl Cyclic {
+    fn head(&self) -> NonNull<Entry> {
+        NonNull::from_ref(&self.head).cast()
     }
 }

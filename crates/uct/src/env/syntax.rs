@@ -142,6 +142,28 @@ impl Syntax<Duration> for Time {
     }
 }
 
+/// UCX's kinds of receive queue, as whether they leave only a cyclic one.
+pub struct Topologies;
+
+impl Syntax<bool> for Topologies {
+    fn parse(&self, text: &str) -> Option<bool> {
+        text.split(',')
+            .try_fold(true, |only_cyclic, kind| match kind.trim() {
+                "cyclic" => Some(only_cyclic),
+                "list" | "cyclic_emulated" => Some(false),
+                _ => None,
+            })
+    }
+
+    fn show(&self, cyclic: &bool) -> String {
+        if *cyclic { "cyclic" } else { "list" }.into()
+    }
+
+    fn accepts(&self) -> String {
+        "list, cyclic or cyclic_emulated, or several with commas".into()
+    }
+}
+
 /// One of a few words. The first that stands for a value is the one shown.
 pub struct Words<T: 'static>(pub &'static [(&'static str, T)]);
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::reader::{Reader, Scope};
-use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Words};
+use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Topologies, Words};
 use crate::{
     Config, DcConfig, DciPolicy, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig,
     RetryConfig, UdConfig,
@@ -36,6 +36,20 @@ const DOORBELL: Words<DoorbellMode> = Words(&[
     ("db_lock", DoorbellMode::Plain),
 ]);
 
+/// Trying leaves it to the administrator too, since only `y` and `n` may fail.
+const ADAPTIVE: Words<Option<bool>> = Words(&[
+    ("auto", None),
+    ("try", None),
+    ("y", Some(true)),
+    ("n", Some(false)),
+    ("yes", Some(true)),
+    ("no", Some(false)),
+    ("on", Some(true)),
+    ("off", Some(false)),
+    ("1", Some(true)),
+    ("0", Some(false)),
+]);
+
 const POLICY: Words<DciPolicy> = Words(&[
     ("dcs", DciPolicy::Dcs),
     ("dcs_quota", DciPolicy::DcsQuota),
@@ -57,6 +71,7 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
     let mut scope = reader.under(&["RC_MLX5_", "RC_", "IB_"]);
     port(&mut scope, &mut rc.port);
     queues(&mut scope, &mut rc.queues);
+    offloads(&mut scope, &mut rc.queues, &mut rc.port);
     let mut scope = reader.under(&["RC_MLX5_", "RC_"]);
     reliability(
         &mut scope,
@@ -64,11 +79,13 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
         &mut rc.flow_control,
         &mut rc.queues,
     );
+    connections(&mut scope, &mut rc.queues, &mut rc.port);
     send_completions(&mut scope, &mut rc.queues);
 
     let mut scope = reader.under(&["DC_MLX5_", "DC_", "RC_", "IB_"]);
     port(&mut scope, &mut dc.port);
     queues(&mut scope, &mut dc.queues);
+    offloads(&mut scope, &mut dc.queues, &mut dc.port);
     let mut scope = reader.under(&["DC_MLX5_", "DC_", "RC_"]);
     reliability(
         &mut scope,
@@ -76,7 +93,10 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
         &mut dc.flow_control,
         &mut dc.queues,
     );
-    initiators(&mut reader.under(&["DC_MLX5_", "DC_"]), dc);
+    connections(&mut scope, &mut dc.queues, &mut dc.port);
+    let mut scope = reader.under(&["DC_MLX5_", "DC_"]);
+    initiators(&mut scope, dc);
+    handshakes(&mut scope, &mut dc.port);
 
     let mut scope = reader.under(&["UD_MLX5_", "UD_", "IB_"]);
     port(&mut scope, &mut ud.port);
@@ -120,6 +140,34 @@ fn queues(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
     scope.read("TX_INLINE_RESP", "Largest get or atomic reply that arrives inside its completion",
         &mut queues.inline_reply, Inline);
     doorbell(scope, &mut queues.doorbell);
+}
+
+#[rustfmt::skip]
+fn offloads(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortConfig) {
+    scope.read("DM_COUNT", "Slots of 2 KiB on the adapter, for long short operations",
+        &mut queues.device_memory_slots, Number(0..=64));
+    scope.read("RX_CQE_ZIP_ENABLE", "Whether the adapter compresses the completions of receives",
+        &mut queues.compress_receives, FLAG);
+    scope.read("TX_CQE_ZIP_ENABLE", "Whether the adapter compresses the completions of sends",
+        &mut queues.compress_sends, FLAG);
+    scope.read("AR_ENABLE", "Whether packets take any route, and are placed as they come",
+        &mut port.adaptive_routing, ADAPTIVE);
+}
+
+#[rustfmt::skip]
+fn connections(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortConfig) {
+    scope.read("SRQ_TOPO", "Kinds of receive queue that will do; a list is taken if it is among them",
+        &mut queues.cyclic_srq, Topologies);
+    scope.read("ECE", "The vendor's options for connections",
+        &mut port.ece, Auto(Number(0..=u32::MAX).or("inf", u32::MAX)));
+}
+
+#[rustfmt::skip]
+fn handshakes(scope: &mut Scope<'_>, port: &mut PortConfig) {
+    scope.read("DCI_FULL_HANDSHAKE", "Whether to wait for a full handshake before sending",
+        &mut port.initiator_handshake, FLAG);
+    scope.read("DCT_FULL_HANDSHAKE", "Whether to demand a full handshake of peers",
+        &mut port.target_handshake, FLAG);
 }
 
 fn doorbell(scope: &mut Scope<'_>, mode: &mut DoorbellMode) {

@@ -15,7 +15,6 @@ use crate::driver::*;
 
 const MIGRATED: u64 = 3;
 const DEFAULT_TIMESTAMPS: u64 = 1;
-const LOG_MAX_MESSAGE: u64 = 30;
 /// A long message asks for an acknowledgement every 2 to this power of packets.
 const LOG_ACK_INTERVAL: u64 = 8;
 
@@ -185,7 +184,7 @@ impl Devx {
         fill!(context;
             qpc::PM_STATE => MIGRATED,
             qpc::MTU => path.mtu as u8,
-            qpc::LOG_MSG_MAX => LOG_MAX_MESSAGE,
+            qpc::LOG_MSG_MAX => driver.info().limits.max_message.clamp(1, 1 << 30).ilog2(),
             qpc::ATOMIC_MODE => self.atomic_mode(),
             qpc::RAE => true,
             qpc::DP_ORDERING_0 => options.out_of_order == Some(true),

@@ -167,7 +167,8 @@ impl Adapter {
             part_id: adapter.part_id,
             fork: adapter.fork.to_string(),
             offloads: present!(adapter.limits.offloads; devx, masked_atomics, indirect_keys,
-                out_of_order, on_demand, dmabuf),
+                out_of_order, on_demand, dmabuf, device_memory, devx_queues, cqe_compression, ece,
+                forced_ordering, port_affinity),
             limits: limits!(adapter.limits; max_qp, max_qp_wr, max_cq, max_cqe, max_srq, max_srq_wr,
                 max_keys, max_rd_atomic, max_message),
         }
