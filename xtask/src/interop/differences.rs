@@ -58,6 +58,12 @@ fn fields(record: &Value) -> Fields {
                 .map(|part| part.split_once(['=', ':']).unwrap_or((part, "")));
             fields
                 .extend(parts.map(|(part, value)| (format!("path.{}", part.trim()), value.into())));
+        } else if name == "inline" && record["kind"] == "Ud" && text.len() >= 8 {
+            // Bit 25 of the packet's little-endian type.
+            let digit = u8::from_str_radix(&text[7..8], 16).unwrap_or(0);
+            let rest = format!("{}{:x}{}", &text[..7], digit & !2, &text[8..]);
+            fields.insert("ack_request".into(), (digit >> 1 & 1).to_string());
+            fields.insert(name.clone(), rest);
         } else if name == "imm" && !record["opcode"].to_string().contains("_IMM") {
             // The adapter does not read it, and UCX leaves it unwritten.
         } else if !NAMES.iter().any(|own| name.split('.').next() == Some(own)) {
@@ -95,7 +101,15 @@ impl Capture {
         }
         let qp = sender.and_then(|qpn| qps.remove(&qpn));
         steps.insert("qp".into(), qp.context("the trace has no WQE")?);
-        for (step, wqes) in wqes {
+        let is_ud = steps["qp"].get("kind").is_some_and(|kind| kind == "Ud");
+        for (step, mut wqes) in wqes {
+            if is_ud {
+                // What follows a packet, and whether a flush still has to ask, depends on timers.
+                wqes.truncate(1);
+                if wqes.is_empty() && step.starts_with("flush_after_") {
+                    continue;
+                }
+            }
             let opcodes = Vec::from_iter(wqes.iter().map(|wqe| wqe["opcode"].as_str())).join("+");
             let mut all = Fields::from_iter((!wqes.is_empty()).then_some(("wqes".into(), opcodes)));
             for (n, wqe) in wqes.into_iter().enumerate() {

@@ -14,8 +14,14 @@ use crate::process::Cmd;
 
 const LINKS: [&str; 2] = ["ib", "roce"];
 /// Each transport with its ways to connect.
-const TRANSPORTS: [(&str, &[&str]); 2] =
-    [("rc_mlx5", &["endpoints"]), ("dc_mlx5", &["interfaces"])];
+const TRANSPORTS: [(&str, &[&str]); 3] = [
+    ("rc_mlx5", &["endpoints"]),
+    ("dc_mlx5", &["interfaces"]),
+    (
+        "ud_mlx5",
+        &["endpoints", "interfaces", "subject-first", "ucx-first"],
+    ),
+];
 const FAULTS: &str = "--loss 5% --reorder 5% --duplicate 5% --seed 1";
 
 pub fn checks() -> Vec<Check> {
@@ -77,6 +83,8 @@ fn compare(cx: &Context, transport: &str, way: &str) -> Result<()> {
     let capture = |link, subject| {
         let trace = NamedTempFile::new()?;
         let program = program(cx, transport, way)?.words(subject);
+        // Device memory has UCX send longer short operations, in a WQE of another shape.
+        let program = program.env("UCX_IB_DM_COUNT", "0");
         let emu = emu(cx, link).arg("--trace-json").arg(trace.path());
         let (output, _) = emu.run(&program.arg("shapes").arg(trace.path()))?;
         expect_clean_log(&output)?;
