@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use crate::dist;
 use crate::process::Cmd;
@@ -13,23 +14,39 @@ use crate::workspace;
 
 const VERIFY: &str = "-l -x rc_mlx5 -t am_bw -n 1000 --verify";
 
-pub fn run() -> Result<()> {
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Way {
+    /// `cargo package` on each public crate
+    Package,
+    /// The README's example in a project with a git dependency
+    Dependency,
+    /// `cargo install --git`
+    Install,
+    /// The archive of `cargo xtask dist`
+    Archive,
+}
+
+/// Checks `ways`, or all if there are none.
+pub fn run(ways: &[Way]) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let user = User {
         home: directory.path().into(),
     };
     user.publish_repository()?;
-    type Step = fn(&User) -> Result<()>;
-    let steps: [(&str, Step); 4] = [
-        ("cargo package", User::package),
-        ("a git dependency", User::depend),
-        ("cargo install --git", User::install),
-        ("the archive", User::unpack),
-    ];
-    for (name, step) in steps {
+    for way in if ways.is_empty() {
+        Way::value_variants()
+    } else {
+        ways
+    } {
         let started = Instant::now();
-        step(&user).with_context(|| format!("{name} failed"))?;
-        println!("ok     {:6.1} s  {name}", started.elapsed().as_secs_f64());
+        let result = match way {
+            Way::Package => user.package(),
+            Way::Dependency => user.depend(),
+            Way::Install => user.install(),
+            Way::Archive => user.unpack(),
+        };
+        result.with_context(|| format!("{way:?} failed"))?;
+        println!("ok     {:6.1} s  {way:?}", started.elapsed().as_secs_f64());
     }
     Ok(())
 }
@@ -89,24 +106,17 @@ impl User {
             .run()?;
         let metadata: serde_json::Value = serde_json::from_str(&metadata.stdout)?;
         let packages = metadata["packages"].as_array().context("no packages")?;
-        let public = packages
-            .iter()
-            .filter(|package| package["publish"].is_null());
-        let names: Vec<_> = public
-            .filter_map(|package| package["name"].as_str())
-            .collect();
-        let selection = names.iter().flat_map(|name| ["-p", name]);
-        self.cargo(&self.repository(), "package")
-            .args(selection)
-            .run()?;
-        for name in names {
-            let unpacked = format!("target/package/{name}-{}", env!("CARGO_PKG_VERSION"));
+        let mut package = self.cargo(&self.repository(), "package");
+        for public in packages.iter().filter(|each| each["publish"].is_null()) {
+            let name = public["name"].as_str().context("no name")?;
+            let manifest = Path::new(public["manifest_path"].as_str().context("no manifest")?);
             ensure!(
-                self.home.join(unpacked).join("LICENSE").is_file(),
+                manifest.with_file_name("LICENSE").is_file(),
                 "{name} lacks the licence; run `ln -s ../../LICENSE crates/{name}/`"
             );
+            package = package.args(["-p", name]);
         }
-        Ok(())
+        package.run().map(drop)
     }
 
     fn depend(&self) -> Result<()> {

@@ -33,7 +33,10 @@ enum Task {
     /// Pack the tools, the shared libraries and the manual into target/dist
     Dist,
     /// Check each way to install: packages, a git dependency, `cargo install` and the archive
-    InstallCheck,
+    InstallCheck {
+        /// Check only these
+        ways: Vec<install::Way>,
+    },
     /// Run rdma-core, UCX and Open MPI on the emulator, alone and against this library
     Interop(interop::Args),
     /// Build the UCX plug-in, target/release/libuct_rs.so.0
@@ -54,7 +57,7 @@ fn main() -> ExitCode {
         Task::Bindings => bindings::run(),
         Task::Cost(args) => cost::run(&args),
         Task::Dist => dist::run(),
-        Task::InstallCheck => install::run(),
+        Task::InstallCheck { ways } => install::run(&ways),
         Task::Interop(args) => interop::run(&args),
         Task::Plugin => plugin::run(),
         Task::Loss(args) => cost::loss::run(&args),

@@ -73,6 +73,7 @@ pub fn checks() -> Vec<Check> {
     }
     checks.push(Check::new("tools/perftest/batch", batch));
     checks.push(Check::new("tools/perftest/loss", loss));
+    checks.push(Check::new("tools/memlock", memlock));
     let build = |cx: &Context| cx.build.test_executables(&BENCHMARKS).map(drop);
     checks.push(Check::new("tools/bench", benchmarks).prepare(build));
     checks
@@ -198,6 +199,19 @@ fn info(cx: &Context, link: &str) -> Result<()> {
                 && TRANSPORTS.iter().all(opens),
             "{name} is not as it should be\n{output}"
         );
+    }
+    Ok(())
+}
+
+fn memlock(cx: &Context) -> Result<()> {
+    let info = Cmd::new(cx.build.product("uct-info"));
+    for tool in [info, ours(cx, "rc_mlx5").words("-l -t am_lat")] {
+        let output = cx.emu().options("--memlock 64k").wrap(&tool).output()?;
+        ensure!(
+            output.status().code() == Some(1),
+            "no orderly failure\n{output}"
+        );
+        output.expect("ulimit -l")?;
     }
     Ok(())
 }

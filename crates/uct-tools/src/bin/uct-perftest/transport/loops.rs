@@ -163,6 +163,7 @@ impl Run<'_> {
     #[inline]
     fn stream(&mut self, end: u64, next: impl Fn(&Traffic) -> Option<u8>) -> Result<()> {
         let batch = u64::from(self.link.traffic.spec.batch);
+        let awaits_replies = self.link.traffic.spec.test.pace() == Pace::RoundTrip;
         let mut wait = Wait::default();
         while self.link.traffic.posted < end {
             let Link { iface, traffic, .. } = &mut *self.link;
@@ -181,7 +182,12 @@ impl Run<'_> {
             if traffic.posted == before {
                 self.link.idle(&mut wait, self.control)?;
             } else {
-                self.meter.reach(traffic.posted);
+                let unfinished = if awaits_replies {
+                    traffic.in_flight.into()
+                } else {
+                    0
+                };
+                self.meter.reach(traffic.posted - unfinished);
                 self.link.poll()?;
                 wait = Wait::default();
             }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use uct::{
     AmId, AnyIface, Atomic, Buf, Completion, Domain, Ep, EpId, Error, Failure, Handler, Message,
     Output, Refused, Remote, Sender, Window,
@@ -295,8 +295,15 @@ impl Traffic {
             .check(self.pattern, index, data, 1..self.spec.size)?;
         let expected = match self.spec.test.pace() {
             Pace::PingPong => index,
-            // An answer to a stream numbers what the server has seen; the stream's loop checks it.
-            _ if self.role == Role::Client => return Ok(()),
+            // An answer to a stream numbers one of the messages sent since the answer before.
+            _ if self.role == Role::Client => {
+                let behind = |sequence| (self.posted as u8).wrapping_sub(sequence);
+                ensure!(
+                    behind(data[0]) < behind(self.last_sequence),
+                    "verification failed: answer {index} is to no unanswered message"
+                );
+                return Ok(());
+            }
             _ => index + 1,
         };
         check_word("the sequence number", index, data[0].into(), expected % 256)
