@@ -81,3 +81,22 @@ fn an_absent_sender_resends() {
     assert_eq!(log.numbers(), Vec::from_iter(0..16));
     assert!(from.stats().resent > 0);
 }
+
+#[test]
+fn an_id_ends_at_close_even_if_it_was_just_borrowed() {
+    struct Closer;
+    impl uct::Handler for Closer {
+        fn on_error(&mut self, tx: &mut impl Sender, ep: uct::EpId, _: uct::Failure) {
+            tx.close(ep);
+        }
+    }
+    let (net, link, mut iface) = absent_peer();
+    let peer = net[link.node].iface.address();
+    let [closed, failed] = [(); 2].map(|()| iface.connect(peer).unwrap());
+    assert!(iface.ep(closed).is_ok());
+    iface.close(closed);
+    assert!(iface.ep(closed).is_err());
+    uct::Ep::invalidate(&mut *iface.ep(failed).unwrap());
+    while iface.progress(&mut Closer) > 0 {}
+    assert!(iface.ep(failed).is_err());
+}

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use uct_api::{Handler, SetupError};
+use uct_api::{EpId, Handler, SetupError};
 
 use crate::engine::Engine;
 use crate::sender::Identity;
@@ -27,6 +27,8 @@ pub(crate) struct Background {
     process: u32,
     pub(crate) identity: Arc<Identity>,
     pub(crate) event_fd: OwnedFd,
+    /// The endpoint last borrowed, unless it could have been closed since. It saves taking the lock.
+    pub(crate) known_open: Option<EpId>,
 }
 
 impl Common {
@@ -72,6 +74,7 @@ impl Background {
             process: std::process::id(),
             identity,
             event_fd,
+            known_open: None,
         })
     }
 
@@ -81,7 +84,8 @@ impl Background {
     }
 
     #[inline(never)]
-    pub(crate) fn progress(&self, handler: &mut impl Handler) -> usize {
+    pub(crate) fn progress(&mut self, handler: &mut impl Handler) -> usize {
+        self.known_open = None;
         self.common.attended.store(true, Ordering::Relaxed);
         self.lock().progress(handler)
     }

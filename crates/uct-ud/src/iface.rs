@@ -91,7 +91,7 @@ impl Sender for UdIface {
         Ok(View::new(match &mut self.0 {
             Mode::Alone(engine) => UdEp::Alone(engine.tx.operations(id)?),
             Mode::Attended(background) => {
-                if !is_open(background, id) {
+                if background.known_open != Some(id) && !is_open(background, id) {
                     return Err(Error::UnknownEndpoint(id));
                 }
                 UdEp::Attended(background, id)
@@ -116,6 +116,9 @@ impl Sender for UdIface {
     }
 
     fn close(&mut self, id: EpId) {
+        if let Mode::Attended(background) = &mut self.0 {
+            background.known_open = None;
+        }
         with_engine!(&mut self.0, engine => engine.tx.close(id))
     }
 
@@ -182,8 +185,10 @@ enum UdEp<'a> {
 }
 
 #[cold]
-fn is_open(background: &Background, id: EpId) -> bool {
-    background.lock().tx.endpoints.get(id).is_ok()
+fn is_open(background: &mut Background, id: EpId) -> bool {
+    let is_open = background.lock().tx.endpoints.get(id).is_ok();
+    background.known_open = is_open.then_some(id);
+    is_open
 }
 
 #[cold]
