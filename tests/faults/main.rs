@@ -1,0 +1,25 @@
+//! Faults that UCX's users have met, and the limits, on each transport that they can apply to.
+//!
+//! Scenarios that need the wire format of one transport are in that transport's own tests.
+
+mod deadlocks;
+mod limits;
+mod peers;
+mod rings;
+mod setup;
+mod teardown;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let groups = [
+        peers::cases(),
+        deadlocks::cases(),
+        teardown::cases(),
+        rings::cases(),
+        setup::cases(),
+        limits::cases(),
+    ];
+    let cases: Vec<_> = groups.into_iter().flatten().collect();
+    uct_tests::run(&uct_tests::variants(), &cases)
+}
