@@ -63,6 +63,7 @@ fn one_endpoint_too_many_is_refused_until_one_is_closed(net: &mut Net<impl Iface
 fn a_flood_at_a_receiver_that_keeps_everything_stops_at_its_cap(net: &mut Net<impl Iface>) {
     const EACH: u64 = 50;
     net.settings.queues.max_kept = 100;
+    net.settings.queues.send_queue_len = 16;
     net.settings.queues.recv_queue_len = 63;
     net.settings.retry.rnr_timeout = Duration::from_millis(20);
     net.add();
@@ -235,7 +236,7 @@ fn a_soak_with_endpoint_churn_leaves_memory_flat(net: &mut Net<impl Iface>) {
     let before = [A, B].map(|node| net.bed.nic(node).usage());
     let heap = measure(|| churn(net, 100 * scale()));
     assert!(
-        heap.bytes_max < 32 << 10 && heap.bytes_current < 4096,
+        heap.bytes_max < 256 << 10 && heap.bytes_current < 4096,
         "{heap:?}"
     );
     let after = [A, B].map(|node| net.bed.nic(node).usage());

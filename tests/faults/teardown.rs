@@ -12,6 +12,7 @@ uct_tests::cases! {
     a_close_ends_though_its_event_never_comes: RC | STEPPED,
     a_close_ends_when_the_device_fails_instead: STEPPED,
     a_hundred_thousand_flushes_are_each_accepted_or_refused: IB | STEPPED,
+    an_interface_flush_covers_checks_of_endpoints_that_are_still_connecting: TO_IFACE,
     every_call_is_safe_on_an_endpoint_with_nothing_in_flight,
 }
 
@@ -128,6 +129,23 @@ fn a_hundred_thousand_flushes_are_each_accepted_or_refused(net: &mut Net<impl If
     net.until("every flush", |net| net[A].log.ledger.is_empty());
     assert_eq!(net[A].log.done.len(), accepted + 1);
     net.flush(link);
+}
+
+fn an_interface_flush_covers_checks_of_endpoints_that_are_still_connecting(
+    net: &mut Net<impl Iface>,
+) {
+    net.settings.queues.send_queue_len = 16;
+    net.pair();
+    let peer = net[B].iface.address().clone();
+    let mut accepted = 0;
+    for _ in 0..100 {
+        let id = net[A].iface.connect(&peer).unwrap();
+        accepted += usize::from(net.try_post(Link { node: A, id }, Form::Check).is_ok());
+    }
+    let flush = net.start_flush_all(A);
+    net.wait(A, flush);
+    let before = net[A].log.done.iter().position(|done| done.token == flush);
+    assert_eq!(before, Some(accepted));
 }
 
 fn every_call_is_safe_on_an_endpoint_with_nothing_in_flight(net: &mut Net<impl Iface>) {

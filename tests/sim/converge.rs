@@ -148,9 +148,6 @@ impl World<'_> {
             });
         }
         self.finish_streams();
-        // UD holds early packets, until it needs the room, for a gap that a stopped peer never fills.
-        let mut streams = self.model.streams.iter();
-        let has_gaps = streams.any(|stream| !stream.is_delivered());
         self.run_until(|world| {
             let snapshots = world
                 .nodes
@@ -159,7 +156,7 @@ impl World<'_> {
                 .map(|node| node.iface.snapshot());
             let mut gauges = snapshots.flat_map(|snapshot| snapshot.gauges);
             gauges
-                .find(|gauge| gauge.used != 0 && !(has_gaps && gauge.name == "held_packets"))
+                .find(|gauge| gauge.used != 0)
                 .map(|gauge| format!("{gauge:?} at rest"))
         });
     }

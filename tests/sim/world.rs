@@ -279,7 +279,10 @@ impl<'a> World<'a> {
         if !busy {
             let rests = (0..self.nodes.len()).map(|node| self.doze(node));
             let limit = rests.fold(limit, Duration::min);
-            self.pass(limit);
+            // A timer may just have sent something.
+            if !self.fabric.step() {
+                self.pass(limit);
+            }
         }
     }
 

@@ -292,7 +292,7 @@ impl<I: Iface> Net<I> {
     pub fn call(&mut self, link: Link, op: impl Into<Op>) -> Done {
         let token = self.post(link, op);
         let done = self.wait(link.node, token);
-        assert_eq!(done.result, Ok(()), "{:?}", done.op);
+        assert!(done.result.is_ok(), "{done:?}\n{}", self.describe());
         done
     }
 
@@ -396,7 +396,10 @@ impl<I: Iface> Net<I> {
                 Armed::Sleep { timeout } => limit = limit.min(timeout.unwrap_or(limit)),
             }
         }
-        self.bed.pass(limit.min(self.tick));
+        // A timer may just have sent something.
+        if !self.bed.step() {
+            self.bed.pass(limit.min(self.tick));
+        }
     }
 
     /// Runs until `reached` or for `time`, and returns whether it was reached.

@@ -154,7 +154,7 @@ impl Sender for UdSender {
     fn create_ep_on(&mut self, path: u8) -> Result<EpId, SetupError> {
         self.check_endpoint_room(path)?;
         // Nothing else here would notice a forked child, or a port that has gone.
-        self.shared.port.path(self.shared.port.address(), path)?;
+        self.shared.port.path_to_sender(0, None, path)?;
         self.add_endpoint(path)
     }
 

@@ -109,6 +109,22 @@ impl UdSender {
                     ep.ask(shared);
                 }
             });
+            self.mark_unsent_handshakes();
+        }
+    }
+
+    /// A flush or a check may wait for a request or a reply that has not been sent yet.
+    fn mark_unsent_handshakes(&mut self) {
+        let shared = &mut self.shared;
+        for &index in shared.requests.iter().chain(&shared.replies) {
+            if let Some(ep) = self.endpoints.at(index)
+                && matches!(ep.link, Link::Queued | Link::Replying)
+                && !ep.packets.is_empty()
+                && !std::mem::replace(&mut ep.marked, true)
+            {
+                ep.flush_mark = ep.window.next();
+                shared.marked += 1;
+            }
         }
     }
 
