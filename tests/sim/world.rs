@@ -280,7 +280,8 @@ impl<'a> World<'a> {
             let rests = (0..self.nodes.len()).map(|node| self.doze(node));
             let limit = rests.fold(limit, Duration::min);
             // A timer may just have sent something.
-            if !self.fabric.step() {
+            self.fabric.step();
+            if !(0..self.nodes.len()).any(|node| self.progress(node)) {
                 self.pass(limit);
             }
         }

@@ -397,7 +397,8 @@ impl<I: Iface> Net<I> {
             }
         }
         // A timer may just have sent something.
-        if !self.bed.step() {
+        self.bed.step();
+        if self.running().map(Node::progress).sum::<usize>() == 0 {
             self.bed.pass(limit.min(self.tick));
         }
     }
