@@ -36,39 +36,6 @@ impl Shared {
         ep: &mut Endpoint,
         need: Need,
     ) -> Result<Permit, Error> {
-        match self.start_plainly(id, ep, need) {
-            Some(permit) => Ok(permit),
-            None => self.admit_slowly(id, ep, need),
-        }
-    }
-
-    /// The usual case among many peers: an endpoint with nothing in flight takes an idle DCI.
-    #[inline(always)]
-    fn start_plainly(&mut self, id: EpId, ep: &mut Endpoint, need: Need) -> Option<Permit> {
-        let resources = &mut self.resources;
-        let is_plain = ep.is_plain(need.kind)
-            && ep.cause.is_none()
-            && ep.waiters.is_empty()
-            && ep.fence.is_clear(resources.fence_epoch(), need.kind)
-            && resources.has_spare_credits()
-            && self.initiators.carrier(id, ep).is_none();
-        let pool = self.initiators.pool(ep.pool.into());
-        if !is_plain || !pool.line.is_empty() {
-            return None;
-        }
-        (ep.dci, ep.stream) = (pool.pool.lend()?, 0);
-        if need.kind == Kind::Am {
-            ep.window.take_plain();
-        }
-        let dci = self.initiators.dci(ep.dci);
-        dci.lend_to(id);
-        let open = !resources.is_turn_of(id);
-        Some(dci.queue.reserve_first(need.blocks, open))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn admit_slowly(&mut self, id: EpId, ep: &mut Endpoint, need: Need) -> Result<Permit, Error> {
         let index = self.plan(id, ep, need)?;
         if need.kind == Kind::Check {
             return self.reserve(id, ep, index, need, Load::Probe);
@@ -196,10 +163,7 @@ impl Shared {
             ep.last = dci.last;
         }
         let signaled = need.signaled || starts || !dci.is_exclusive();
-        let open = dci.is_exclusive()
-            && load == Load::Data
-            && ep.waiters.is_empty()
-            && !self.resources.is_turn_of(id);
+        let open = dci.is_exclusive() && load == Load::Data && ep.waiters.is_empty();
         let resources = &mut self.resources;
         let reserved = dci.queue.reserve(resources, need.blocks, signaled, open);
         reserved.map_err(|blocked| resources.refuse_on(id, blocked))

@@ -3,10 +3,10 @@
 use uct_api::transport::Waiters;
 use uct_api::{Cause, EpState};
 use uct_ib_mlx5::PeerKeys;
-use uct_ib_mlx5::reliable::{Fence, Kind};
+use uct_ib_mlx5::reliable::{Destination, Fence, Kind};
 
 use crate::line::LineId;
-use crate::vectors::Vector;
+use crate::vectors::{Vector, Vectors};
 use crate::window::Window;
 
 /// Past the end of any list of DCIs.
@@ -38,6 +38,22 @@ const _: () = assert!(size_of::<Endpoint>() <= 40 && align_of::<Endpoint>() <= 4
 impl Endpoint {
     pub(crate) fn state(&self) -> EpState {
         self.cause.map_or(EpState::Connected, EpState::Failed)
+    }
+
+    /// `extended` is [`Vector::is_extended`], as a value that the caller has branched on.
+    #[inline(always)]
+    pub(crate) fn destination<'a>(
+        &self,
+        vectors: &'a Vectors,
+        extended: bool,
+        stream: u8,
+    ) -> Destination<'a> {
+        Destination {
+            base: Some(self.vector.base()),
+            grh: extended.then(|| vectors.route(&self.vector)),
+            stream: stream.into(),
+            atomic_offset: self.keys.atomic_offset(),
+        }
     }
 
     /// All that the gate of its DCI does not stand for. That gate is closed unless the endpoint

@@ -89,12 +89,7 @@ impl Shared {
             is_global: u32::from(ep.vector.has_grh()).into(),
             gid: self.resources.port.gid().gid.0,
         };
-        let destination = Destination {
-            stream: ep.stream.into(),
-            ..self
-                .vectors
-                .destination(&ep.vector, ep.vector.is_extended())
-        };
+        let destination = ep.destination(&self.vectors, ep.vector.is_extended(), ep.stream);
         let post = Post {
             queue: &mut self.initiators.dci(index).queue,
             resources: &mut self.resources,

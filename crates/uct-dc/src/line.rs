@@ -15,7 +15,8 @@ pub(crate) enum LineId {
 #[derive(Debug)]
 pub(crate) struct Line<K> {
     waiting: VecDeque<K>,
-    called: Option<K>,
+    /// Whether the first is called.
+    calling: bool,
     /// How many in `waiting` may be gone.
     gone: usize,
 }
@@ -24,7 +25,7 @@ impl<K> Default for Line<K> {
     fn default() -> Self {
         Line {
             waiting: VecDeque::new(),
-            called: None,
+            calling: false,
             gone: 0,
         }
     }
@@ -33,44 +34,43 @@ impl<K> Default for Line<K> {
 impl<K: Copy + Eq> Line<K> {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.called.is_none() && self.waiting.is_empty()
+        self.waiting.is_empty()
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.waiting.len() + usize::from(self.called.is_some())
+        self.waiting.len()
     }
 
     /// Whether `key` would overtake nobody.
     pub(crate) fn admits(&self, key: K) -> bool {
-        self.is_empty() || self.called == Some(key)
+        self.is_empty() || self.called() == Some(key)
     }
 
     pub(crate) fn called(&self) -> Option<K> {
-        self.called
+        self.waiting.front().copied().filter(|_| self.calling)
     }
 
     pub(crate) fn join(&mut self, key: K) {
         self.waiting.push_back(key);
     }
 
-    /// Calls the first in line, unless one is called already.
     pub(crate) fn call(&mut self) -> Option<K> {
-        if self.called.is_some() {
-            return None;
-        }
-        self.called = self.waiting.pop_front();
-        self.gone = self.gone.min(self.waiting.len());
-        self.called
+        self.calling = !self.is_empty();
+        self.called()
     }
 
+    /// The called one leaves the line.
     pub(crate) fn end_call(&mut self) {
-        self.called = None;
+        self.calling = false;
+        self.waiting.pop_front();
+        self.gone = self.gone.min(self.len());
     }
 
     /// Notes that one in line is gone. Such entries are skipped when called, but must not pile up.
-    pub(crate) fn note_gone(&mut self, exists: impl FnMut(&K) -> bool) {
+    pub(crate) fn note_gone(&mut self, exists: impl Fn(&K) -> bool) {
         self.gone += 1;
-        if 2 * self.gone > self.waiting.len() {
+        if 2 * self.gone > self.len() {
+            self.calling = self.called().is_some_and(|called| exists(&called));
             self.waiting.retain(exists);
             self.gone = 0;
         }
@@ -89,13 +89,25 @@ mod tests {
         line.join(1);
         line.join(2);
         assert!(!line.admits(1) && !line.admits(7));
-        assert_eq!((line.call(), line.call(), line.len()), (Some(1), None, 2));
+        assert_eq!(
+            (line.call(), line.call(), line.len()),
+            (Some(1), Some(1), 2)
+        );
         assert!(line.admits(1) && !line.admits(2));
         line.end_call();
         assert_eq!((line.call(), line.called()), (Some(2), Some(2)));
         assert!(!line.is_empty() && !line.admits(1));
         line.end_call();
         assert!(line.is_empty() && line.admits(1));
+    }
+
+    #[test]
+    fn a_call_does_not_pass_to_the_next_when_the_called_one_goes() {
+        let mut line = Line::default();
+        (1..=3).for_each(|key| line.join(key));
+        line.call();
+        (0..2).for_each(|_| line.note_gone(|&key| key == 3));
+        assert_eq!((line.called(), line.len()), (None, 1));
     }
 
     proptest! {

@@ -64,7 +64,7 @@ impl Pool {
     }
 
     pub(crate) fn choose(&self) -> Choice {
-        if let Some(&dci) = self.idle.last() {
+        if let Some(dci) = self.next_idle() {
             return Choice::Use(dci);
         }
         let may_create = !self.capped || self.created() == 0;
@@ -81,7 +81,12 @@ impl Pool {
         }
     }
 
-    /// Lends the exclusive DCI that [`Pool::choose`] names.
+    #[inline(always)]
+    pub(crate) fn next_idle(&self) -> Option<u16> {
+        self.idle.last().copied()
+    }
+
+    /// Lends [`Pool::next_idle`].
     #[inline(always)]
     pub(crate) fn lend(&mut self) -> Option<u16> {
         self.idle.pop()

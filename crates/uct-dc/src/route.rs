@@ -1,13 +1,22 @@
 //! A borrowed DC endpoint: the fast path, and the calls that post no data.
 
 use mlx5_abi::{AddressVector, BaseAv};
+use uct_api::transport::{likely, passes};
 use uct_api::{Cause, EpId, Error};
 use uct_ib_mlx5::PeerKeys;
-use uct_ib_mlx5::reliable::{Destination, Kind, Need, Permit, Post, Resources, Route};
+use uct_ib_mlx5::reliable::{Kind, Need, Post, Resources, Route};
 
 use crate::dci::KEEPALIVE;
 use crate::endpoint::Endpoint;
 use crate::sender::Shared;
+
+#[derive(Clone, Copy)]
+enum Way {
+    /// On the DCI that the endpoint holds.
+    Held,
+    /// On this idle DCI, as is usual among many peers.
+    Idle(u16),
+}
 
 pub(crate) struct DcRoute<'a> {
     id: EpId,
@@ -28,30 +37,29 @@ impl<'a> DcRoute<'a> {
         }
     }
 
-    /// Whether the endpoint holds a DCI on which it may plainly post.
+    /// How a WQE could go without a look at policy.
     #[inline(always)]
-    fn is_clear(&self, need: Need) -> bool {
-        let dci = self.shared.initiators.dcis.get(usize::from(self.ep.dci));
-        self.ep.is_plain(need.kind)
-            && dci.is_some_and(|dci| {
-                dci.holder_index == self.id.index()
-                    && dci.queue.is_clear(&self.shared.resources, need)
-            })
-    }
-
-    #[inline(always)]
-    fn post(&mut self, dci: u16, stream: u8, permit: Permit) -> Post<'_> {
-        let DcRoute { ep, shared, .. } = self;
-        Post {
-            queue: &mut shared.initiators.dci(dci).queue,
-            resources: &mut shared.resources,
-            permit,
-            destination: Destination {
-                stream: stream.into(),
-                atomic_offset: ep.keys.atomic_offset(),
-                ..shared.vectors.destination(&ep.vector, self.extended)
-            },
+    fn plain_way(&self, need: Need) -> Option<Way> {
+        let DcRoute { id, ep, shared, .. } = self;
+        let (all, resources) = (&shared.initiators, &shared.resources);
+        if !passes(ep.is_plain(need.kind)) {
+            return None;
         }
+        match all.dcis.get(usize::from(ep.dci)) {
+            Some(dci) if dci.holder_index == id.index() => {
+                return dci.queue.is_clear(resources, need).then_some(Way::Held);
+            }
+            Some(dci) if !likely(dci.is_exclusive()) => return None,
+            _ => {}
+        }
+        let pool = &all.pools[usize::from(ep.pool)];
+        let may_start = passes(ep.cause.is_none())
+            && passes(ep.waiters.is_empty())
+            && passes(ep.fence.is_clear(resources.fence_epoch(), need.kind))
+            && passes(pool.line.is_empty());
+        let index = pool.pool.next_idle().filter(|_| may_start)?;
+        let queue = &all.dcis[usize::from(index)].queue;
+        queue.can_start(resources, need).then_some(Way::Idle(index))
     }
 
     fn close_gate(&mut self) {
@@ -111,7 +119,7 @@ impl Route for DcRoute<'_> {
 
     #[inline(always)]
     fn probe(&mut self, need: Need) -> Result<(), Error> {
-        if self.is_clear(need) {
+        if self.plain_way(need).is_some() {
             return Ok(());
         }
         self.shared.plan(self.id, self.ep, need).map(drop)
@@ -129,23 +137,47 @@ impl Route for DcRoute<'_> {
 
     #[inline(always)]
     fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>> {
-        if !self.is_clear(need) {
-            return None;
-        }
+        let way = self.plain_way(need)?;
+        let DcRoute { ep, shared, .. } = self;
+        let (dci, permit) = match way {
+            Way::Held => {
+                let dci = shared.initiators.dci(ep.dci);
+                let permit = dci.queue.reserve_clear(need);
+                (dci, permit)
+            }
+            Way::Idle(index) => {
+                shared.initiators.pool(ep.pool.into()).pool.lend();
+                let dci = shared.initiators.dci(index);
+                (ep.dci, ep.stream) = (index, 0);
+                dci.lend_to(self.id);
+                let permit = dci.queue.reserve_first(need);
+                (dci, permit)
+            }
+        };
         if need.kind == Kind::Am {
-            self.ep.window.take_plain();
+            ep.window.take_plain();
         }
-        let dci = self.ep.dci;
-        let permit = self.shared.initiators.dci(dci).queue.reserve_clear(need);
-        Some(self.post(dci, 0, permit))
+        Some(Post {
+            queue: &mut dci.queue,
+            resources: &mut shared.resources,
+            permit,
+            destination: ep.destination(&shared.vectors, self.extended, 0),
+        })
     }
 
     #[inline(always)]
     fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
-        let permit = self.shared.admit(self.id, self.ep, need)?;
-        Ok(match need.kind {
-            Kind::Check => self.post(KEEPALIVE, 0, permit),
-            _ => self.post(self.ep.dci, self.ep.stream, permit),
+        let DcRoute { ep, shared, .. } = self;
+        let permit = shared.admit(self.id, ep, need)?;
+        let (dci, stream) = match need.kind {
+            Kind::Check => (KEEPALIVE, 0),
+            _ => (ep.dci, ep.stream),
+        };
+        Ok(Post {
+            queue: &mut shared.initiators.dci(dci).queue,
+            resources: &mut shared.resources,
+            permit,
+            destination: ep.destination(&shared.vectors, self.extended, stream),
         })
     }
 

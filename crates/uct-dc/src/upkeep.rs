@@ -135,9 +135,14 @@ impl Transport for DcSender {
 
     /// A called endpoint keeps its place while it waits for something that all endpoints need.
     fn on_turn_end(&mut self, id: EpId, blocked: Option<Blocked>) {
-        if let Ok(ep) = self.endpoints.get_mut(id)
-            && let Some(line) = ep.line
-        {
+        let Ok(ep) = self.endpoints.get_mut(id) else {
+            return;
+        };
+        // Its only waiter was out of the queue during the turn, so the gate may have opened.
+        if let Some(dci) = blocked.and(self.shared.initiators.carrier(id, ep)) {
+            dci.queue.close_gate();
+        }
+        if let Some(line) = ep.line {
             let queue = self.shared.initiators.line(line);
             if queue.called() == Some(id) && blocked != Some(Blocked::Shared) {
                 queue.end_call();

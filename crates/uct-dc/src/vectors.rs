@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use mlx5_abi::{AddressVector, BaseAv, Be32, GrhAv};
 use uct_api::SetupError;
-use uct_ib_mlx5::reliable::Destination;
 use uct_ib_mlx5::{Gid, Port, UCX_KEY};
 use zerocopy::FromZeros;
 
@@ -22,7 +21,7 @@ pub(crate) struct Vector {
 
 impl Vector {
     #[inline(always)]
-    fn base(&self) -> BaseAv {
+    pub(crate) fn base(&self) -> BaseAv {
         zerocopy::transmute!([u64::from(UCX_KEY).to_be_bytes(), self.tail])
     }
 
@@ -87,14 +86,9 @@ impl Vectors {
         self.vacant.extend(vector.has_grh().then_some(vector.route));
     }
 
-    /// `extended` is [`Vector::is_extended`], as a value that the caller has branched on.
     #[inline(always)]
-    pub(crate) fn destination(&self, vector: &Vector, extended: bool) -> Destination<'_> {
-        Destination {
-            base: Some(vector.base()),
-            grh: extended.then(|| &self.routes[vector.route as usize]),
-            ..Destination::default()
-        }
+    pub(crate) fn route(&self, vector: &Vector) -> &GrhAv {
+        &self.routes[vector.route as usize]
     }
 
     /// The way back to a DCT that asked for a grant.
@@ -124,7 +118,7 @@ impl Vectors {
         let (device, base) = (port.device().name(), vector.base());
         let dct = base.dest_qpn();
         if vector.has_grh() {
-            let (from, to) = (port.gid(), Gid(self.routes[vector.route as usize].rgid));
+            let (from, to) = (port.gid(), Gid(self.route(vector).rgid));
             let (gid, index) = (from.gid, from.index);
             format!("{device} GID {gid} (index {index}) to DCT {dct:#x} at GID {to}")
         } else {

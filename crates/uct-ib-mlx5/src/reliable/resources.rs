@@ -148,12 +148,6 @@ impl Resources {
         self.doorbell.begin_batch()
     }
 
-    /// Whether the send CQ is far from full.
-    #[inline(always)]
-    pub fn has_spare_credits(&self) -> bool {
-        self.spare_credits > 0
-    }
-
     /// Counts the fences on the whole interface.
     #[inline(always)]
     pub fn fence_epoch(&self) -> u32 {
@@ -182,7 +176,7 @@ impl Resources {
     #[inline]
     pub(super) fn refuse(&mut self, blocked: Blocked) -> Error {
         self.counters.no_resource += 1;
-        if blocked == Blocked::Shared && !self.has_spare_credits() {
+        if blocked == Blocked::Shared && self.spare_credits <= 0 {
             self.note_shortage();
         }
         self.blocked = blocked;

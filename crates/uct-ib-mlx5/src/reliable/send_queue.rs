@@ -182,17 +182,23 @@ impl SendQueue {
         }
     }
 
-    /// [`reserve`](SendQueue::reserve) for a signalled WQE on an empty queue, while the CQ
-    /// [`has_spare_credits`](Resources::has_spare_credits).
+    /// [`is_clear`](SendQueue::is_clear) for an empty queue, whatever its gate.
     #[inline(always)]
-    pub fn reserve_first(&mut self, blocks: u16, open: bool) -> Permit {
+    pub fn can_start(&self, resources: &Resources, need: Need) -> bool {
+        passes(resources.spare_credits > 0) && likely(self.ring.is_contiguous(need.blocks))
+    }
+
+    /// Takes room for a signalled WQE that [`can_start`](SendQueue::can_start), and opens the gate.
+    #[inline(always)]
+    pub fn reserve_first(&mut self, need: Need) -> Permit {
         debug_assert_eq!(self.in_flight(), 0);
-        self.signaled = self.produced().wrapping_add(blocks);
+        let permit = self.reserve_clear(Need {
+            signaled: true,
+            ..need
+        });
         // A WQE takes at most half of the queue, and the interval a quarter.
-        self.limit = self
-            .signaled
-            .wrapping_add(if open { self.interval - 1 } else { 0 });
-        Permit::new(blocks, true)
+        self.limit = self.signaled.wrapping_add(self.interval - 1);
+        permit
     }
 
     /// Whether `blocks` fit, in this queue and in the CQ.

@@ -212,6 +212,7 @@ impl CompletionRing {
 /// `fields` must be those of a CQE in a mapped ring.
 #[inline(always)]
 unsafe fn read_op_own(fields: NonNull<Cqe64>) -> u8 {
+    mmio::mark_owner_test();
     // SAFETY: the caller's promise.
     unsafe { (&raw const (*fields.as_ptr()).op_own).read_volatile() }
 }
@@ -317,6 +318,7 @@ impl<'a> Cqe<'a> {
     /// `fields` must be those of a CQE that the adapter has written, and that is not yet published.
     #[inline(always)]
     fn at(fields: NonNull<Cqe64>) -> Cqe<'a> {
+        mmio::mark_cqe_use();
         Cqe {
             fields,
             _ring: std::marker::PhantomData,

@@ -18,6 +18,19 @@ use std::arch::aarch64::uint8x16_t as Vector;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::__m128i as Vector;
 
+/// Leaves a comment in the assembly, by which `cargo xtask soundness` finds what to check.
+macro_rules! mark {
+    ($text:literal) => {
+        // SAFETY: it is no instruction.
+        unsafe {
+            asm!(
+                concat!("/* uct: ", $text, " */"),
+                options(nomem, nostack, preserves_flags)
+            )
+        }
+    };
+}
+
 /// Defines a barrier. Even an empty one stops the compiler from moving memory accesses across it.
 macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86:literal, aarch64: $arm:literal) => {
@@ -36,7 +49,7 @@ macro_rules! barrier {
 
 barrier! {
     /// The device sees earlier stores to host memory before later ones.
-    order_stores, x86_64: "", aarch64: "dmb oshst"
+    order_stores, x86_64: "/* uct: compiler barrier */", aarch64: "dmb oshst"
 }
 barrier! {
     /// Later loads see what the device wrote before the value just loaded.
@@ -44,7 +57,7 @@ barrier! {
 }
 barrier! {
     /// Earlier loads and stores are over before a later store gives their memory to the device.
-    release_to_device, x86_64: "", aarch64: "dmb osh"
+    release_to_device, x86_64: "/* uct: compiler barrier */", aarch64: "dmb osh"
 }
 barrier! {
     /// Orders stores around one to the UAR, and pushes them out of write-combining buffers.
@@ -59,14 +72,30 @@ pub(super) fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// Marks the load of a CQE's owner bit. Only AArch64 needs a barrier after one.
+#[inline(always)]
+pub(super) fn mark_owner_test() {
+    #[cfg(target_arch = "aarch64")]
+    mark!("CQE owner");
+}
+
+/// Marks where the rest of a CQE starts to be used.
+#[inline(always)]
+pub(super) fn mark_cqe_use() {
+    #[cfg(target_arch = "aarch64")]
+    mark!("CQE contents");
+}
+
 /// Writes an 8-byte doorbell in one store.
 ///
 /// # Safety
 /// `register` must be an aligned doorbell register in a mapped UAR page.
 #[inline(always)]
 pub(super) unsafe fn write_doorbell(register: *mut u8, word: u64) {
+    mark!("UAR word");
     // SAFETY: the caller's promise.
     unsafe { register.cast::<u64>().write_volatile(word) }
+    mark!("UAR end");
 }
 
 /// Copies one block to a BlueFlame buffer. The stores are volatile so that they stay whole and
@@ -76,6 +105,7 @@ pub(super) unsafe fn write_doorbell(register: *mut u8, word: u64) {
 /// Both must be aligned blocks: `from` in a send ring, and `to` in a mapped BlueFlame buffer.
 #[inline(always)]
 pub(super) unsafe fn write_block(to: *mut u8, from: *const u8) {
+    mark!("UAR block");
     for n in 0..BLOCK_SIZE / size_of::<Vector>() {
         // SAFETY: the caller's promise; `n` stays inside the block.
         unsafe {
@@ -84,6 +114,7 @@ pub(super) unsafe fn write_block(to: *mut u8, from: *const u8) {
                 .write_volatile(from.cast::<Vector>().add(n).read())
         }
     }
+    mark!("UAR end");
 }
 
 /// A doorbell record: a big-endian counter in host memory that the adapter reads.
@@ -110,6 +141,7 @@ impl Record {
     #[inline(always)]
     pub fn publish_short(&mut self, value: u16) {
         order_stores();
+        mark!("doorbell record");
         // SAFETY: `new`'s contract. The low half of a big-endian word is its second.
         unsafe { self.0.cast::<u16>().add(1).write_volatile(value.to_be()) }
     }
@@ -123,6 +155,7 @@ impl Record {
 
     #[inline(always)]
     fn store(&mut self, value: u32) {
+        mark!("doorbell record");
         // SAFETY: `new`'s contract.
         unsafe { self.0.write_volatile(value.to_be()) }
     }
