@@ -49,7 +49,7 @@ impl Endpoint {
         stream: u8,
     ) -> Destination<'a> {
         Destination {
-            base: Some(self.vector.base()),
+            base: Some(self.vector.words()),
             grh: extended.then(|| vectors.route(&self.vector)),
             stream: stream.into(),
             atomic_offset: self.keys.atomic_offset(),

@@ -146,7 +146,7 @@ impl Shared {
             };
             let (dci, resources) = (self.initiators.dci(GRANTS), &mut self.resources);
             let destination = Destination {
-                base: Some(av.base),
+                base: Some(zerocopy::transmute!(av.base)),
                 grh: av.base.is_extended().then_some(&av.grh),
                 ..Destination::default()
             };

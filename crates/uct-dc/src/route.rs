@@ -6,16 +6,56 @@ use uct_api::{Cause, EpId, Error};
 use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Kind, Need, Post, Resources, Route};
 
-use crate::dci::KEEPALIVE;
+use crate::dci::{Dci, KEEPALIVE};
 use crate::endpoint::Endpoint;
+use crate::initiators::{Initiators, PathPool};
 use crate::sender::Shared;
 
 #[derive(Clone, Copy)]
 enum Way {
-    /// On the DCI that the endpoint holds.
-    Held,
-    /// On this idle DCI, as is usual among many peers.
-    Idle(u16),
+    /// The endpoint holds this DCI.
+    Held(usize),
+    /// It takes this idle one, as is usual among many peers.
+    Idle(usize),
+}
+
+/// How a WQE could go without a look at policy.
+#[inline(always)]
+fn plain_way(
+    (id, ep): (EpId, &Endpoint),
+    dcis: &[Dci],
+    pools: &[PathPool],
+    resources: &Resources,
+    need: Need,
+) -> Option<Way> {
+    let last = usize::from(ep.dci);
+    if !passes(ep.is_plain(need.kind)) {
+        return None;
+    }
+    match dcis.get(last) {
+        Some(dci) if dci.holder_index == id.index() => {
+            return dci
+                .queue
+                .is_clear(resources, need)
+                .then_some(Way::Held(last));
+        }
+        Some(dci) if !likely(dci.is_exclusive()) => return None,
+        _ => {}
+    }
+    let pool = pools.get(usize::from(ep.pool))?;
+    if passes(ep.cause.is_none())
+        && passes(ep.waiters.is_empty())
+        && passes(ep.fence.is_clear(resources.fence_epoch(), need.kind))
+        && passes(pool.line.is_empty())
+    {
+        let idle = usize::from(pool.pool.next_idle()?);
+        return dcis
+            .get(idle)?
+            .queue
+            .can_start(resources, need)
+            .then_some(Way::Idle(idle));
+    }
+    None
 }
 
 pub(crate) struct DcRoute<'a> {
@@ -35,31 +75,6 @@ impl<'a> DcRoute<'a> {
             ep,
             shared,
         }
-    }
-
-    /// How a WQE could go without a look at policy.
-    #[inline(always)]
-    fn plain_way(&self, need: Need) -> Option<Way> {
-        let DcRoute { id, ep, shared, .. } = self;
-        let (all, resources) = (&shared.initiators, &shared.resources);
-        if !passes(ep.is_plain(need.kind)) {
-            return None;
-        }
-        match all.dcis.get(usize::from(ep.dci)) {
-            Some(dci) if dci.holder_index == id.index() => {
-                return dci.queue.is_clear(resources, need).then_some(Way::Held);
-            }
-            Some(dci) if !likely(dci.is_exclusive()) => return None,
-            _ => {}
-        }
-        let pool = &all.pools[usize::from(ep.pool)];
-        let may_start = passes(ep.cause.is_none())
-            && passes(ep.waiters.is_empty())
-            && passes(ep.fence.is_clear(resources.fence_epoch(), need.kind))
-            && passes(pool.line.is_empty());
-        let index = pool.pool.next_idle().filter(|_| may_start)?;
-        let queue = &all.dcis[usize::from(index)].queue;
-        queue.can_start(resources, need).then_some(Way::Idle(index))
     }
 
     fn close_gate(&mut self) {
@@ -119,7 +134,12 @@ impl Route for DcRoute<'_> {
 
     #[inline(always)]
     fn probe(&mut self, need: Need) -> Result<(), Error> {
-        if self.plain_way(need).is_some() {
+        let Shared {
+            initiators: Initiators { dcis, pools, .. },
+            resources,
+            ..
+        } = &*self.shared;
+        if plain_way((self.id, self.ep), dcis, pools, resources, need).is_some() {
             return Ok(());
         }
         self.shared.plan(self.id, self.ep, need).map(drop)
@@ -137,21 +157,23 @@ impl Route for DcRoute<'_> {
 
     #[inline(always)]
     fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>> {
-        let way = self.plain_way(need)?;
         let DcRoute { ep, shared, .. } = self;
-        let (dci, permit) = match way {
-            Way::Held => {
-                let dci = shared.initiators.dci(ep.dci);
-                let permit = dci.queue.reserve_clear(need);
-                (dci, permit)
+        // As a slice, so that its bounds are read and checked once.
+        let (dcis, pools) = (
+            &mut shared.initiators.dcis[..],
+            &mut shared.initiators.pools,
+        );
+        let (dci, permit) = match plain_way((self.id, ep), dcis, pools, &shared.resources, need)? {
+            Way::Held(index) => {
+                let permit = dcis[index].queue.reserve_clear(need);
+                (&mut dcis[index], permit)
             }
             Way::Idle(index) => {
-                shared.initiators.pool(ep.pool.into()).pool.lend();
-                let dci = shared.initiators.dci(index);
-                (ep.dci, ep.stream) = (index, 0);
-                dci.lend_to(self.id);
-                let permit = dci.queue.reserve_first(need);
-                (dci, permit)
+                pools[usize::from(ep.pool)].pool.lend();
+                (ep.dci, ep.stream) = (index as u16, 0);
+                dcis[index].lend_to(self.id);
+                let permit = dcis[index].queue.reserve_first(need);
+                (&mut dcis[index], permit)
             }
         };
         if need.kind == Kind::Am {

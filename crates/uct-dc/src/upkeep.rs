@@ -103,6 +103,8 @@ impl DcSender {
 }
 
 impl Transport for DcSender {
+    const SCATTERS_32: bool = false;
+
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
         &mut self.shared.resources

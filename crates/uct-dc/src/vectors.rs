@@ -21,8 +21,13 @@ pub(crate) struct Vector {
 
 impl Vector {
     #[inline(always)]
-    pub(crate) fn base(&self) -> BaseAv {
-        zerocopy::transmute!([u64::from(UCX_KEY).to_be_bytes(), self.tail])
+    pub(crate) fn words(&self) -> [u64; 2] {
+        [u64::from(UCX_KEY).to_be(), u64::from_ne_bytes(self.tail)]
+    }
+
+    #[inline(always)]
+    fn base(&self) -> BaseAv {
+        zerocopy::transmute!(self.words())
     }
 
     #[inline(always)]

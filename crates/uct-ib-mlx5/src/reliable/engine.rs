@@ -21,6 +21,9 @@ const POLLS_PER_TICK: u32 = 1 << 13;
 
 /// The send half of an interface, with the policy of its transport.
 pub trait Transport: Sender + Send {
+    /// Whether the shortest messages come in the 32-byte form of a CQE. A DCT has only the other.
+    const SCATTERS_32: bool = true;
+
     /// What its endpoints share.
     fn resources(&mut self) -> &mut Resources;
 

@@ -137,16 +137,21 @@ impl Receiver {
             withheld,
             ..
         } = &mut *receiver.0;
+        let (short_format, short_room, before_fields) = match T::SCATTERS_32 {
+            true => (op_own::INLINE_SCATTER_32, 32, 0),
+            false => (op_own::INLINE_SCATTER_64, 64, 64),
+        };
         // SAFETY: the guard ends the burst, and no callback can reach the ring before that.
         let mut burst = unsafe { cq.burst(BURST) };
         loop {
             let (cqe, data);
             // The two usual forms come first, and take one test each.
-            if let Some(small) = burst.pop_if(CqeOpcode::RESP_SEND, op_own::INLINE_SCATTER_32) {
+            if let Some(small) = burst.pop_if(CqeOpcode::RESP_SEND, short_format) {
                 cqe = small;
+                let start = cqe.as_ptr().wrapping_sub(before_fields);
                 // SAFETY: every CQE here names an entry of this SRQ, even a failed one.
                 unsafe { srq.recycle(cqe.wqe_counter) };
-                data = Data::within(&cqe, cqe.as_ptr(), 32 - AM_HEADER, Origin::Elsewhere);
+                data = Data::within(&cqe, start, short_room - AM_HEADER, Origin::Elsewhere);
             } else if let Some(large) = burst.pop_if(CqeOpcode::RESP_SEND, 0) {
                 cqe = large;
                 // SAFETY: as above.

@@ -1,7 +1,7 @@
 //! The seam between an operation and a transport's policy.
 
 use mlx5_abi::wqe::{SEG_SIZE, flags};
-use mlx5_abi::{BaseAv, GrhAv, Opcode, RemoteAddrSeg};
+use mlx5_abi::{GrhAv, Opcode, RemoteAddrSeg};
 use uct_api::{AmId, EpId, Error, Remote};
 
 use super::ops::Op;
@@ -36,8 +36,8 @@ pub struct Need {
 /// Where a WQE goes, beyond its queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Destination<'a> {
-    /// The address vector, on a DCI.
-    pub base: Option<BaseAv>,
+    /// The [`BaseAv`](mlx5_abi::BaseAv), on a DCI. As aligned words, it stays in registers.
+    pub base: Option<[u64; 2]>,
     /// Its second part, if `base` says that it is extended.
     pub grh: Option<&'a GrhAv>,
     /// The DCI stream channel.

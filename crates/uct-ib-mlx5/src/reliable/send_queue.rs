@@ -259,7 +259,7 @@ impl SendQueue {
             return false;
         };
         let destination = Destination {
-            base,
+            base: base.map(|base| zerocopy::transmute!(base)),
             grh: grh.as_ref(),
             stream,
             atomic_offset: 0,

@@ -26,7 +26,8 @@ impl<R: Route> Operations<R> {
         let lengths = parts.as_ref().iter().map(|part| part.len());
         let len = lengths.fold(0, usize::saturating_add);
         let room = Wqe::inline_room(BLOCK_SIZE, SEG_SIZE + AM_HEADER);
-        if len.saturating_add(self.0.address_size()) <= room {
+        let address = self.0.address_size();
+        if address <= room && len <= room - address {
             return self.send_inline(id, parts, len, one_block(Kind::Am));
         }
         if len > Self::WQE.am_short {
@@ -70,7 +71,8 @@ impl<R: Route> Operations<R> {
     #[inline(always)]
     pub(super) fn write_short(&mut self, data: &[u8], to: Remote) -> Result<(), Error> {
         let room = Wqe::inline_room(BLOCK_SIZE, 2 * SEG_SIZE);
-        if data.len().wrapping_sub(1) < room.saturating_sub(self.0.address_size()) {
+        let address = self.0.address_size();
+        if address <= room && data.len().wrapping_sub(1) < room - address {
             return self.write_inline(data, to, one_block(Kind::Put));
         }
         if data.len() > Self::WQE.put_short {
