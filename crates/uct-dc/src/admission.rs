@@ -92,22 +92,21 @@ impl Shared {
         precedence: Precedence,
     ) -> Result<u16, Obstacle> {
         let in_order = precedence == Precedence::InOrder;
-        let pool_line = Obstacle::Line(LineId::Pool(ep.pool.into()));
+        let pool_line = Obstacle::Line(LineId::Pool(ep.pool));
         let quota = self.initiators.quota.filter(|_| in_order);
         let index = if let Some(dci) = self.initiators.carrier(id, ep) {
             let is_spent = quota.is_some_and(|quota| dci.usage() >= quota);
-            let pool = self.initiators.pool(ep.pool.into());
-            if is_spent && pool.pool.is_contended(!pool.line.is_empty()) {
+            if is_spent && self.initiators.is_contended(ep.pool) {
                 return Err(pool_line);
             }
             ep.dci
-        } else if in_order && !self.initiators.pool(ep.pool.into()).line.admits(id) {
+        } else if in_order && !self.initiators.pool(ep.pool).line.admits(id) {
             return Err(pool_line);
         } else {
-            match self.initiators.choose(ep.pool.into(), &mut self.resources) {
+            match self.initiators.choose(ep.pool, &mut self.resources) {
                 Ok(Some(index)) => index,
                 Ok(None) => {
-                    self.initiators.pool(ep.pool.into()).pool.note_miss();
+                    self.initiators.idle.note_miss(ep.pool);
                     return Err(pool_line);
                 }
                 Err(error) => return Err(self.fail_for_want_of_dci(id, ep, &error)),
@@ -162,7 +161,8 @@ impl Shared {
         if load != Load::Probe {
             ep.last = dci.last;
         }
-        let signaled = need.signaled || starts || !dci.is_exclusive();
+        // Data comes this way when a signal is due, or after a NOP, which it would otherwise need again.
+        let signaled = starts || load != Load::Request || !dci.is_exclusive();
         let open = dci.is_exclusive() && load == Load::Data && ep.waiters.is_empty();
         let resources = &mut self.resources;
         let reserved = dci.queue.reserve(resources, need.blocks, signaled, open);
@@ -175,11 +175,11 @@ impl Shared {
         if dci.is_exclusive() {
             (ep.dci, ep.stream) = (index, 0);
             dci.lend_to(id);
-            self.initiators.pool(ep.pool.into()).pool.lend();
+            self.initiators.idle.lend(ep.pool, index);
         } else {
             (ep.dci, ep.stream) = (index, dci.next_stream & stream_mask);
             dci.next_stream = dci.next_stream.wrapping_add(1);
-            self.initiators.pool(ep.pool.into()).pool.draw();
+            self.initiators.pool(ep.pool).pool.draw();
         }
     }
 

@@ -57,7 +57,7 @@ pub(crate) struct Dci {
     pub(crate) used: u32,
     /// On a shared DCI, whose WQE is in each block of the ring. Every one is signalled.
     owners: Box<[Option<(EpId, Load)>]>,
-    pub(crate) pool: u16,
+    pub(crate) pool: u8,
     /// `None` for [`GRANTS`] and [`KEEPALIVE`].
     pub(crate) seat: Option<Seat>,
     pub(crate) next_stream: u8,
@@ -69,7 +69,7 @@ pub(crate) struct Dci {
 }
 
 impl Dci {
-    pub(crate) fn new(queue: SendQueue, pool: u16, seat: Option<Seat>) -> Dci {
+    pub(crate) fn new(queue: SendQueue, pool: u8, seat: Option<Seat>) -> Dci {
         let owners = match seat {
             Some(Seat::Exclusive) => 0,
             _ => usize::from(queue.room()).next_power_of_two(),

@@ -8,6 +8,7 @@ use uct_ib_mlx5::{QpKind, RetryConfig};
 
 use crate::dci::{Dci, GRANTS, Health, KEEPALIVE};
 use crate::endpoint::{Endpoint, NO_DCI};
+use crate::idle::Idle;
 use crate::line::{Line, LineId};
 use crate::pool::{Choice, Pool, Seat};
 use crate::{DcConfig, DciPolicy};
@@ -26,6 +27,7 @@ pub(crate) struct PathPool {
 pub(crate) struct Initiators {
     pub(crate) dcis: Vec<Dci>,
     pub(crate) pools: Vec<PathPool>,
+    pub(crate) idle: Idle,
     pub(crate) by_qpn: QpnMap,
     /// DCIs that need a NOP or a reset.
     pub(crate) chores: VecDeque<u16>,
@@ -55,6 +57,7 @@ impl Initiators {
         let mut all = Initiators {
             dcis: Vec::new(),
             pools: Vec::new(),
+            idle: Idle::new(),
             by_qpn: QpnMap::default(),
             chores: VecDeque::new(),
             busy_lines: Vec::new(),
@@ -78,7 +81,7 @@ impl Initiators {
     }
 
     #[inline(always)]
-    pub(crate) fn pool(&mut self, index: u16) -> &mut PathPool {
+    pub(crate) fn pool(&mut self, index: u8) -> &mut PathPool {
         &mut self.pools[usize::from(index)]
     }
 
@@ -116,22 +119,34 @@ impl Initiators {
         });
         // An endpoint has a byte for it.
         SetupError::check_setting("the number of DCI pools", index + 1, 1..=256)?;
-        let index = index as u16;
+        let index = index as u8;
         if self.pool(index).pool.created() == 0 {
             self.choose(index, resources)?;
         }
-        Ok(index as u8)
+        Ok(index)
+    }
+
+    pub(crate) fn choice(&self, pool: u8) -> Choice {
+        self.pools[usize::from(pool)]
+            .pool
+            .choose(self.idle.next(pool))
+    }
+
+    /// Whether holders that are over their quota should make way.
+    pub(crate) fn is_contended(&mut self, pool: u8) -> bool {
+        let is_wanted = self.idle.is_missed(pool) || !self.pool(pool).line.is_empty();
+        is_wanted && self.choice(pool) == Choice::Wait
     }
 
     /// The DCI that an endpoint of `pool` would start on, or `None` if it has to wait. It fails
     /// only if the pool has no DCI and can get none.
     pub(crate) fn choose(
         &mut self,
-        pool: u16,
+        pool: u8,
         resources: &mut Resources,
     ) -> Result<Option<u16>, SetupError> {
         loop {
-            let seat = match self.pool(pool).pool.choose() {
+            let seat = match self.choice(pool) {
                 Choice::Use(dci) => return Ok(Some(dci)),
                 Choice::Wait => return Ok(None),
                 Choice::Create(seat) => seat,
@@ -140,7 +155,12 @@ impl Initiators {
             let vacant = self.dcis.iter().position(is_vacant);
             let index = vacant.unwrap_or(self.dcis.len()) as u16;
             match self.install(index, pool, Some(seat), resources) {
-                Ok(()) => self.pool(pool).pool.add(seat, index),
+                Ok(()) => {
+                    self.pool(pool).pool.add(seat, index);
+                    if seat == Seat::Exclusive {
+                        self.idle.take_back(pool, index);
+                    }
+                }
                 Err(error) if self.pool(pool).pool.created() == 0 => return Err(error),
                 Err(error) => {
                     tracing::debug!(%error, "making do with fewer DCIs");
@@ -154,7 +174,7 @@ impl Initiators {
     pub(crate) fn install(
         &mut self,
         index: u16,
-        pool: u16,
+        pool: u8,
         seat: Option<Seat>,
         resources: &mut Resources,
     ) -> Result<(), SetupError> {

@@ -13,6 +13,7 @@ mod dci;
 mod endpoint;
 mod flow;
 mod grants;
+mod idle;
 mod initiators;
 mod line;
 mod pool;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 /// What a line waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LineId {
-    Pool(u16),
+    Pool(u8),
     Dci(u16),
 }
 

@@ -21,8 +21,6 @@ pub(crate) enum Choice {
 
 #[derive(Debug)]
 pub(crate) struct Pool {
-    /// The last was used last, so its ring is likeliest to be in the cache.
-    idle: Vec<u16>,
     exclusive: usize,
     max_exclusive: usize,
     shared: Vec<Option<u16>>,
@@ -31,8 +29,6 @@ pub(crate) struct Pool {
     draws: fastrand::Rng,
     /// The adapter refused a DCI lately.
     capped: bool,
-    /// An endpoint found no DCI since one last came back.
-    missed: bool,
 }
 
 impl Pool {
@@ -44,14 +40,12 @@ impl Pool {
             DciPolicy::DcsHybrid => (dcis, 1),
         };
         Pool {
-            idle: Vec::with_capacity(max_exclusive),
             exclusive: 0,
             max_exclusive,
             shared: vec![None; shared],
             drawn: 0,
             draws: fastrand::Rng::with_seed(seed),
             capped: false,
-            missed: false,
         }
     }
 
@@ -63,8 +57,9 @@ impl Pool {
         self.exclusive + self.shared.iter().flatten().count()
     }
 
-    pub(crate) fn choose(&self) -> Choice {
-        if let Some(dci) = self.next_idle() {
+    /// `idle` is an exclusive DCI of the pool that nobody holds.
+    pub(crate) fn choose(&self, idle: Option<u16>) -> Choice {
+        if let Some(dci) = idle {
             return Choice::Use(dci);
         }
         let may_create = !self.capped || self.created() == 0;
@@ -81,23 +76,6 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn next_idle(&self) -> Option<u16> {
-        self.idle.last().copied()
-    }
-
-    /// Lends [`Pool::next_idle`].
-    #[inline(always)]
-    pub(crate) fn lend(&mut self) -> Option<u16> {
-        self.idle.pop()
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_back(&mut self, dci: u16) {
-        self.missed = false;
-        self.idle.push(dci);
-    }
-
     /// An endpoint has started on a shared DCI.
     pub(crate) fn draw(&mut self) {
         self.drawn = self.draws.usize(..self.shared.len().max(1));
@@ -105,10 +83,7 @@ impl Pool {
 
     pub(crate) fn add(&mut self, seat: Seat, dci: u16) {
         match seat {
-            Seat::Exclusive => {
-                self.exclusive += 1;
-                self.take_back(dci);
-            }
+            Seat::Exclusive => self.exclusive += 1,
             Seat::Shared(seat) => self.shared[usize::from(seat)] = Some(dci),
         }
     }
@@ -125,15 +100,6 @@ impl Pool {
     pub(crate) fn cap(&mut self, capped: bool) {
         self.capped = capped;
     }
-
-    pub(crate) fn note_miss(&mut self) {
-        self.missed = true;
-    }
-
-    /// Whether endpoints that are over their quota should make way, when `waiting` are in line.
-    pub(crate) fn is_contended(&self, waiting: bool) -> bool {
-        (waiting || self.missed) && self.choose() == Choice::Wait
-    }
 }
 
 #[cfg(test)]
@@ -141,51 +107,42 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    /// Chooses, creating DCIs numbered from `next` while the adapter `allows` it.
-    fn start(
-        pool: &mut Pool,
-        next: &mut u16,
-        allows: bool,
-        seats: &mut Vec<(u16, Seat)>,
-    ) -> Choice {
-        match pool.choose() {
+    #[derive(Default)]
+    struct Dcis {
+        created: u16,
+        seats: Vec<(u16, Seat)>,
+        idle: Vec<u16>,
+    }
+
+    /// Chooses, and creates a DCI for that if the adapter `allows` it.
+    fn start(pool: &mut Pool, dcis: &mut Dcis, allows: bool) -> Choice {
+        match pool.choose(dcis.idle.last().copied()) {
             Choice::Create(seat) if allows => {
-                *next += 1;
-                pool.add(seat, *next);
-                seats.push((*next, seat));
+                dcis.created += 1;
+                pool.add(seat, dcis.created);
+                dcis.seats.push((dcis.created, seat));
+                dcis.idle
+                    .extend((seat == Seat::Exclusive).then_some(dcis.created));
             }
             Choice::Create(_) => pool.cap(true),
             _ => {}
         }
-        pool.choose()
+        pool.choose(dcis.idle.last().copied())
     }
 
     #[test]
     fn draws_repeat_with_the_seed_and_reach_every_seat() {
         let draws = |seed| {
-            let (mut pool, mut next) = (Pool::new(DciPolicy::Rand, 4, seed), 0);
+            let (mut pool, mut dcis) = (Pool::new(DciPolicy::Rand, 4, seed), Dcis::default());
             let mut draw = || {
                 pool.draw();
-                start(&mut pool, &mut next, true, &mut Vec::new())
+                start(&mut pool, &mut dcis, true)
             };
             (0..64).map(|_| draw()).collect::<Vec<_>>()
         };
         assert_eq!(draws(1), draws(1));
         assert_ne!(draws(1), draws(2));
         assert!((1..=4).all(|dci| draws(1).contains(&Choice::Use(dci))));
-    }
-
-    #[test]
-    fn holders_make_way_only_while_somebody_lacks_a_dci() {
-        let mut pool = Pool::new(DciPolicy::DcsQuota, 1, 0);
-        pool.add(Seat::Exclusive, 5);
-        assert!(!pool.is_contended(true));
-        assert_eq!(pool.lend(), Some(5));
-        assert!(pool.is_contended(true) && !pool.is_contended(false));
-        pool.note_miss();
-        assert!(pool.is_contended(false));
-        pool.take_back(5);
-        assert!(pool.lend().is_some() && !pool.is_contended(false));
     }
 
     proptest! {
@@ -201,19 +158,20 @@ mod tests {
                 "hw_dcs" => (0, 1),
                 name => (limit, usize::from(name == "dcs_hybrid")),
             };
-            let (mut seats, mut lent, mut next, mut capped) = (Vec::new(), Vec::new(), 0, false);
+            let (mut dcis, mut lent, mut capped) = (Dcis::default(), Vec::new(), false);
             for (step, which) in steps {
                 match step {
                     0..4 => {
-                        capped |= step == 0 && matches!(pool.choose(), Choice::Create(_));
-                        let choice = start(&mut pool, &mut next, step != 0, &mut seats);
+                        capped |= step == 0 && matches!(pool.choose(dcis.idle.last().copied()), Choice::Create(_));
+                        let choice = start(&mut pool, &mut dcis, step != 0);
+                        let seats = &dcis.seats;
                         let exclusive = seats.iter().filter(|(_, seat)| *seat == Seat::Exclusive).count();
                         prop_assert!(exclusive <= max_exclusive && seats.len() - exclusive <= max_shared);
                         let is_full = exclusive == max_exclusive || capped;
                         match choice {
                             Choice::Use(dci) if seats.contains(&(dci, Seat::Exclusive)) => {
                                 prop_assert!(!lent.contains(&dci));
-                                prop_assert_eq!(pool.lend(), Some(dci));
+                                prop_assert_eq!(dcis.idle.pop(), Some(dci));
                                 lent.push(dci);
                             }
                             Choice::Use(dci) => {
@@ -228,12 +186,12 @@ mod tests {
                             }
                         }
                     }
-                    4 | 5 if !lent.is_empty() => pool.take_back(lent.remove(which.index(lent.len()))),
-                    6 if !seats.is_empty() => {
-                        let (dci, seat) = *which.get(&seats);
+                    4 | 5 if !lent.is_empty() => dcis.idle.push(lent.remove(which.index(lent.len()))),
+                    6 if !dcis.seats.is_empty() => {
+                        let (dci, seat) = *which.get(&dcis.seats);
                         if seat != Seat::Exclusive || lent.contains(&dci) {
                             pool.remove(seat);
-                            seats.retain(|seat| seat.0 != dci);
+                            dcis.seats.retain(|seat| seat.0 != dci);
                             lent.retain(|&other| other != dci);
                         }
                     }
@@ -242,7 +200,7 @@ mod tests {
                         capped = false;
                     }
                 }
-                prop_assert_eq!((pool.created(), pool.limit()), (seats.len(), max_exclusive + max_shared));
+                prop_assert_eq!((pool.created(), pool.limit()), (dcis.seats.len(), max_exclusive + max_shared));
             }
         }
     }

@@ -108,7 +108,7 @@ impl Shared {
         all.dci(index).health = if works { Health::Ready } else { Health::Broken };
         tracing::debug!(index, works, "DCI recovery");
         match (works, seat) {
-            (true, Some(Seat::Exclusive)) => all.pool(pool).pool.take_back(index),
+            (true, Some(Seat::Exclusive)) => all.idle.take_back(pool, index),
             (false, Some(seat)) => all.pool(pool).pool.remove(seat),
             _ => {}
         }

@@ -8,7 +8,8 @@ use uct_ib_mlx5::reliable::{Kind, Need, Post, Resources, Route};
 
 use crate::dci::{Dci, KEEPALIVE};
 use crate::endpoint::Endpoint;
-use crate::initiators::{Initiators, PathPool};
+use crate::idle::Idle;
+use crate::line::LineId;
 use crate::sender::Shared;
 
 #[derive(Clone, Copy)]
@@ -24,7 +25,7 @@ enum Way {
 fn plain_way(
     (id, ep): (EpId, &Endpoint),
     dcis: &[Dci],
-    pools: &[PathPool],
+    (idle, busy_lines): (&Idle, &[LineId]),
     resources: &Resources,
     need: Need,
 ) -> Option<Way> {
@@ -42,20 +43,15 @@ fn plain_way(
         Some(dci) if !likely(dci.is_exclusive()) => return None,
         _ => {}
     }
-    let pool = pools.get(usize::from(ep.pool))?;
-    if passes(ep.cause.is_none())
+    let top = usize::from(idle.top(ep.pool));
+    let may_start = passes(ep.cause.is_none())
         && passes(ep.waiters.is_empty())
         && passes(ep.fence.is_clear(resources.fence_epoch(), need.kind))
-        && passes(pool.line.is_empty())
-    {
-        let idle = usize::from(pool.pool.next_idle()?);
-        return dcis
-            .get(idle)?
-            .queue
-            .can_start(resources, need)
-            .then_some(Way::Idle(idle));
-    }
-    None
+        && passes(busy_lines.is_empty())
+        && dcis
+            .get(top)
+            .is_some_and(|dci| dci.queue.can_start(resources, need));
+    may_start.then_some(Way::Idle(top))
 }
 
 pub(crate) struct DcRoute<'a> {
@@ -134,12 +130,9 @@ impl Route for DcRoute<'_> {
 
     #[inline(always)]
     fn probe(&mut self, need: Need) -> Result<(), Error> {
-        let Shared {
-            initiators: Initiators { dcis, pools, .. },
-            resources,
-            ..
-        } = &*self.shared;
-        if plain_way((self.id, self.ep), dcis, pools, resources, need).is_some() {
+        let (all, resources) = (&self.shared.initiators, &self.shared.resources);
+        let pools = (&all.idle, &all.busy_lines[..]);
+        if plain_way((self.id, self.ep), &all.dcis, pools, resources, need).is_some() {
             return Ok(());
         }
         self.shared.plan(self.id, self.ep, need).map(drop)
@@ -159,17 +152,15 @@ impl Route for DcRoute<'_> {
     fn admit_plainly(&mut self, need: Need) -> Option<Post<'_>> {
         let DcRoute { ep, shared, .. } = self;
         // As a slice, so that its bounds are read and checked once.
-        let (dcis, pools) = (
-            &mut shared.initiators.dcis[..],
-            &mut shared.initiators.pools,
-        );
+        let all = &mut shared.initiators;
+        let (dcis, pools) = (&mut all.dcis[..], (&all.idle, &all.busy_lines[..]));
         let (dci, permit) = match plain_way((self.id, ep), dcis, pools, &shared.resources, need)? {
             Way::Held(index) => {
                 let permit = dcis[index].queue.reserve_clear(need);
                 (&mut dcis[index], permit)
             }
             Way::Idle(index) => {
-                pools[usize::from(ep.pool)].pool.lend();
+                all.idle.lend(ep.pool, index as u16);
                 (ep.dci, ep.stream) = (index as u16, 0);
                 dcis[index].lend_to(self.id);
                 let permit = dcis[index].queue.reserve_first(need);

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use uct_api::transport::{Blocked, Waiters};
+use uct_api::transport::{Blocked, Waiters, passes};
 use uct_api::{EpId, EpState};
 use uct_ib_mlx5::Events;
 use uct_ib_mlx5::reliable::{Packet, Resources, SendQueue, Transport, Upkeep};
-use uct_ib_mlx5::ring::{CompletionRing, CqeRun};
+use uct_ib_mlx5::ring::{CompletionRing, Cqe, CqeRun};
 
 use crate::dci::{Health, KEEPALIVE, NOBODY};
 use crate::endpoint::Endpoint;
@@ -60,7 +60,7 @@ impl Shared {
     fn has_something_for(&mut self, line: LineId) -> bool {
         match line {
             _ if self.device_lost => true,
-            LineId::Pool(pool) => self.initiators.pool(pool).pool.choose() != Choice::Wait,
+            LineId::Pool(pool) => self.initiators.choice(pool) != Choice::Wait,
             LineId::Dci(index) => {
                 let dci = self.initiators.dci(index);
                 matches!(dci.health, Health::Ready | Health::Broken)
@@ -104,6 +104,7 @@ impl DcSender {
 
 impl Transport for DcSender {
     const SCATTERS_32: bool = false;
+    const HAS_LONE_SENDS: bool = true;
 
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
@@ -155,6 +156,22 @@ impl Transport for DcSender {
     }
 
     #[inline(always)]
+    fn on_lone_send(&mut self, cqe: Cqe<'_>) -> bool {
+        let (all, resources) = (&mut self.shared.initiators, &mut self.shared.resources);
+        let index = all.by_qpn.get(cqe.qpn()).unwrap_or(u32::MAX);
+        let Some(dci) = all.dcis.get_mut(index as usize) else {
+            return false;
+        };
+        let is_done =
+            passes(dci.holder_index != NOBODY) && dci.queue.complete_plainly(resources, cqe);
+        if is_done {
+            dci.holder_index = NOBODY;
+            all.idle.take_back(dci.pool, index as u16);
+        }
+        is_done
+    }
+
+    #[inline(always)]
     fn on_send_completion(&mut self, cqe: CqeRun<'_>) {
         let Shared {
             initiators,
@@ -172,7 +189,7 @@ impl Transport for DcSender {
         if dci.queue.in_flight() == 0 {
             dci.holder_index = NOBODY;
             let pool = dci.pool;
-            initiators.pool(pool).pool.take_back(index);
+            initiators.idle.take_back(pool, index);
         } else if !dci.queue.expects_completion() {
             initiators.schedule_chores(index, resources);
         }

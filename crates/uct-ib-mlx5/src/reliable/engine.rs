@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mlx5_abi::CqeOpcode;
 use uct_api::transport::{Blocked, Finally, Waiters, passes};
 use uct_api::{
     Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
@@ -10,7 +11,7 @@ use uct_api::{
 use super::ops::{Ending, Op};
 use super::receiver::Receiver;
 use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
-use crate::ring::{CompletionRing, CqeRun, Inflater};
+use crate::ring::{CompletionRing, Cqe, CqeRun, Inflater};
 use crate::{Events, Port};
 
 /// Messages, and runs of send completions, for one `progress` call.
@@ -23,6 +24,9 @@ const POLLS_PER_TICK: u32 = 1 << 13;
 pub trait Transport: Sender + Send {
     /// Whether the shortest messages come in the 32-byte form of a CQE. A DCT has only the other.
     const SCATTERS_32: bool = true;
+
+    /// Whether a queue often has just one WQE in flight: see [`Transport::on_lone_send`].
+    const HAS_LONE_SENDS: bool = false;
 
     /// What its endpoints share.
     fn resources(&mut self) -> &mut Resources;
@@ -44,6 +48,11 @@ pub trait Transport: Sender + Send {
 
     /// A turn of a working endpoint is over, with the reason if its waiter goes again.
     fn on_turn_end(&mut self, _ep: EpId, _blocked: Option<Blocked>) {}
+
+    /// Gets the first look at a successful send, and returns whether that was all there was to do.
+    fn on_lone_send(&mut self, _cqe: Cqe<'_>) -> bool {
+        false
+    }
 
     /// Sends of one queue have completed, or one has failed. Nothing may be posted from here: the
     /// entries of the CQ are not free yet.
@@ -162,6 +171,12 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn poll_sends(&mut self) -> usize {
         let mut count = 0;
+        if T::HAS_LONE_SENDS {
+            // SAFETY: the burst is ended just below, and nothing in between can panic.
+            let mut burst = unsafe { self.send_cq.burst(BURST) };
+            while burst.offer(CqeOpcode::REQ, 0, |cqe| self.tx.on_lone_send(cqe)) {}
+            count = self.send_cq.end_burst();
+        }
         while count < BURST
             && let Some(run) = self.send_cq.pop_run()
         {

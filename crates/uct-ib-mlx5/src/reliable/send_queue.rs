@@ -380,6 +380,21 @@ impl SendQueue {
         self.advance(resources, count.min(self.in_flight()), failure);
     }
 
+    /// [`complete`](SendQueue::complete) for a success, if it leaves the queue empty and there is
+    /// nothing to give back or to report. The queue must not be empty yet.
+    #[inline(always)]
+    pub fn complete_plainly(&mut self, resources: &mut Resources, cqe: Cqe<'_>) -> bool {
+        let is_plain = passes(cqe.wqe_counter.get().wrapping_add(1) == self.produced())
+            && passes(self.ops.is_empty())
+            && passes(self.bounces.is_empty())
+            && passes(self.flush_mark.is_none());
+        if is_plain {
+            resources.spare_credits += i32::from(self.in_flight());
+            self.completed = self.produced();
+        }
+        is_plain
+    }
+
     /// Copies the replies that arrived in the CQEs to where their WQEs asked for them.
     #[inline(never)]
     fn scatter(&self, run: CqeRun<'_>, atomics: Atomics) {

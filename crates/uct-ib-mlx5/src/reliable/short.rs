@@ -2,6 +2,7 @@
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
 use mlx5_abi::{InlineSeg, Opcode};
+use uct_api::transport::passes;
 use uct_api::{AmId, Error, Remote};
 
 use super::{AM_HEADER, Kind, Need, Operations, Route, long_short};
@@ -27,7 +28,7 @@ impl<R: Route> Operations<R> {
         let len = lengths.fold(0, usize::saturating_add);
         let room = Wqe::inline_room(BLOCK_SIZE, SEG_SIZE + AM_HEADER);
         let address = self.0.address_size();
-        if address <= room && len <= room - address {
+        if passes(address <= room) && len <= room - address {
             return self.send_inline(id, parts, len, one_block(Kind::Am));
         }
         if len > Self::WQE.am_short {
@@ -72,7 +73,7 @@ impl<R: Route> Operations<R> {
     pub(super) fn write_short(&mut self, data: &[u8], to: Remote) -> Result<(), Error> {
         let room = Wqe::inline_room(BLOCK_SIZE, 2 * SEG_SIZE);
         let address = self.0.address_size();
-        if address <= room && data.len().wrapping_sub(1) < room - address {
+        if passes(address <= room) && data.len().wrapping_sub(1) < room - address {
             return self.write_inline(data, to, one_block(Kind::Put));
         }
         if data.len() > Self::WQE.put_short {

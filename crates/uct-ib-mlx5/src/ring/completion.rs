@@ -241,6 +241,20 @@ impl<'a> Burst<'a> {
         self.pop_matching(!op_own::SOLICITED, opcode.0 << 4 | format)
     }
 
+    /// The same, if `take` accepts it. Returns whether it did.
+    #[inline(always)]
+    pub fn offer(
+        &mut self,
+        opcode: CqeOpcode,
+        format: u8,
+        take: impl FnOnce(Cqe<'a>) -> bool,
+    ) -> bool {
+        let next = self.peek(!op_own::SOLICITED, opcode.0 << 4 | format);
+        next.filter(|&cqe| take(cqe))
+            .map(|cqe| self.advance(cqe))
+            .is_some()
+    }
+
     /// Takes no more.
     #[inline(always)]
     pub fn stop(&mut self) {
@@ -249,6 +263,11 @@ impl<'a> Burst<'a> {
 
     #[inline(always)]
     fn pop_matching(&mut self, mask: u8, bits: u8) -> Option<Cqe<'a>> {
+        self.peek(mask, bits).map(|cqe| self.advance(cqe))
+    }
+
+    #[inline(always)]
+    fn peek(&self, mask: u8, bits: u8) -> Option<Cqe<'a>> {
         let is_left = self.next.addr().get() <= self.last;
         // SAFETY: if one is left, `next` is a CQE of the ring.
         if !likely(is_left) || (unsafe { read_op_own(self.next) } ^ (self.phase | bits)) & mask != 0
@@ -256,13 +275,17 @@ impl<'a> Burst<'a> {
             return None;
         }
         mmio::order_loads();
-        let cqe = Cqe::at(self.next);
+        Some(Cqe::at(self.next))
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, cqe: Cqe<'a>) -> Cqe<'a> {
         let next = self.next.as_ptr().wrapping_byte_add(self.stride);
         // SAFETY: it is at most a CQE past the ring, and so not null.
         self.next = unsafe { NonNull::new_unchecked(next) };
         *self.ring_next = self.next;
         cqe.trace();
-        Some(cqe)
+        cqe
     }
 }
 
