@@ -83,6 +83,8 @@ pub struct Upkeep {
 }
 
 /// An interface: a transport's send half, and the queues that it is driven by.
+// A pair of cache lines, which CPUs fetch together: a neighbour may be another thread's.
+#[repr(align(128))]
 pub struct Engine<T> {
     /// The send half. Its QPs are dropped before the buffers that they receive into.
     pub tx: T,

@@ -141,6 +141,18 @@ impl Record {
     #[inline(always)]
     pub fn publish_short(&mut self, value: u16) {
         order_stores();
+        self.store_short(value);
+    }
+
+    /// [`release`](Record::release) for such a record.
+    #[inline(always)]
+    pub fn release_short(&mut self, value: u16) {
+        release_to_device();
+        self.store_short(value);
+    }
+
+    #[inline(always)]
+    fn store_short(&mut self, value: u16) {
         mark!("doorbell record");
         // SAFETY: `new`'s contract. The low half of a big-endian word is its second.
         unsafe { self.0.cast::<u16>().add(1).write_volatile(value.to_be()) }

@@ -122,7 +122,7 @@ impl SharedReceiveRing {
             count
         };
         self.posted = self.posted.wrapping_add(count);
-        self.record.release(self.posted.into());
+        self.record.release_short(self.posted);
     }
 
     /// How many more entries of a cyclic queue can be posted, now that `count` more are back.

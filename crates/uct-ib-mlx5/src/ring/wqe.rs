@@ -182,7 +182,7 @@ impl<'a> Wqe<'a> {
             let in_first_block = self.size + offset + len <= BLOCK_SIZE;
             for part in parts {
                 if in_first_block {
-                    copy_short(start.add(offset), part);
+                    copy_short_at(start, offset, part);
                 } else if self.contiguous {
                     copy_inline(start.add(offset), part);
                 } else {
@@ -293,12 +293,24 @@ unsafe fn copy_inline(to: *mut u8, data: &[u8]) {
 /// `data` must have at most 64 bytes, and `to` must be valid for writing them.
 #[inline(always)]
 pub unsafe fn copy_short(to: *mut u8, data: &[u8]) {
+    // SAFETY: the caller's promise.
+    unsafe { copy_short_at(to, 0, data) }
+}
+
+/// [`copy_short`] to `offset` bytes from `base`, which the commonest sizes add as they store.
+///
+/// # Safety
+/// As for [`copy_short`].
+#[inline(always)]
+unsafe fn copy_short_at(base: *mut u8, offset: usize, data: &[u8]) {
     debug_assert!(data.len() <= 64);
     // SAFETY: in each arm `N` is at most the length, and at least half of it.
     unsafe {
         if likely(data.len().wrapping_sub(8) <= 8) {
-            both_ends::<8>(to, data);
-        } else if data.len() > 32 {
+            return both_ends::<8>(base.add(offset), data);
+        }
+        let to = with_exposed_provenance_mut::<u8>(opaque(base.expose_provenance())).add(offset);
+        if data.len() > 32 {
             both_ends::<32>(to, data);
         } else if data.len() > 16 {
             both_ends::<16>(to, data);
