@@ -4,6 +4,7 @@ mod cases;
 mod harness;
 pub mod loss;
 mod profile;
+mod publish;
 mod row;
 
 use std::fs;
@@ -32,6 +33,9 @@ pub struct Args {
     /// Make the figures the recorded ones
     #[arg(long, conflicts_with = "endpoints")]
     record: bool,
+    /// Measure nothing; write the recorded figures into docs/performance.md and its chart
+    #[arg(long, exclusive = true)]
+    publish: bool,
     /// Leave callgrind's output in DIR, and a listing of how often each instruction ran
     #[arg(long, value_name = "DIR")]
     keep: Option<PathBuf>,
@@ -44,6 +48,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.publish {
+        return publish::run();
+    }
     let selected = select(&args.filters)?;
     if let Some(dir) = &args.keep {
         fs::create_dir_all(dir)?;
