@@ -92,6 +92,22 @@ impl<F: FnOnce(Result<Post<'_>, Error>) -> T, T> SlowCall<F, T> {
     }
 }
 
+/// Calls `rare`, at no cost to the paths beside it. It should capture by value.
+#[inline(always)]
+pub(super) fn out_of_line<T>(rare: impl FnOnce() -> T) -> T {
+    #[cold]
+    #[inline(never)]
+    fn run<F: FnOnce() -> T, T>(call: &mut SlowCall<F, T>) {
+        call.result = call.write.take().map(|rare| rare());
+    }
+    let mut call = SlowCall {
+        write: Some(rare),
+        result: None,
+    };
+    run(&mut call);
+    call.result.expect("it has run")
+}
+
 /// Refuses for want of something that the interface shares. The endpoint's own reasons, such as
 /// having failed, come first.
 #[cold]

@@ -45,6 +45,10 @@ impl<'a> Data<'a> {
     /// `None` also for a failure, and for a write with an immediate.
     #[inline(always)]
     fn of_any(cqe: Cqe<'_>, address: &'a mut [u8; 8], room: usize) -> Option<Data<'a>> {
+        let form = cqe.op_own & !(op_own::OWNER | op_own::SOLICITED);
+        if likely(form == CqeOpcode::RESP_SEND.0 << 4) {
+            return Data::posted(&cqe, address, room);
+        }
         if !matches!(
             cqe.opcode(),
             CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM
@@ -145,17 +149,13 @@ impl Receiver {
         let mut burst = unsafe { cq.burst(BURST) };
         loop {
             let (cqe, data);
-            // The two usual forms come first, and take one test each.
+            // A small message takes one test.
             if let Some(small) = burst.pop_if(CqeOpcode::RESP_SEND, short_format) {
                 cqe = small;
                 let start = cqe.as_ptr().wrapping_sub(before_fields);
                 // SAFETY: every CQE here names an entry of this SRQ, even a failed one.
                 unsafe { srq.recycle(cqe.wqe_counter) };
                 data = Data::within(&cqe, start, short_room - AM_HEADER, Origin::Elsewhere);
-            } else if let Some(large) = burst.pop_if(CqeOpcode::RESP_SEND, 0) {
-                cqe = large;
-                // SAFETY: as above.
-                data = Data::posted(&cqe, unsafe { srq.recycle(cqe.wqe_counter) }, *max_payload);
             } else if let Some(other) = burst.pop() {
                 cqe = other;
                 // SAFETY: as above.

@@ -5,6 +5,7 @@ use mlx5_abi::{InlineSeg, Opcode};
 use uct_api::transport::passes;
 use uct_api::{AmId, Error, Remote};
 
+use super::admission::out_of_line;
 use super::{AM_HEADER, Kind, Need, Operations, Route, long_short};
 use crate::ring::Wqe;
 
@@ -32,7 +33,8 @@ impl<R: Route> Operations<R> {
             return self.send_inline(id, parts, len, one_block(Kind::Am));
         }
         if len > Self::WQE.am_short {
-            return long_short::send(self.0.reborrow(), id, parts.as_ref(), len);
+            let route = self.0.reborrow();
+            return out_of_line(move || long_short::send(route, id, parts.as_ref(), len));
         }
         let need = self.need(Kind::Am, size_of::<InlineSeg>() + AM_HEADER + len, false);
         self.send_inline(id, parts, len, need)
@@ -77,7 +79,8 @@ impl<R: Route> Operations<R> {
             return self.write_inline(data, to, one_block(Kind::Put));
         }
         if data.len() > Self::WQE.put_short {
-            return long_short::put(self.0.reborrow(), data, to);
+            let route = self.0.reborrow();
+            return out_of_line(move || long_short::put(route, data, to));
         }
         let inline = match data.len() {
             0 => 0,
