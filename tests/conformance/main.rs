@@ -18,6 +18,7 @@ mod pending;
 mod queues_and_paths;
 mod refusals;
 mod rma;
+mod tags;
 
 use std::process::ExitCode;
 
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         refusals::cases(),
         memory::cases(),
         keys::cases(),
+        tags::cases(),
         fence::cases(),
         flush::cases(),
         pending::cases(),

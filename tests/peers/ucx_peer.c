@@ -4,6 +4,7 @@
  */
 
 #define _GNU_SOURCE
+#include <stddef.h>
 #include <sys/mman.h>
 
 #include "ucx_setup.h"
@@ -24,7 +25,10 @@ ucs_status_t uct_ep_connect_to_ep_v2(uct_ep_h, const void *, const void *, const
 enum operation {
     AM_SHORT, AM_SHORT_IOV, AM_BCOPY, AM_ZCOPY, PUT_SHORT, PUT_BCOPY, PUT_ZCOPY, GET_BCOPY, GET_ZCOPY,
     ATOMIC, FETCH_ATOMIC, FENCE, FLUSH, CHECK, FLUSH_REMOTE,
+    TAG_SHORT, TAG_BCOPY, TAG_ZCOPY, TAG_RENDEZVOUS, TAG_REQUEST, TAG_RECV,
 };
+
+enum tagged { MATCHED = UCT_AM_ID_MAX, MATCHED_REQUEST, EAGER, REQUEST, RENDEZVOUS };
 
 struct request {
     enum operation operation;
@@ -59,6 +63,7 @@ struct slot {
     uint64_t token;
     uint8_t *buffer;
     size_t fetched;
+    uct_tag_context_t receive;
 };
 
 struct peer {
@@ -93,6 +98,57 @@ static void on_completion(uct_completion_t *completion)
     slot->peer->on_event(slot->peer->context, false, slot->token, slot->buffer, slot->fetched);
 }
 
+static ucs_status_t report(struct peer *p, enum tagged kind, uint64_t tag, uint64_t detail, const void *data,
+                           size_t length)
+{
+    uint64_t event[3 + length / 8];
+    event[0] = tag, event[1] = detail;
+    memcpy(event + 2, data, length);
+    p->on_event(p->context, true, kind, event, 16 + length);
+    return UCS_OK;
+}
+
+static ucs_status_t on_eager(void *p, void *data, size_t length, unsigned flags, uct_tag_t tag,
+                             uint64_t immediate, void **context)
+{
+    (void)flags, (void)context;
+    return report(p, EAGER, tag, immediate, data, length);
+}
+
+static ucs_status_t on_rendezvous(void *p, unsigned flags, uint64_t tag, const void *header,
+                                  unsigned header_length, uint64_t address, size_t length, const void *key)
+{
+    (void)flags, (void)address;
+    return report(p, key ? RENDEZVOUS : REQUEST, tag, length, header, header_length);
+}
+
+static struct slot *end_receive(uct_tag_context_t *receive, ucs_status_t status)
+{
+    struct slot *slot = (struct slot *)((char *)receive - offsetof(struct slot, receive));
+    UCX(status);
+    slot->busy = false;
+    return slot;
+}
+
+static void on_consumed(uct_tag_context_t *receive)
+{
+    (void)receive;
+}
+
+static void on_matched(uct_tag_context_t *receive, uct_tag_t tag, uint64_t immediate, size_t length,
+                       void *inline_data, ucs_status_t status)
+{
+    struct slot *slot = end_receive(receive, status);
+    report(slot->peer, MATCHED, tag, immediate, inline_data ? inline_data : slot->buffer, length);
+}
+
+static void on_matched_request(uct_tag_context_t *receive, uct_tag_t tag, const void *header,
+                               unsigned length, ucs_status_t status, unsigned flags)
+{
+    (void)flags;
+    report(end_receive(receive, status)->peer, MATCHED_REQUEST, tag, 0, header, length);
+}
+
 struct peer *peer_open(const char *device, const char *transport, size_t window_length, bool on_demand,
                        size_t longest, event_fn *on_event, void *context, struct description *description)
 {
@@ -100,6 +156,7 @@ struct peer *peer_open(const char *device, const char *transport, size_t window_
     struct peer *p = calloc(1, sizeof(*p));
     p->domain = open_domain(device, transport);
     p->on_event = on_event, p->context = context;
+    p->interface = (struct interface){.on_eager = on_eager, .on_rendezvous = on_rendezvous, .tag_context = p};
     open_interface(&p->interface, p->domain, device, transport);
     for (uint8_t id = 0; id < UCT_AM_ID_MAX; id++) {
         p->kinds[id] = (struct kind){p, id};
@@ -232,6 +289,24 @@ static ucs_status_t post(struct peer *p, const struct request *r, struct slot *s
         return uct_ep_flush(p->ep, UCT_FLUSH_FLAG_REMOTE, done);
     case CHECK:
         return uct_ep_check(p->ep, 0, NULL);
+    case TAG_SHORT:
+        return uct_ep_tag_eager_short(p->ep, r->operand, data, r->length);
+    case TAG_BCOPY:
+        return packed(uct_ep_tag_eager_bcopy(p->ep, r->operand, r->compare, pack, &whole, 0));
+    case TAG_ZCOPY:
+        return uct_ep_tag_eager_zcopy(p->ep, r->operand, r->compare, iov, 1, 0, done);
+    case TAG_RENDEZVOUS: {
+        void *id = uct_ep_tag_rndv_zcopy(p->ep, r->operand, data, r->header_length, iov, 1, 0, done);
+        return UCS_PTR_IS_ERR(id) ? UCS_PTR_STATUS(id) : UCS_INPROGRESS;
+    }
+    case TAG_REQUEST:
+        return uct_ep_tag_rndv_request(p->ep, r->operand, data, r->length, 0);
+    case TAG_RECV:
+        slot->receive = (uct_tag_context_t){on_consumed, on_matched, on_matched_request, {0}};
+        /* UCX would give the adapter a length of 0, which means 2 GiB. */
+        iov->length += !iov->length;
+        UCX(uct_iface_tag_recv_zcopy(p->interface.iface, r->operand, r->compare, iov, 1, &slot->receive));
+        return UCS_INPROGRESS;
     default:
         return post_atomic(p, r, slot);
     }

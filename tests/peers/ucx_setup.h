@@ -25,6 +25,10 @@ struct interface {
     uct_iface_attr_t attr;
     /* Null, or set before the interface is opened. */
     uct_error_handler_t on_failure;
+    /* With these, and TM_ENABLE, it matches tags. Both get `tag_context`. */
+    uct_tag_unexp_eager_cb_t on_eager;
+    uct_tag_unexp_rndv_cb_t on_rendezvous;
+    void *tag_context;
     uint8_t device_address[256], address[256];
 };
 
@@ -86,6 +90,12 @@ static inline void open_interface(struct interface *self, struct domain domain, 
         .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,
         .mode.device = {.tl_name = transport, .dev_name = device},
     };
+    if (self->on_eager) {
+        params.field_mask |= UCT_IFACE_PARAM_FIELD_HW_TM_EAGER_CB | UCT_IFACE_PARAM_FIELD_HW_TM_EAGER_ARG |
+                             UCT_IFACE_PARAM_FIELD_HW_TM_RNDV_CB | UCT_IFACE_PARAM_FIELD_HW_TM_RNDV_ARG;
+        params.eager_cb = self->on_eager, params.rndv_cb = self->on_rendezvous;
+        params.eager_arg = params.rndv_arg = self->tag_context;
+    }
     UCX(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async));
     UCX(uct_worker_create(async, UCS_THREAD_MODE_SINGLE, &self->worker));
     UCX(uct_md_iface_config_read(domain.md, transport, NULL, NULL, &config));

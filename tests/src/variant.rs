@@ -30,6 +30,8 @@ bitflags::bitflags! {
         const MASKED = 1 << 24;
         /// Remote flush, relaxed ordering and leases.
         const INDIRECT_KEYS = 1 << 25;
+        /// An adapter that can match tags. Only one with DEVX has indirect keys, so they stand for it.
+        const TAGS = Self::RELIABLE.bits() | Self::INDIRECT_KEYS.bits();
         /// All puts, gets and atomics.
         const RMA = Self::PUT_SHORT.bits() | Self::PUT.bits() | Self::GET.bits() | Self::ATOMICS.bits();
 

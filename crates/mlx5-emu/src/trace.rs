@@ -125,6 +125,16 @@ impl Fields {
             self.hex("swap_mask", atomic.swap_mask.get())
                 .hex("compare_mask", atomic.compare_mask.get());
         }
+        if ctrl.opcode() == mlx5_abi::Opcode::TAG_MATCHING
+            && let Some(seg) = wqe.bytes.get(16..)
+            && let Ok((seg, _)) =
+                <mlx5_abi::tag::ListSeg as zerocopy::FromBytes>::read_from_prefix(seg)
+        {
+            self.add("list_op", seg.op).hex("list_flags", seg.flags);
+            self.add("entry", seg.index)
+                .add("unexpected", seg.unexpected);
+            self.add("tag", hex(&seg.tag)).add("mask", hex(&seg.mask));
+        }
         for data in &wqe.data {
             match data {
                 Data::Inline(bytes) => self

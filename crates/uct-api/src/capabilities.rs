@@ -26,6 +26,8 @@ bitflags::bitflags! {
         const REMOTE_FLUSH = 1 << 17;
         /// `put_list`.
         const PUT_LIST = 1 << 24;
+        /// Tagged messages, which the adapter matches with receives.
+        const TAG_MATCHING = 1 << 18;
     }
 }
 
@@ -67,6 +69,14 @@ pub struct Capabilities {
     pub min_device_get: usize,
     /// Spans in `put_zcopy_raw` and `get_zcopy_raw`.
     pub max_rma_spans: usize,
+    /// Bytes in `tag_eager_short`, and in the header of `tag_rendezvous_request`.
+    pub max_tag_short: usize,
+    /// Bytes in `tag_eager_bcopy` and `tag_eager_zcopy`.
+    pub max_tag_eager: usize,
+    /// Header bytes of `tag_rendezvous`. Its data can be as long as a get.
+    pub max_rendezvous_header: usize,
+    /// Tagged receives posted at once.
+    pub max_tag_receives: usize,
     /// Endpoints open at once.
     pub max_endpoints: usize,
     /// Tokens in the pending queue at once.

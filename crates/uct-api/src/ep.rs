@@ -4,7 +4,11 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
 
-use crate::{AmId, Atomic, Buf, Error, Remote, Source, Span};
+use crate::{AmId, Atomic, Buf, Error, Remote, RendezvousId, Source, Span};
+
+/// The answer of an interface that does not match tags.
+pub const NO_TAGS: Error =
+    Error::Unsupported("tagged messages, which need RC or DC with the tag_matching setting");
 
 /// An endpoint, borrowed from its interface with [`Sender::ep`](crate::Sender::ep).
 ///
@@ -155,6 +159,72 @@ pub trait Ep {
     /// [`Output::Value`](crate::Output::Value).
     fn fetch_atomic(&mut self, _op: Atomic, _at: Remote, _token: u64) -> Result<(), Error> {
         Err(Error::Unsupported("atomics"))
+    }
+
+    /// Sends `data` inside the work request itself, for the peer's adapter to match by `tag`.
+    fn tag_eager_short(&mut self, _tag: u64, _data: &[u8]) -> Result<(), Error> {
+        Err(NO_TAGS)
+    }
+
+    /// Lends `pack` a buffer of `max_tag_eager` bytes, and sends as many as it returns, with `tag`
+    /// and an `immediate` that the receiver gets apart from the data.
+    fn tag_eager_bcopy(
+        &mut self,
+        _tag: u64,
+        _immediate: u64,
+        _pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        Err(NO_TAGS)
+    }
+
+    /// Sends `buf` with `tag` and `immediate`. A [`Buf`] comes back in the completion.
+    fn tag_eager_zcopy<B: Source>(
+        &mut self,
+        _tag: u64,
+        _immediate: u64,
+        buf: B,
+        _token: u64,
+    ) -> Result<(), Refused<B>> {
+        Err(Refused {
+            error: NO_TAGS,
+            buf,
+        })
+    }
+
+    /// [`tag_eager_zcopy`](Ep::tag_eager_zcopy) from memory that the caller manages.
+    ///
+    /// # Safety
+    /// As for [`am_zcopy_raw`](Ep::am_zcopy_raw).
+    unsafe fn tag_eager_zcopy_raw(
+        &mut self,
+        _tag: u64,
+        _immediate: u64,
+        _spans: &[Span],
+        _token: u64,
+    ) -> Result<(), Error> {
+        Err(NO_TAGS)
+    }
+
+    /// Offers `len` bytes of this side's own memory at `data`, which peers must be allowed to read.
+    ///
+    /// If `tag` matches a receive, the peer's adapter reads them, and `token` then completes.
+    /// Otherwise the peer's handler gets `header`, and `token` waits for
+    /// [`cancel_rendezvous`](crate::Sender::cancel_rendezvous) or the end of the endpoint. A flush
+    /// does not wait for it.
+    fn tag_rendezvous(
+        &mut self,
+        _tag: u64,
+        _header: &[u8],
+        _data: Remote,
+        _len: usize,
+        _token: u64,
+    ) -> Result<RendezvousId, Error> {
+        Err(NO_TAGS)
+    }
+
+    /// Sends only a `header` that is matched by `tag`, and leaves the data to the two applications.
+    fn tag_rendezvous_request(&mut self, _tag: u64, _header: &[u8]) -> Result<(), Error> {
+        Err(NO_TAGS)
     }
 
     /// Makes the operations posted after this call take effect after those posted before it.

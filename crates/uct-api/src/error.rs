@@ -70,6 +70,15 @@ pub enum Error {
         /// The bound of the queue.
         max: usize,
     },
+    /// A tagged receive or a rendezvous was canceled in time.
+    #[error("the operation was canceled")]
+    Canceled,
+    /// A message took a tagged receive, but its data did not arrive.
+    #[error(
+        "a message took the receive, but was longer than the buffer or its sender failed; post \
+         a buffer for the longest message that can match"
+    )]
+    Incomplete,
     /// The endpoint can carry nothing more. An operation that completes with this error may or
     /// may not have taken effect at the peer.
     #[error("{0}")]
@@ -119,6 +128,14 @@ pub enum Limit {
     GetZcopy,
     /// Spans in one operation.
     Spans,
+    /// Bytes in `tag_eager_short`.
+    TagShort,
+    /// Bytes in `tag_eager_bcopy` or `tag_eager_zcopy`.
+    TagEager,
+    /// Header bytes of a rendezvous, or of a request for one.
+    RendezvousHeader,
+    /// Bytes in a rendezvous or a tagged receive.
+    Rendezvous,
 }
 
 impl Limit {
@@ -130,6 +147,10 @@ impl Limit {
             Limit::PutShort => "use put_bcopy or put_zcopy",
             Limit::PutBcopy => "use put_zcopy",
             Limit::GetBcopy => "use get_zcopy",
+            Limit::TagShort => "use tag_eager_bcopy or tag_eager_zcopy",
+            Limit::TagEager => "use tag_rendezvous",
+            Limit::RendezvousHeader => "shorten the header",
+            Limit::Rendezvous => "split the message",
             Limit::PutZcopy | Limit::GetZcopy | Limit::Spans => "split the operation",
         }
     }
@@ -148,6 +169,10 @@ impl fmt::Display for Limit {
             Limit::GetBcopy => "the length of get_bcopy",
             Limit::GetZcopy => "the length of get_zcopy",
             Limit::Spans => "the number of spans",
+            Limit::TagShort => "the length of tag_eager_short",
+            Limit::TagEager => "the length of an eager tagged message",
+            Limit::RendezvousHeader => "the header length of a rendezvous",
+            Limit::Rendezvous => "the length of a rendezvous or a tagged receive",
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The callbacks of [`Iface::progress`](crate::Iface::progress).
 
-use crate::{Buf, EpId, Error, Failure, Message, Sender};
+use crate::{Buf, EpId, Error, Failure, MatchResult, Message, Receive, Sender, Unexpected};
 
 /// Receives what happens on an interface. Every callback may send through `tx`.
 ///
@@ -25,6 +25,16 @@ pub trait Handler {
             Completion::new(Some(ep), token, Err(error), Output::None),
         );
     }
+
+    /// A message has taken the receive with this token, which can no longer be canceled. These
+    /// calls and [`on_unexpected`](Handler::on_unexpected) come in each sender's order.
+    fn on_tag_consumed(&mut self, _tx: &mut impl Sender, _token: u64) {}
+
+    /// A receive posted with [`Sender::tag_recv`] has ended. By default its buffer is freed.
+    fn on_tag_recv(&mut self, _tx: &mut impl Sender, _receive: Receive, _result: MatchResult) {}
+
+    /// A tagged message has matched nothing in the adapter. By default it is dropped.
+    fn on_unexpected(&mut self, _tx: &mut impl Sender, _message: Unexpected<'_>) {}
 
     /// An open endpoint has failed. This is called once for it; close it when convenient.
     fn on_error(&mut self, _tx: &mut impl Sender, ep: EpId, failure: Failure) {

@@ -3,7 +3,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use crate::{Address, Capabilities, Domain, Ep, EpId, Error, Handler, SetupError, Snapshot, View};
+use crate::ep::NO_TAGS;
+use crate::{
+    Address, Buf, Capabilities, Domain, Ep, EpId, Error, Handler, ReceiveId, Refused, RendezvousId,
+    SetupError, Snapshot, Span, View,
+};
 
 /// The sending half of an interface: everything that a [`Handler`] may do from a callback.
 pub trait Sender {
@@ -62,6 +66,48 @@ pub trait Sender {
     /// Completes, with no endpoint, once every operation accepted so far has been acknowledged or
     /// has failed. It does not wait for waiters.
     fn flush_all(&mut self, token: u64) -> Result<(), Error>;
+
+    /// Gives the adapter `buf` for the next message whose tag equals `tag` in the bits of `mask`.
+    /// Older receives match first. Look among the messages that
+    /// [`Handler::on_unexpected`] has had before you post.
+    ///
+    /// The receive ends once: in [`Handler::on_tag_recv`], or as [`late`](crate::Unexpected::late).
+    /// An eager message longer than `buf` also fails its sender's endpoint.
+    fn tag_recv(
+        &mut self,
+        _tag: u64,
+        _mask: u64,
+        buf: Buf,
+        _token: u64,
+    ) -> Result<ReceiveId, Refused<Buf>> {
+        Err(Refused {
+            error: NO_TAGS,
+            buf,
+        })
+    }
+
+    /// [`tag_recv`](Sender::tag_recv) into memory that the caller manages.
+    ///
+    /// # Safety
+    /// The span must be writable, and stay registered and untouched until the receive ends or the
+    /// interface is dropped.
+    unsafe fn tag_recv_raw(
+        &mut self,
+        _tag: u64,
+        _mask: u64,
+        _span: Span,
+        _token: u64,
+    ) -> Result<ReceiveId, Error> {
+        Err(NO_TAGS)
+    }
+
+    /// Ends a receive with [`Error::Canceled`], unless a message takes it first. The id of one that
+    /// has ended is ignored.
+    fn cancel_tag_recv(&mut self, _id: ReceiveId) {}
+
+    /// Ends a rendezvous with [`Error::Canceled`]. The peer is not told, and may still read the
+    /// data. The id of one that has ended is ignored.
+    fn cancel_rendezvous(&mut self, _id: RendezvousId) {}
 
     /// What this interface offers.
     fn capabilities(&self) -> &Capabilities;

@@ -16,6 +16,7 @@ mod memory;
 mod message;
 mod setup_error;
 mod snapshot;
+mod tag;
 pub mod transport;
 
 pub use address::Address;
@@ -34,3 +35,4 @@ pub use memory::{
 pub use message::{Message, RecvBuf};
 pub use setup_error::SetupError;
 pub use snapshot::{Counters, EpSnapshot, EpState, Gauge, PoolSnapshot, Snapshot};
+pub use tag::{Content, MatchResult, Matched, Receive, ReceiveId, RendezvousId, Unexpected};

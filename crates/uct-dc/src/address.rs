@@ -18,6 +18,7 @@ pub(crate) struct IfaceAddress {
     /// Reads and atomics that the DCT takes from one DCI at a time. The address tells 16 from 64.
     pub(crate) max_reads: u8,
     pub(crate) keys: PeerKeys,
+    pub(crate) matches_tags: bool,
 }
 
 impl IfaceAddress {
@@ -26,7 +27,14 @@ impl IfaceAddress {
         let version = VERSION_1 << u8::from(self.version >= 2);
         let reads = if self.max_reads < 64 { READS_16 } else { 0 };
         let flush = self.keys.upper().map_or(0, |_| HAS_FLUSH_KEY);
-        let mut bytes = vec![low, middle, high, self.keys.id(), version | reads | flush];
+        let tags = if self.matches_tags { TAG_MATCHING } else { 0 };
+        let mut bytes = vec![
+            low,
+            middle,
+            high,
+            self.keys.id(),
+            version | reads | flush | tags,
+        ];
         bytes.extend(self.keys.upper().into_iter().flatten());
         bytes
     }
@@ -51,6 +59,7 @@ impl IfaceAddress {
             version: (flags & VERSIONS) / VERSION_1,
             max_reads: if flags & READS_16 == 0 { 64 } else { 16 },
             keys: PeerKeys::new(id, upper, flags & NO_ATOMIC_OFFSET == 0),
+            matches_tags: flags & TAG_MATCHING != 0,
         };
         if peer.dct <= 1 {
             return malformed(format!("QP {} is reserved for management", peer.dct));
@@ -62,9 +71,9 @@ impl IfaceAddress {
                 peer.version, self.version
             )));
         }
-        if flags & TAG_MATCHING != 0 {
-            let reason = "it uses hardware tag matching and this interface does not; set \
-                          UCX_DC_MLX5_TM_ENABLE=n at the peer";
+        if peer.matches_tags != self.matches_tags {
+            let reason = "only one of the two interfaces uses hardware tag matching; give \
+                          tag_matching (UCX_DC_MLX5_TM_ENABLE) one value at both";
             return Err(SetupError::Unreachable(reason.to_owned()));
         }
         Ok(peer)
@@ -80,6 +89,7 @@ mod tests {
         version: 2,
         max_reads: 16,
         keys: PeerKeys::new(0, None, true),
+        matches_tags: false,
     };
 
     #[test]

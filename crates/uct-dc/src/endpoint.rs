@@ -63,7 +63,7 @@ impl Endpoint {
         match kind {
             Kind::Am => self.window.is_plain(),
             Kind::Put => !self.fence.binds_put(),
-            Kind::Read => true,
+            Kind::Read | Kind::Tag => true,
             Kind::Check => false,
         }
     }

@@ -80,12 +80,14 @@ impl DcSender {
             inline_recv: config.queues.inline_recv != 0,
         };
         let target = resources.queues.create_dct(&spec, &config.retry)?;
+        resources.rendezvous_through(&target, &config.retry)?;
         let limits = resources.port.limits();
         let own = IfaceAddress {
             dct: target.number(),
             version: limits.dc_version,
             max_reads: limits.max_rd_atomic_dc,
             keys: resources.port.device().keys(),
+            matches_tags: resources.matches_tags(),
         };
         Ok(DcSender {
             _target: target,
@@ -208,6 +210,8 @@ impl Sender for DcSender {
             dci.queue.close_gate();
         }
     }
+
+    reliable::tag_methods!(shared.resources);
 
     fn flush_all(&mut self, token: u64) -> Result<(), Error> {
         reliable::flush_all(self, token)

@@ -13,7 +13,7 @@ pub mod ring;
 
 pub use control::{
     Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, Events, Path, PeerKeys, Port, Qp, QpKind,
-    QpSpec, Queues, RetryConfig, Srq, devices, protect_from_fork,
+    QpSpec, Queues, RetryConfig, Srq, TagSpec, devices, protect_from_fork,
 };
 pub use driver::{
     AdapterInfo, CqMemory, ForkState, Limits, Offloads, RqMemory, SqMemory, SrqMemory,

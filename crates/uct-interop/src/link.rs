@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
-use crate::side::{AtomicOp, Event, Operation, Request, Side, WINDOW};
+use crate::side::{AtomicOp, Event, Operation, Request, Side, Tagged, WINDOW};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -108,6 +108,38 @@ impl Link {
             self.ends[1 - from].window[bytes].copy_from_slice(&new[..request.len]);
         }
         Ok(())
+    }
+
+    /// Sends a tagged message with random bytes, to a receive if it is to be `expected`.
+    pub fn post_tagged(&mut self, from: usize, mut request: Request, expected: bool) -> Result<()> {
+        use Operation::*;
+        if expected {
+            let mut receive = Request::new(TagRecv, request.len);
+            (receive.operand, receive.compare) = (request.operand & !0xff, !0xff);
+            self.run_until(|link| link.ends[1 - from].side.post(&receive, &[]))?;
+            self.settle()?;
+        }
+        let mut data = vec![0; request.len];
+        self.rng.fill(&mut data);
+        if request.operation == TagZcopy || request.operation == TagRendezvous && expected {
+            self.last_token += 1;
+            request.token = self.last_token;
+            self.ends[from]
+                .completions
+                .insert(request.token, Vec::new());
+        }
+        self.run_until(|link| link.ends[from].side.post(&request, &data))?;
+        let (tag, (header, body)) = (request.operand, data.split_at(request.header_len));
+        self.ends[1 - from]
+            .messages
+            .push_back(match (request.operation, expected) {
+                (TagRequest, true) => Tagged::MatchedRequest.event(tag, 0, body),
+                (TagRequest, false) => Tagged::Request.event(tag, 0, body),
+                (TagRendezvous, false) => Tagged::Rendezvous.event(tag, body.len() as u64, header),
+                (_, true) => Tagged::Matched.event(tag, request.compare, body),
+                (_, false) => Tagged::Eager.event(tag, request.compare, body),
+            });
+        self.settle()
     }
 
     /// Runs until all that is expected has been seen, and the NICs are idle.

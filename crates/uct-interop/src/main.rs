@@ -7,6 +7,7 @@ mod ours;
 mod scripts;
 mod shapes;
 mod side;
+mod tags;
 mod ucx;
 
 use std::ffi::c_int;
@@ -58,6 +59,8 @@ enum Script {
     Exchange { messages: usize, passes: usize },
     /// Post each operation alone, and name each step in the emulator's trace
     Shapes { trace: PathBuf },
+    /// Send every tagged message both ways. UCX's variables must turn tag matching on
+    Tags,
 }
 
 fn main() -> Result<()> {
@@ -81,6 +84,11 @@ fn main() -> Result<()> {
             }
             let operations = 2 * messages + scripts::mixed(&mut link, passes)?;
             println!("{operations} operations checked");
+            Ok(())
+        }
+        Script::Tags => {
+            let messages = tags::exchange(&mut link, args.transport == "dc_mlx5")?;
+            println!("{messages} tagged messages checked");
             Ok(())
         }
         Script::Shapes { trace } => shapes(&mut link, trace),

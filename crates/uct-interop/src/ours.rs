@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 use uct::{
-    Access, Address, AmId, AnyIface, Atomic, Buf, Completion, Ep, EpId, Error, Failure, Features,
-    Handler, Iface, Lease, Message, Output, Refused, Remote, Sender, Span, Window,
+    Access, Address, AmId, AnyIface, Atomic, Buf, Completion, Content, Ep, EpId, Error, Failure,
+    Features, Handler, Iface, Lease, MatchResult, Message, Output, Receive, Refused, Remote,
+    Sender, Span, Unexpected, Window,
 };
 
-use crate::side::{AtomicOp, Event, LONGEST, Limits, Operation, Request, Side, WINDOW};
+use crate::side::{AtomicOp, Event, LONGEST, Limits, Operation, Request, Side, Tagged, WINDOW};
 
 const BUFFERS: usize = 64;
 
@@ -60,11 +61,43 @@ impl Handler for Ledger {
             fetched = read(&scratch, request.len);
             self.scratch.push(scratch);
         }
-        if matches!(request.operation, Operation::AmZcopy | Operation::PutZcopy) {
+        if !matches!(
+            request.operation,
+            Operation::GetBcopy | Operation::GetZcopy | Operation::FetchAtomic
+        ) {
             fetched.clear();
         }
         let token = done.token;
         self.events.push(Event::Completion { token, fetched });
+    }
+
+    fn on_tag_recv(&mut self, _: &mut impl Sender, receive: Receive, result: MatchResult) {
+        let (Ok(matched), Some(buf)) = (result, receive.buf) else {
+            self.failure = Some(format!("{result:?}"));
+            return;
+        };
+        let kind = if matched.is_request {
+            Tagged::MatchedRequest
+        } else {
+            Tagged::Matched
+        };
+        self.events
+            .push(kind.event(matched.tag, matched.immediate, &buf[..matched.len]));
+        self.buffers.push(buf);
+    }
+
+    fn on_unexpected(
+        &mut self,
+        _: &mut impl Sender,
+        Unexpected { tag, content, .. }: Unexpected<'_>,
+    ) {
+        self.events.push(match content {
+            Content::Eager { data, immediate } => Tagged::Eager.event(tag, immediate, data),
+            Content::Request { header } => Tagged::Request.event(tag, 0, header),
+            Content::Rendezvous { header, len, .. } => {
+                Tagged::Rendezvous.event(tag, len as u64, header)
+            }
+        });
     }
 
     fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
@@ -134,6 +167,15 @@ impl Ledger {
             Operation::Flush => ep.flush(r.token)?,
             Operation::FlushRemote => ep.flush_remote(r.token)?,
             Operation::Check => ep.check(r.token)?,
+            Operation::TagShort => ep.tag_eager_short(r.operand, data)?,
+            Operation::TagBcopy => _ = ep.tag_eager_bcopy(r.operand, r.compare, pack)?,
+            Operation::TagRequest => ep.tag_rendezvous_request(r.operand, data)?,
+            Operation::TagRendezvous => {
+                let (header, body) = data.split_at(r.header_len);
+                let window = scratch.insert(self.scratch.pop().ok_or(Error::NoResource)?);
+                window.write(0, body)?;
+                ep.tag_rendezvous(r.operand, header, window.remote(), body.len(), r.token)?;
+            }
             _ if r.spans == 1 => self.post_buffer(ep, r, data, at)?,
             _ => scratch = Some(self.post_spans(ep, r, data, at)?),
         }
@@ -157,6 +199,7 @@ impl Ledger {
         let posted = match r.operation {
             Operation::AmZcopy => ep.am_zcopy(AmId::from_low_bits(r.am_id), header, buf, r.token),
             Operation::PutZcopy => ep.put_zcopy(buf, at, r.token),
+            Operation::TagZcopy => ep.tag_eager_zcopy(r.operand, r.compare, buf, r.token),
             _ => ep.get_zcopy(buf, at, r.token),
         };
         posted.map_err(|Refused { error, buf }| {
@@ -271,6 +314,13 @@ impl Side for Ours {
     }
 
     fn post(&mut self, request: &Request, data: &[u8]) -> Result<bool> {
+        if request.operation == Operation::TagRecv {
+            let mut buf = self.ledger.buffers.pop().context("no buffer is left")?;
+            buf.set_len(request.len)?;
+            self.iface
+                .tag_recv(request.operand, request.compare, buf, 0)?;
+            return Ok(true);
+        }
         let (ep, remote) = self.ep.zip(self.remote).context("not connected")?;
         let (mut ep, at) = (self.iface.ep(ep)?, remote.offset(request.offset));
         match self.ledger.post(&mut *ep, request, data, at) {

@@ -26,6 +26,13 @@ pub enum Operation {
     Flush,
     Check,
     FlushRemote,
+    /// For these, `operand` is the tag, and `compare` the immediate or the mask.
+    TagShort,
+    TagBcopy,
+    TagZcopy,
+    TagRendezvous,
+    TagRequest,
+    TagRecv,
 }
 
 /// `uct_atomic_op_t`.
@@ -102,6 +109,26 @@ pub struct Limits {
 pub enum Event {
     Message { id: u8, data: Vec<u8> },
     Completion { token: u64, fetched: Vec<u8> },
+}
+
+/// What a tagged message became. The peer reports these as the ids of messages.
+#[derive(Clone, Copy)]
+pub enum Tagged {
+    Matched = 32,
+    MatchedRequest,
+    Eager,
+    Request,
+    Rendezvous,
+}
+
+impl Tagged {
+    /// `detail` is the immediate, or the length of an unexpected rendezvous.
+    pub fn event(self, tag: u64, detail: u64, data: &[u8]) -> Event {
+        Event::Message {
+            id: self as u8,
+            data: [&tag.to_ne_bytes(), &detail.to_ne_bytes(), data].concat(),
+        }
+    }
 }
 
 /// One interface with one endpoint and one window.

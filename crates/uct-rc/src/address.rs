@@ -3,19 +3,16 @@
 use uct_api::SetupError;
 use uct_ib_mlx5::PeerKeys;
 
-/// The interface address of a peer without hardware tag matching.
-pub(crate) const PLAIN_IFACE: [u8; 1] = [0];
-const TAG_MATCHING_IFACE: [u8; 1] = [1];
-
 const HAS_FLUSH_KEY: u8 = 0x01;
 const NO_ATOMIC_OFFSET: u8 = 0x02;
 
-pub(crate) fn check_iface(address: &[u8]) -> Result<(), SetupError> {
-    if address == PLAIN_IFACE {
+/// An interface address is one byte, which says whether the adapter matches tags.
+pub(crate) fn check_iface(address: &[u8], matches_tags: bool) -> Result<(), SetupError> {
+    if address == [matches_tags.into()] {
         Ok(())
-    } else if address == TAG_MATCHING_IFACE {
-        let reason = "it uses hardware tag matching and this interface does not; set \
-                      UCX_RC_MLX5_TM_ENABLE=n at the peer";
+    } else if matches!(address, [0 | 1]) {
+        let reason = "only one of the two interfaces uses hardware tag matching; give \
+                      tag_matching (UCX_RC_MLX5_TM_ENABLE) one value at both";
         Err(SetupError::Unreachable(reason.to_owned()))
     } else {
         let problem = format!(
@@ -28,6 +25,8 @@ pub(crate) fn check_iface(address: &[u8]) -> Result<(), SetupError> {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct EpAddress {
     pub(crate) qpn: u32,
+    /// The QP that receives, with tag matching.
+    pub(crate) target_qpn: u32,
     pub(crate) keys: PeerKeys,
 }
 
@@ -35,7 +34,8 @@ impl EpAddress {
     /// The long form if there is a flush key, and otherwise the short one.
     pub(crate) fn pack(&self) -> Vec<u8> {
         let [low, middle, high, _] = self.qpn.to_le_bytes();
-        let mut bytes = vec![low, middle, high, 0, 0, 0, self.keys.id()];
+        let target = self.target_qpn.to_le_bytes();
+        let mut bytes = [&[low, middle, high], &target[..3], &[self.keys.id()]].concat();
         if let Some([low, high]) = self.keys.upper() {
             bytes.extend([HAS_FLUSH_KEY, low, high]);
         }
@@ -56,7 +56,12 @@ impl EpAddress {
         }
         let upper = upper.filter(|_| flags & HAS_FLUSH_KEY != 0);
         let keys = PeerKeys::new(id, upper, flags & NO_ATOMIC_OFFSET == 0);
-        Ok(EpAddress { qpn, keys })
+        let target_qpn = u32::from_le_bytes([bytes[3], bytes[4], bytes[5], 0]);
+        Ok(EpAddress {
+            qpn,
+            target_qpn,
+            keys,
+        })
     }
 }
 
@@ -91,11 +96,18 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_with_tag_matching_is_unreachable() {
-        assert!(check_iface(&[0]).is_ok());
-        assert!(matches!(check_iface(&[1]), Err(SetupError::Unreachable(_))));
+    fn peers_must_agree_on_tag_matching() {
+        assert!(check_iface(&[0], false).is_ok() && check_iface(&[1], true).is_ok());
         assert!(matches!(
-            check_iface(&[0, 0, 0]),
+            check_iface(&[0], true),
+            Err(SetupError::Unreachable(_))
+        ));
+        assert!(matches!(
+            check_iface(&[1], false),
+            Err(SetupError::Unreachable(_))
+        ));
+        assert!(matches!(
+            check_iface(&[0, 0, 0], false),
             Err(SetupError::Malformed { .. })
         ));
     }

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use uct_api::transport::{Blocked, Waiters};
-use uct_api::{Cause, EpId, EpState, Failure};
+use uct_api::{Cause, EpId, EpState, Failure, SetupError};
 use uct_ib_mlx5::reliable::{Destination, Fence, PURE_GRANT, Post, Resources, SendQueue};
 use uct_ib_mlx5::ring::CqeRun;
-use uct_ib_mlx5::{Path, PeerKeys};
+use uct_ib_mlx5::{Path, PeerKeys, Qp, RetryConfig};
 
+use crate::address::EpAddress;
 use crate::sender::Shared;
 use crate::window::Window;
 
@@ -47,6 +48,9 @@ pub(crate) struct Endpoint {
     pub(crate) probe_at: Option<Duration>,
     pub(crate) path_index: u8,
     pub(crate) path: Option<Box<Path>>,
+    /// With tag matching, the QP that the peer sends to. That of `queue` then gets only the reads
+    /// and the answers of rendezvous.
+    pub(crate) target: Option<Box<Qp>>,
 }
 
 impl Endpoint {
@@ -69,6 +73,7 @@ impl Endpoint {
             probe_at: None,
             path_index,
             path: None,
+            target: None,
         }
     }
 
@@ -78,6 +83,25 @@ impl Endpoint {
             EpState::Failed(cause) => Some(cause),
             _ => None,
         }
+    }
+
+    /// The QP whose last-WQE event ends the endpoint's use of the SRQ.
+    pub(crate) fn receiver(&self) -> &Qp {
+        self.target.as_deref().unwrap_or(self.queue.qp())
+    }
+
+    pub(crate) fn connect(
+        &self,
+        path: &Path,
+        peer: &EpAddress,
+        retry: &RetryConfig,
+    ) -> Result<(), SetupError> {
+        let Some(target) = &self.target else {
+            return self.queue.qp().connect_rc(path, peer.qpn, retry);
+        };
+        target.connect_rc(path, peer.qpn, retry)?;
+        let connected = self.queue.qp().connect_rc(path, peer.target_qpn, retry);
+        connected.inspect_err(|_| drop(target.reset()))
     }
 
     /// Room for a WQE of the transport's own, which waits for neither waiters nor credits.
@@ -161,7 +185,11 @@ impl Endpoint {
 
     /// Moves the QP to the error state, which an error CQE or event means that it is in already.
     pub(crate) fn stop_qp(&mut self, shared: &mut Shared) {
-        if self.queue.qp().to_error().is_err() {
+        let stopped = self.queue.qp().to_error();
+        if stopped
+            .and(self.target.as_ref().map_or(Ok(()), |qp| qp.to_error()))
+            .is_err()
+        {
             // No flush can be counted on.
             let cause = self.cause();
             self.queue.abandon(&mut shared.resources, |_| cause);

@@ -21,7 +21,7 @@ impl Endpoint {
         match kind {
             Kind::Am => self.window.is_plain(),
             Kind::Put => !self.fence.binds_put(),
-            Kind::Read | Kind::Check => true,
+            Kind::Read | Kind::Tag | Kind::Check => true,
         }
     }
 

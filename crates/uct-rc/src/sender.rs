@@ -58,7 +58,7 @@ impl RcSender {
         capabilities.performance.latency_per_endpoint = 1e-9;
         Ok(RcSender {
             endpoints: EpTable::new(config.queues.max_endpoints),
-            address: Address::new(resources.port.address(), &address::PLAIN_IFACE)?,
+            address: Address::new(resources.port.address(), &[resources.matches_tags().into()])?,
             shared: Shared {
                 resources,
                 window: config.flow_control.window_for(&config.queues)?,
@@ -82,6 +82,9 @@ impl RcSender {
         };
         let qpn = ep.queue.qp().number();
         self.by_qpn.remove(qpn);
+        if let Some(target) = &ep.target {
+            self.by_qpn.remove(target.number());
+        }
         tracing::debug!(ep = %ep.id, qpn, "endpoint freed");
         // Entries of freed endpoints are harmless, but must not pile up.
         if self.shared.open_gates.len() > 2 * self.endpoints.len() + 64 {
@@ -149,16 +152,25 @@ impl Sender for RcSender {
         self.endpoints.insert(|id| {
             let queue =
                 SendQueue::create(QpKind::Rc, id.index(), &self.queues, &mut shared.resources)?;
+            let target = shared.resources.create_tag_target(&self.queues)?;
+            if let Some(target) = &target {
+                self.by_qpn.insert(target.number(), id.index());
+            }
             let qpn = queue.qp().number();
             self.by_qpn.insert(qpn, id.index());
             tracing::debug!(ep = %id, qpn, "endpoint created");
-            Ok(Endpoint::new(id, queue, path, shared))
+            Ok(Endpoint {
+                target,
+                ..Endpoint::new(id, queue, path, shared)
+            })
         })
     }
 
     fn ep_address(&self, id: EpId) -> Result<Vec<u8>, SetupError> {
+        let ep = self.endpoints.get(id)?;
         let address = EpAddress {
-            qpn: self.endpoints.get(id)?.queue.qp().number(),
+            qpn: ep.queue.qp().number(),
+            target_qpn: ep.target.as_ref().map_or(0, |target| target.number()),
             keys: self.shared.resources.port.device().keys(),
         };
         Ok(address.pack())
@@ -171,14 +183,14 @@ impl Sender for RcSender {
             EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
             _ => return Err(SetupError::AlreadyConnected),
         }
-        address::check_iface(peer.iface())?;
+        address::check_iface(peer.iface(), self.queues.tag_matching)?;
         let remote = EpAddress::unpack(peer_ep)?;
         let path = self
             .shared
             .resources
             .port
             .path(peer.device(), ep.path_index)?;
-        ep.queue.qp().connect_rc(&path, remote.qpn, &self.retry)?;
+        ep.connect(&path, &remote, &self.retry)?;
         tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
         (ep.state, ep.keys) = (EpState::Connected, remote.keys);
         ep.path = Some(Box::new(path));
@@ -211,6 +223,8 @@ impl Sender for RcSender {
         self.close_gates();
     }
 
+    reliable::tag_methods!(shared.resources);
+
     fn flush_all(&mut self, token: u64) -> Result<(), Error> {
         reliable::flush_all(self, token)
     }
@@ -229,7 +243,7 @@ impl Sender for RcSender {
     }
 
     fn check_reachable(&self, peer: &Address) -> Result<(), SetupError> {
-        address::check_iface(peer.iface())?;
+        address::check_iface(peer.iface(), self.queues.tag_matching)?;
         self.shared.resources.port.check_reachable(peer.device())
     }
 }

@@ -192,7 +192,7 @@ impl Transport for RcSender {
     fn on_device_events(&mut self, events: Events) {
         for qpn in events.last_wqe {
             if let Some(ep) = self.by_number(qpn) {
-                ep.saw_last_wqe = true;
+                ep.saw_last_wqe |= ep.receiver().number() == qpn;
             }
         }
         for (qpn, cause) in events.qp_errors {

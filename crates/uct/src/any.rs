@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 
 use crate::{
     Address, AmId, Armed, Atomic, Buf, Capabilities, Config, DcIface, Device, Domain, Ep, EpId,
-    Error, Handler, Iface, RcIface, Refused, Remote, Sender, SetupError, Snapshot, Source, Span,
-    Transport, UdIface, View, Wake,
+    Error, Handler, Iface, RcIface, ReceiveId, Refused, Remote, RendezvousId, Sender, SetupError,
+    Snapshot, Source, Span, Transport, UdIface, View, Wake,
 };
 
 /// Any of the transports. Each call costs one branch more than on the transport's own type, and a
@@ -103,6 +103,13 @@ impl Sender for AnyIface {
         fn close(&mut self, id: EpId);
         fn fence_all(&mut self);
         fn flush_all(&mut self, token: u64) -> Result<(), Error>;
+        fn tag_recv(&mut self, tag: u64, mask: u64, buf: Buf, token: u64) -> Result<ReceiveId, Refused>;
+        fn cancel_tag_recv(&mut self, id: ReceiveId);
+        fn cancel_rendezvous(&mut self, id: RendezvousId);
+    }
+
+    forward! { AnyIface:
+        unsafe fn tag_recv_raw(&mut self, tag: u64, mask: u64, span: Span, token: u64) -> Result<ReceiveId, Error>;
     }
 
     forward! { AnyIface:
@@ -148,6 +155,11 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
         fn get_zcopy(&mut self, buf: Buf, from: Remote, token: u64) -> Result<(), Refused<Buf>>;
         fn atomic(&mut self, op: Atomic, at: Remote) -> Result<(), Error>;
         fn fetch_atomic(&mut self, op: Atomic, at: Remote, token: u64) -> Result<(), Error>;
+        fn tag_eager_short(&mut self, tag: u64, data: &[u8]) -> Result<(), Error>;
+        fn tag_eager_bcopy(&mut self, tag: u64, immediate: u64, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<usize, Error>;
+        fn tag_eager_zcopy<B: Source>(&mut self, tag: u64, immediate: u64, buf: B, token: u64) -> Result<(), Refused<B>>;
+        fn tag_rendezvous(&mut self, tag: u64, header: &[u8], data: Remote, len: usize, token: u64) -> Result<RendezvousId, Error>;
+        fn tag_rendezvous_request(&mut self, tag: u64, header: &[u8]) -> Result<(), Error>;
         fn fence(&mut self);
         fn flush(&mut self, token: u64) -> Result<(), Error>;
         fn flush_remote(&mut self, token: u64) -> Result<(), Error>;
@@ -162,6 +174,7 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
         unsafe fn am_zcopy_raw(&mut self, id: AmId, header: &[u8], spans: &[Span], token: u64) -> Result<(), Error>;
         unsafe fn put_zcopy_raw(&mut self, spans: &[Span], to: Remote, token: u64) -> Result<(), Error>;
         unsafe fn put_list_raw(&mut self, pieces: &[(Span, Remote)], token: u64) -> Result<(), Error>;
+        unsafe fn tag_eager_zcopy_raw(&mut self, tag: u64, immediate: u64, spans: &[Span], token: u64) -> Result<(), Error>;
         unsafe fn get_zcopy_raw(&mut self, spans: &[Span], from: Remote, token: u64) -> Result<(), Error>;
     }
 }

@@ -14,11 +14,11 @@ pub use any::AnyIface;
 pub use env::{BadVariable, Environment, Setting};
 pub use transport::{Config, Transport};
 pub use uct_api::{
-    Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Counters, Domain,
-    Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Lease, Limit,
-    MemoryFeatures, Message, Output, Performance, PoolSnapshot, RecvBuf, Refused, Registration,
-    Remote, RemoteKey, Sender, SetupError, SharedBuf, Snapshot, Source, Span, Turn, View, Wake,
-    Window,
+    Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Content, Counters,
+    Domain, Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Lease,
+    Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Performance, PoolSnapshot,
+    Receive, ReceiveId, RecvBuf, Refused, Registration, Remote, RemoteKey, RendezvousId, Sender,
+    SetupError, SharedBuf, Snapshot, Source, Span, Turn, Unexpected, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};

@@ -1,24 +1,44 @@
-//! Hardware tag matching, as UCP uses it under Open MPI.
+//! Hardware tag matching: as UCP uses it under Open MPI, and between this library and UCX.
 
-use anyhow::Result;
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use super::mpi::mpirun;
+use super::transports::{emu, program};
 use super::ucx::{expect_clean_log, only};
 use super::{Check, Context};
 
+/// What the script sends each way, of which half matches, and the rendezvous among those.
+const MESSAGES: u64 = 48;
+const READS: u64 = 4;
+
 pub fn checks() -> Vec<Check> {
-    let cases = [
-        ("rc_mlx5", "ib"),
-        ("rc_mlx5", "roce"),
-        ("dc_mlx5", "ib"),
-        ("dc_mlx5", "roce"),
-    ];
-    let check = |(transport, link)| {
-        Check::new(format!("offloads/tags/mpi/{transport}/{link}"), move |cx| {
-            mpi(cx, transport, link)
-        })
-    };
-    cases.map(check).into()
+    let mut checks = Vec::new();
+    for (transport, way) in [("rc_mlx5", "endpoints"), ("dc_mlx5", "interfaces")] {
+        for link in ["ib", "roce"] {
+            let name = |what| format!("offloads/tags/{what}/{transport}/{link}");
+            checks.push(Check::new(name("mpi"), move |cx| mpi(cx, transport, link)));
+            checks.push(Check::new(name("uct"), move |cx| {
+                let [ours, ucx] =
+                    ["", "--ucx"].map(|subject| exchange(cx, link, transport, way, subject));
+                let (ours, ucx) = (ours?, ucx?);
+                for (ours, ucx) in ours.iter().zip(&ucx) {
+                    ensure!(ours == ucx, "we posted {ours}\nand UCX   {ucx}");
+                }
+                ensure!(
+                    ours.len() == ucx.len(),
+                    "we posted {} WQEs, and UCX {}",
+                    ours.len(),
+                    ucx.len()
+                );
+                Ok(())
+            }));
+        }
+    }
+    checks
 }
 
 fn setting(transport: &str, name: &str) -> String {
@@ -35,4 +55,53 @@ fn mpi(cx: &Context, transport: &str, link: &str) -> Result<()> {
     ["tags_matched", "tags_unexpected", "rendezvous_reads"]
         .iter()
         .try_for_each(|counter| stats.expect_at_least(counter, 1))
+}
+
+/// Returns the subject's messages and list operations.
+fn exchange(
+    cx: &Context,
+    link: &str,
+    transport: &str,
+    way: &str,
+    subject: &str,
+) -> Result<Vec<Value>> {
+    let trace = NamedTempFile::new()?;
+    let program = program(cx, transport, way)?
+        .words(subject)
+        .arg("tags")
+        .env(setting(transport, "TM_ENABLE"), "y")
+        .env(setting(transport, "TM_SEG_SIZE"), "8256");
+    let (output, stats) = emu(cx, link)
+        .arg("--trace-json")
+        .arg(trace.path())
+        .run(&program)?;
+    output.expect(&format!("{} tagged messages checked", 2 * MESSAGES))?;
+    expect_clean_log(&output)?;
+    stats.expect_at_least("tags_matched", MESSAGES)?;
+    stats.expect_at_least("tags_unexpected", MESSAGES)?;
+    stats.expect_at_least("rendezvous_reads", 2 * READS)?;
+
+    let mut wqes = Vec::new();
+    for line in fs::read_to_string(&trace)?.lines() {
+        let record: Value = serde_json::from_str(line)?;
+        if record["device"] == "mlx5_0" && record["record"] == "wqe" && record["opcode"] != "NOP" {
+            wqes.push(comparable(&record));
+        }
+    }
+    ensure!(wqes.len() as u64 == MESSAGES * 3 / 2, "{} WQEs", wqes.len());
+    Ok(wqes)
+}
+
+/// A WQE without its addresses, its keys, and the bytes that UCX leaves unwritten.
+fn comparable(wqe: &Value) -> Value {
+    let fields = "opcode ds imm inline_len len list_op list_flags entry unexpected tag mask";
+    let mut kept = Value::from_iter(fields.split(' ').map(|field| (field, wqe[field].clone())));
+    if let Some(hex) = wqe["inline"].as_str() {
+        let bytes = |from: usize, to: usize| hex.get(2 * from..hex.len().min(2 * to));
+        kept["inline"] = match bytes(0, 1) {
+            Some("01") => json!([bytes(0, 2), bytes(8, 16), bytes(28, 32), bytes(36, 256)]),
+            _ => json!([bytes(0, 1), bytes(4, 256)]),
+        };
+    }
+    kept
 }

@@ -33,8 +33,8 @@ impl Context {
     ///
     /// The adapter may read and write the `len` bytes at `addr` until the result is dropped.
     pub unsafe fn register_umem(&self, addr: *mut u8, len: usize) -> Result<Umem> {
-        // SAFETY: the caller's promise. If a queue still lies there at the end, the adapter stops.
         let id = self.firmware(|user, _| {
+            // SAFETY: the caller's promise. If a queue still lies there at the end, the adapter stops.
             Ok(unsafe { user.register_umem(addr.expose_provenance(), len, true) })
         })?;
         Ok(Umem {

@@ -19,6 +19,11 @@ impl RemoteKey {
         }
     }
 
+    /// A key for puts and gets that came without an atomic key.
+    pub fn from_direct(direct: u32) -> RemoteKey {
+        RemoteKey::new(direct, None)
+    }
+
     /// UCX's packed form: the direct key, then the atomic key or all ones, little-endian.
     pub fn pack(self) -> [u8; 8] {
         (u64::from(self.atomic) << 32 | u64::from(self.direct)).to_le_bytes()

@@ -66,6 +66,35 @@ macro_rules! forward_sender {
                 self.$($field).+.flush_all(token)
             }
 
+            fn tag_recv(
+                &mut self,
+                tag: u64,
+                mask: u64,
+                buf: $crate::Buf,
+                token: u64,
+            ) -> Result<$crate::ReceiveId, $crate::Refused> {
+                self.$($field).+.tag_recv(tag, mask, buf, token)
+            }
+
+            unsafe fn tag_recv_raw(
+                &mut self,
+                tag: u64,
+                mask: u64,
+                span: $crate::Span,
+                token: u64,
+            ) -> Result<$crate::ReceiveId, $crate::Error> {
+                // SAFETY: the caller makes the same promise.
+                unsafe { self.$($field).+.tag_recv_raw(tag, mask, span, token) }
+            }
+
+            fn cancel_tag_recv(&mut self, id: $crate::ReceiveId) {
+                self.$($field).+.cancel_tag_recv(id)
+            }
+
+            fn cancel_rendezvous(&mut self, id: $crate::RendezvousId) {
+                self.$($field).+.cancel_rendezvous(id)
+            }
+
             #[inline]
             fn capabilities(&self) -> &$crate::Capabilities {
                 self.$($field).+.capabilities()

@@ -6,6 +6,7 @@ mod forward;
 mod hint;
 mod table;
 
+pub use crate::ep::NO_TAGS;
 pub use crate::forward_sender;
 pub use crate::memory::arena::Arena;
 pub use crate::memory::buf::{Held, Lend};

@@ -8,6 +8,7 @@ use uct_api::{Access, SetupError};
 use super::adapter::Subject;
 use super::queues::{Maker, Queue, ring_size};
 use super::{Cq, Path, Queues, Srq};
+use crate::driver::devx::DcReads;
 use crate::driver::{
     self, DctRequest, Driver, QpChange, QpRequest, QpState, QueueId, RqMemory, SqMemory,
 };
@@ -87,7 +88,8 @@ pub struct QpSpec<'a> {
     pub recv_cq: &'a Cq,
     /// Where receive WQEs come from; `None` on UD.
     pub srq: Option<&'a Srq>,
-    /// The least number of 64-byte blocks in the send ring. A WQE may take up to four.
+    /// The least number of 64-byte blocks in the send ring. A WQE may take up to four. With none,
+    /// on an SRQ that matches tags, the adapter uses the QP for rendezvous.
     pub send_blocks: usize,
     /// Whether, on RC, a short message may arrive in its CQE. Turning this off turns
     /// `inline_reply` off too.
@@ -151,7 +153,10 @@ impl Queues {
             send_cq: spec.send_cq.object_for(&self.0)?,
             recv_cq: spec.recv_cq.object_for(&self.0)?,
             srq: spec.srq.map(|srq| srq.object_for(&self.0)).transpose()?,
-            send_blocks: ring_size("the send queue's length", spec.send_blocks, 4, limit)?,
+            send_blocks: match spec.send_blocks {
+                0 if spec.srq.is_some_and(Srq::matches_tags) => 0,
+                blocks => ring_size("the send queue's length", blocks, 4, limit)?,
+            },
             inline_recv: spec.inline_recv,
             inline_reply: spec.inline_reply,
         };
@@ -176,6 +181,23 @@ impl Queues {
         };
         qp.initialize()?;
         Ok(qp)
+    }
+
+    /// Lets the DCT on a tag-matching SRQ read the data of a rendezvous.
+    pub fn allow_dc_reads(&self, srq: &Srq, retry: &RetryConfig) -> Result<(), SetupError> {
+        let (local, srq) = (self.port().local()?, srq.object_for(&self.0)?);
+        let reads = DcReads {
+            path: local.loopback_path(),
+            pkey_index: local.pkey_index(),
+            timeout: AckTimeout::nearest(retry.timeout).code(),
+            key: UCX_KEY.into(),
+        };
+        self.0
+            .adapter()
+            .call(Subject::Srq, |driver| match &*self.0.maker {
+                Maker::Verbs { .. } => Ok(()),
+                Maker::Devx(devx) => devx.allow_dc_reads(driver, srq, &reads),
+            })
     }
 
     /// A DC target that is ready to receive. It fails where the adapter has no DC.

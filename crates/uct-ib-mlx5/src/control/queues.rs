@@ -11,7 +11,7 @@ use super::adapter::{Adapter, Subject};
 use super::events::Mailbox;
 use super::fork::ProcessOwned;
 use super::{Events, Port, lock, wake};
-use crate::driver::devx::{Devx, Notice, Options};
+use crate::driver::devx::{Devx, Notice, Options, TagRequest};
 use crate::driver::{self, CqMemory, Driver, Object, QueueId, SrqMemory};
 
 /// Creates the queues of one interface, and tells it of their events.
@@ -68,7 +68,18 @@ struct CqShared {
 
 /// A shared receive queue. Clones share it.
 #[derive(Clone)]
-pub struct Srq(Arc<(Queue, SrqMemory)>);
+pub struct Srq(Arc<(Queue, SrqMemory, Option<Cq>)>);
+
+/// The list of tagged receives in front of an SRQ.
+#[derive(Clone, Copy)]
+pub struct TagSpec<'a> {
+    /// Where everything on the SRQ completes.
+    pub cq: &'a Cq,
+    /// How many the list holds.
+    pub receives: usize,
+    /// Whether the SRQ is for a DCT.
+    pub is_dc: bool,
+}
 
 impl Queues {
     /// Queues made through verbs. With `thread_domain`, its QPs get a BlueFlame register to
@@ -189,6 +200,22 @@ impl Queues {
     /// An SRQ of at least `entries` WQEs, one of which is always unposted. It is a linked list,
     /// unless `cyclic` is set and the queues are DEVX ones.
     pub fn create_srq(&self, entries: usize, cyclic: bool) -> Result<Srq, SetupError> {
+        self.create_srq_with(entries, cyclic, None)
+    }
+
+    /// The same, which matches `tags` if the queues are DEVX ones.
+    pub fn create_srq_with(
+        &self,
+        entries: usize,
+        cyclic: bool,
+        tags: Option<TagSpec<'_>>,
+    ) -> Result<Srq, SetupError> {
+        let cq = tags.map(|tags| tags.cq.clone());
+        let tags = tags.map(|tags| TagRequest {
+            receives: tags.receives as u32,
+            cq: tags.cq.memory().number,
+            is_dc: tags.is_dc,
+        });
         let entries = ring_size(
             "the receive queue's length",
             entries,
@@ -200,11 +227,12 @@ impl Queues {
                 .adapter()
                 .call(Subject::Srq, |driver| match &*self.0.maker {
                     Maker::Verbs { .. } => driver.create_srq(entries),
-                    Maker::Devx(devx) => devx.create_srq(driver, entries, cyclic),
+                    Maker::Devx(devx) => devx.create_srq(driver, entries, cyclic, tags),
                 })?;
         Ok(Srq(Arc::new((
             Queue::new(&self.0, object, QueueId::Srq(number)),
             memory,
+            cq,
         ))))
     }
 
@@ -336,6 +364,10 @@ impl Srq {
     /// Where it is, for as long as a clone lives.
     pub fn memory(&self) -> SrqMemory {
         self.0.1
+    }
+
+    pub(super) fn matches_tags(&self) -> bool {
+        self.0.2.is_some()
     }
 
     pub(super) fn object_for(&self, owner: &Arc<Shared>) -> Result<&Object, SetupError> {

@@ -68,6 +68,10 @@ pub struct Offloads {
     pub device_memory: bool,
     /// Queues made by firmware commands: a cyclic SRQ, the DC full handshake, and all below.
     pub devx_queues: bool,
+    /// Tag matching and its rendezvous, on RC and DC.
+    pub tag_matching: bool,
+    /// The receives that one tag list holds.
+    pub max_tags: u16,
     /// Enhanced compression of CQEs of both sizes.
     pub cqe_compression: bool,
     /// Enhanced connection establishment.
@@ -115,6 +119,13 @@ impl Offloads {
             general::ENHANCED_CQE_COMPRESSION,
             general::CQE_COMPRESSION,
             general::CQE_COMPRESSION_128B,
+        ]);
+        self.max_tags = (1 << general::LOG_TAG_MATCHING_LIST_SZ.get(caps).min(14)) - 1;
+        self.tag_matching = has(&[
+            general::TAG_MATCHING,
+            general::RNDV_OFFLOAD_RC,
+            general::RNDV_OFFLOAD_DC,
+            general::LOG_TAG_MATCHING_LIST_SZ,
         ]);
         self.ece = has(&[general::ECE]);
         self.tells_adaptive_levels = has(&[general::OOO_SL_MASK]);

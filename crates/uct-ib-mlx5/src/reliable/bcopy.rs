@@ -50,7 +50,7 @@ impl<R: Route> Operations<R> {
     /// Lends `pack` the next bounce buffer, less `skip` bytes, if `need` could be met.
     /// Returns the buffer and the packed length.
     #[inline(always)]
-    fn pack(
+    pub(super) fn pack(
         &mut self,
         need: Need,
         limit: Limit,
@@ -117,7 +117,11 @@ impl<R: Route> Operations<R> {
 
     /// Posts what was packed, and holds its buffer. While few are left, each is signalled.
     #[inline(always)]
-    fn admit_packed(&mut self, need: Need, write: impl FnOnce(&mut Post<'_>)) -> Result<(), Error> {
+    pub(super) fn admit_packed(
+        &mut self,
+        need: Need,
+        write: impl FnOnce(&mut Post<'_>),
+    ) -> Result<(), Error> {
         let signaled = self.0.resources().is_bounce_low();
         self.admit_either(
             !signaled,

@@ -2,6 +2,7 @@
 
 use uct_api::SetupError;
 
+use super::tags::MIN_RECEIVES;
 use crate::ring::DoorbellMode;
 use crate::{Limits, Port};
 
@@ -52,6 +53,11 @@ pub struct QueueConfig {
     /// Whether the adapter takes receive buffers in ring order, and not from a list. A message
     /// that stops half way then holds up all others after one lap, until its sender is given up.
     pub cyclic_srq: bool,
+    /// Whether the adapter matches tagged messages. Peers must say the same, and an RC endpoint then
+    /// takes two QPs.
+    pub tag_matching: bool,
+    /// Tagged receives posted at once, capped at what the adapter holds.
+    pub tag_list_len: usize,
 }
 
 impl Default for QueueConfig {
@@ -76,6 +82,8 @@ impl Default for QueueConfig {
             compress_receives: false,
             compress_sends: false,
             cyclic_srq: false,
+            tag_matching: false,
+            tag_list_len: 1024,
         }
     }
 }
@@ -91,6 +99,12 @@ impl QueueConfig {
         let settings = [
             ("devx", self.devx, true, "DEVX queues"),
             ("cyclic_srq", self.cyclic_srq, true, "DEVX queues"),
+            (
+                "tag_matching",
+                self.tag_matching,
+                offloads.tag_matching,
+                "tag matching",
+            ),
             (
                 "compress_receives",
                 self.compress_receives,
@@ -121,7 +135,13 @@ impl QueueConfig {
             16..=LARGEST_POOL.min(device.max_cqe),
         )?;
         let longest_srq = (2 * LONGEST_QUEUE - 1).min(device.max_srq_wr);
-        check("recv_queue_len", self.recv_queue_len, 1..=longest_srq)?;
+        let shortest_srq = if self.tag_matching { MIN_RECEIVES } else { 1 };
+        check(
+            "recv_queue_len",
+            self.recv_queue_len,
+            shortest_srq..=longest_srq,
+        )?;
+        check("tag_list_len", self.tag_list_len, 1..=LONGEST_QUEUE)?;
         check("signal_interval", self.signal_interval, 1..=LONGEST_QUEUE)?;
         check("bounce_buffers", self.bounce_buffers, 1..=LARGEST_POOL)?;
         check("max_kept", self.max_kept, 0..=LARGEST_POOL)?;

@@ -95,6 +95,7 @@ pub(super) fn notices<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> u
                 handler.on_error(tx, ep, *failure)
             }
             Notice::Failed(..) => {}
+            Notice::Tag(ended) => ended.deliver(tx, handler),
             Notice::TurnLost(ep, token, cause) => {
                 handler.on_turn_lost(tx, ep, token, Error::Failed(cause))
             }

@@ -8,6 +8,7 @@ use uct_api::{
     Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
 };
 
+use super::limits::WqeLimits;
 use super::ops::{Ending, Op};
 use super::receiver::Receiver;
 use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
@@ -106,7 +107,8 @@ impl<T: Transport> Engine<T> {
         max_address: usize,
         make: impl FnOnce(Resources, Capabilities) -> Result<T, SetupError>,
     ) -> Result<Engine<T>, SetupError> {
-        let mut resources = Resources::new(port, config)?;
+        let is_dc = max_address != 0;
+        let mut resources = Resources::new(port, config, is_dc)?;
         // SAFETY: the queues are new, and only this engine polls them.
         let (rx, send_cq) = unsafe {
             (
@@ -118,9 +120,13 @@ impl<T: Transport> Engine<T> {
         // SAFETY: as above; they run only between polls.
         let inflaters: Vec<_> = cqs.filter_map(|cq| unsafe { Inflater::new(cq) }).collect();
         resources.attention |= !inflaters.is_empty();
-        let capabilities = resources
+        let mut capabilities = resources
             .sizes
             .capabilities(&resources.port, config, max_address);
+        if config.tag_matching {
+            let max_inline = WqeLimits::new(max_address).am_short;
+            resources.start_tags(config, is_dc, &mut capabilities, max_inline)?;
+        }
         let tx = make(resources, capabilities)?;
         Ok(Engine {
             tx,
@@ -227,6 +233,9 @@ impl<T: Transport> Engine<T> {
     fn maintain(&mut self) -> Upkeep {
         if self.awaits_events {
             let events = self.tx.resources().queues.take_events();
+            if events.fatal {
+                self.tx.resources().lose_tag_receives();
+            }
             self.tx.on_device_events(events);
         }
         // After the events, so that the completions before a last WQE are all to be seen.
@@ -278,6 +287,7 @@ impl<T: Transport> Engine<T> {
         snapshot.counters.am_received = self.rx.delivered();
         snapshot.gauges = resources.gauges();
         snapshot.gauges.push(self.rx.pool.gauge());
+        snapshot.gauges.extend(resources.tag_gauges());
         snapshot
     }
 }
@@ -291,6 +301,8 @@ fn ring_deferred<T: Transport>(tx: &mut T) {
     while let Some(tag) = tx.resources().doorbell.next_deferred() {
         if let Some((queue, resources)) = tx.queue(tag) {
             resources.doorbell.ring_deferred(&mut queue.ring);
+        } else {
+            tx.resources().ring_tag_commands(tag);
         }
     }
 }

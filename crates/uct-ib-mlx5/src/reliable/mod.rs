@@ -23,8 +23,10 @@ mod resources;
 mod route;
 mod send_queue;
 mod short;
+mod tags;
 mod zcopy;
 
+pub use crate::tag_methods;
 pub use config::{FlowConfig, QueueConfig};
 pub use engine::{Engine, Transport, Upkeep, end_batch, flush_all};
 pub use fence::Fence;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx5_abi::wqe::SEG_SIZE;
 use uct_api::transport::{Held, Lend};
-use uct_api::{AmId, Atomic, Buf, Ep, Error, Refused, Remote, Source, Span};
+use uct_api::{AmId, Atomic, Buf, Ep, Error, Refused, Remote, RendezvousId, Source, Span};
 
 use super::ops::{Ending, Op};
 use super::{Kind, Route};
@@ -152,6 +152,57 @@ impl<R: Route> Ep for Operations<R> {
     #[inline(always)]
     fn fetch_atomic(&mut self, op: Atomic, at: Remote, token: u64) -> Result<(), Error> {
         self.post_atomic(op, at, Some(token))
+    }
+
+    fn tag_eager_short(&mut self, tag: u64, data: &[u8]) -> Result<(), Error> {
+        self.send_tag_short(tag, data)
+    }
+
+    fn tag_eager_bcopy(
+        &mut self,
+        tag: u64,
+        immediate: u64,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        self.send_tag_packed(tag, immediate, pack)
+    }
+
+    fn tag_eager_zcopy<B: Source>(
+        &mut self,
+        tag: u64,
+        immediate: u64,
+        buf: B,
+        token: u64,
+    ) -> Result<(), Refused<B>> {
+        // SAFETY: the operation holds the buffer.
+        unsafe { self.send_tag_spans((tag, immediate), &[buf.span()], token, buf, B::hold) }
+    }
+
+    unsafe fn tag_eager_zcopy_raw(
+        &mut self,
+        tag: u64,
+        immediate: u64,
+        spans: &[Span],
+        token: u64,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_tag_spans((tag, immediate), spans, token, (), |()| Held::Nothing) }
+            .map_err(|refused| refused.error)
+    }
+
+    fn tag_rendezvous(
+        &mut self,
+        tag: u64,
+        header: &[u8],
+        data: Remote,
+        len: usize,
+        token: u64,
+    ) -> Result<RendezvousId, Error> {
+        self.offer(tag, header, (data, len), token)
+    }
+
+    fn tag_rendezvous_request(&mut self, tag: u64, header: &[u8]) -> Result<(), Error> {
+        self.send_tag_request(tag, header)
     }
 
     fn check(&mut self, token: u64) -> Result<(), Error> {

@@ -22,7 +22,7 @@ pub struct Packet<'a> {
 }
 
 /// Where a message lies: its header at `start`, and then `len` bytes.
-struct Data<'a> {
+pub(super) struct Data<'a> {
     start: *const u8,
     len: usize,
     origin: Origin<'a>,
@@ -44,7 +44,7 @@ impl<'a> Data<'a> {
 
     /// `None` also for a failure, and for a write with an immediate.
     #[inline(always)]
-    fn of_any(cqe: Cqe<'_>, address: &'a mut [u8; 8], room: usize) -> Option<Data<'a>> {
+    pub(super) fn of_any(cqe: Cqe<'_>, address: &'a mut [u8; 8], room: usize) -> Option<Data<'a>> {
         let form = cqe.op_own & !(op_own::OWNER | op_own::SOLICITED);
         if likely(form == CqeOpcode::RESP_SEND.0 << 4) {
             return Data::posted(&cqe, address, room);
@@ -65,16 +65,68 @@ impl<'a> Data<'a> {
             None => Data::posted(&cqe, address, room),
         }
     }
+
+    /// All of it, with the header.
+    pub(super) fn bytes(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.start, AM_HEADER + self.len)
+    }
+
+    /// Gives the handler an active message, or counts the CQE as withheld.
+    ///
+    /// # Safety
+    /// The data must lie in `cqe` or in a buffer of `pool`, which the adapter does not own.
+    #[inline(always)]
+    pub(super) unsafe fn deliver<T: Transport>(
+        data: Option<Data<'_>>,
+        cqe: &Cqe64,
+        (pool, withheld): (&mut RecvPool, &mut u64),
+        tx: &mut T,
+        handler: &mut impl Handler,
+    ) {
+        let Some(Data { start, len, origin }) = data else {
+            *withheld += 1;
+            drop_packet(tx.resources(), cqe);
+            return;
+        };
+        // SAFETY: the header and `len` more bytes lie in the CQE or in the entry's buffer, which
+        // are ours until this burst is published.
+        let (header, payload) = unsafe {
+            let payload = NonNull::new_unchecked(start.add(AM_HEADER).cast_mut());
+            (
+                start.cast::<u16>().read_unaligned(),
+                NonNull::slice_from_raw_parts(payload, len),
+            )
+        };
+        let (tag, id) = (header as u8, (header >> 8) as u8);
+        if !likely(header & u16::from_le_bytes([!0, PURE_GRANT]) == 0) {
+            // SAFETY: as above.
+            let payload = unsafe { payload.as_ref() };
+            let packet = Packet {
+                cqe,
+                bits: id & PURE_GRANT,
+                payload,
+            };
+            if !is_message_too(tx, tag, packet) {
+                *withheld += 1;
+                return;
+            }
+        }
+        // SAFETY: as above; and `len` is at most a buffer's.
+        handler.on_am(tx, unsafe {
+            pool.message(AmId::from_low_bits(id), payload, origin)
+        });
+    }
 }
 
 pub(super) struct Receiver {
     pub(super) cq: CompletionRing,
-    srq: SharedReceiveRing,
-    max_payload: usize,
+    pub(super) srq: SharedReceiveRing,
+    pub(super) max_payload: usize,
     /// CQEs so far, and those among them that were no message for the handler.
-    taken: u64,
-    withheld: u64,
+    pub(super) taken: u64,
+    pub(super) withheld: u64,
     pub(super) pool: RecvPool,
+    matches_tags: bool,
 }
 
 impl Receiver {
@@ -105,12 +157,16 @@ impl Receiver {
             taken: 0,
             withheld: 0,
             pool,
+            matches_tags: config.tag_matching,
         })
     }
 
     /// Delivers a burst of messages, and returns how many CQEs that took.
     #[inline(always)]
     pub(super) fn poll<T: Transport>(&mut self, tx: &mut T, handler: &mut impl Handler) -> usize {
+        if !likely(!self.matches_tags) {
+            return self.poll_tagged(tx, handler);
+        }
         let before = self.taken;
         self.deliver(tx, handler);
         (self.taken - before) as usize
@@ -164,38 +220,8 @@ impl Receiver {
             } else {
                 return;
             }
-            let Some(Data { start, len, origin }) = data else {
-                *withheld += 1;
-                drop_packet(tx.resources(), &cqe);
-                continue;
-            };
-            // SAFETY: the header and `len` more bytes lie in the CQE or in the entry's buffer, which
-            // are ours until this burst is published.
-            let (header, payload) = unsafe {
-                let payload = NonNull::new_unchecked(start.add(AM_HEADER).cast_mut());
-                (
-                    start.cast::<u16>().read_unaligned(),
-                    NonNull::slice_from_raw_parts(payload, len),
-                )
-            };
-            let (tag, id) = (header as u8, (header >> 8) as u8);
-            if !likely(header & u16::from_le_bytes([!0, PURE_GRANT]) == 0) {
-                // SAFETY: as above.
-                let payload = unsafe { payload.as_ref() };
-                let packet = Packet {
-                    cqe: &cqe,
-                    bits: id & PURE_GRANT,
-                    payload,
-                };
-                if !is_message_too(tx, tag, packet) {
-                    *withheld += 1;
-                    continue;
-                }
-            }
-            // SAFETY: as above; and `len` is at most a buffer's.
-            handler.on_am(tx, unsafe {
-                pool.message(AmId::from_low_bits(id), payload, origin)
-            });
+            // SAFETY: the data is of this pool, and ours until the guard publishes.
+            unsafe { Data::deliver(data, &cqe, (pool, withheld), tx, handler) };
         }
     }
 }
@@ -210,7 +236,7 @@ fn is_message_too<T: Transport>(tx: &mut T, tag: u8, packet: Packet<'_>) -> bool
 }
 
 #[cold]
-fn drop_packet(resources: &mut Resources, cqe: &Cqe64) {
+pub(super) fn drop_packet(resources: &mut Resources, cqe: &Cqe64) {
     resources.counters.dropped += 1;
     let (qpn, len) = (cqe.qpn(), cqe.byte_cnt.get());
     tracing::debug!(qpn, opcode = %cqe.opcode(), len, "dropped a failed or malformed receive");

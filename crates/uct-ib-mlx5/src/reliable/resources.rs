@@ -8,9 +8,10 @@ use uct_api::{Cause, Counters, EpId, Error, Failure, Gauge, SetupError};
 use super::limits::SizeLimits;
 use super::ops::{Ending, Op};
 use super::pool::{List, Pool};
+use super::tags::{Ended, Tags};
 use super::{Fence, QueueConfig};
 use crate::ring::{DeviceSlots, Doorbell, MAX_WQE_SIZE, Wqe};
-use crate::{Cq, Port, Queues, Srq};
+use crate::{Cq, Port, Queues, Srq, TagSpec};
 
 const MAX_BLOCKS: i32 = Wqe::blocks_for(MAX_WQE_SIZE) as i32;
 /// Records beyond one for each CQ credit: flushes take a record and no credit.
@@ -20,6 +21,7 @@ const FLUSH_RECORDS: usize = 1024;
 pub(super) enum Notice {
     Failed(EpId, Box<Failure>),
     TurnLost(EpId, u64, Cause),
+    Tag(Ended),
 }
 
 /// The send-side state that the endpoints of an RC or DC interface share.
@@ -64,6 +66,7 @@ pub struct Resources {
     pub(super) flush_next: List,
     pub(super) marked_queues: usize,
     pub(super) slots: Option<DeviceSlots>,
+    pub(super) tags: Option<Box<Tags>>,
     /// The port.
     pub port: Port,
     /// Creates this interface's QPs.
@@ -77,7 +80,11 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub(super) fn new(port: Port, config: &QueueConfig) -> Result<Resources, SetupError> {
+    pub(super) fn new(
+        port: Port,
+        config: &QueueConfig,
+        is_dc: bool,
+    ) -> Result<Resources, SetupError> {
         use super::config::cqe_size;
         config.validate(port.limits())?;
         let domain = port.device().domain();
@@ -85,6 +92,18 @@ impl Resources {
         let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
         let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
         let slots = DeviceSlots::new(&queues, config.device_memory_slots);
+        let (receives, limits) = (config.recv_queue_len + 1, port.limits());
+        let recv_cq = queues.create_cq_with(
+            receives + config.tag_cqes(limits),
+            cqe_size(config.inline_recv),
+            config.compress_receives,
+        )?;
+        let tags = config.tag_matching.then(|| TagSpec {
+            cq: &recv_cq,
+            receives: config.tag_receives(limits),
+            is_dc,
+        });
+        let srq = queues.create_srq_with(receives, config.cyclic_srq, tags)?;
         Ok(Resources {
             doorbell: Doorbell::new(config.doorbell),
             spare_credits: config.send_cq_len as i32 - low_water,
@@ -114,17 +133,14 @@ impl Resources {
             flushing: List::default(),
             flush_next: List::default(),
             marked_queues: 0,
+            tags: None,
             send_cq: queues.create_cq_with(
                 config.send_cq_len,
                 cqe_size(config.inline_reply),
                 config.compress_sends,
             )?,
-            recv_cq: queues.create_cq_with(
-                config.recv_queue_len + 1,
-                cqe_size(config.inline_recv),
-                config.compress_receives,
-            )?,
-            srq: queues.create_srq(config.recv_queue_len + 1, config.cyclic_srq)?,
+            recv_cq,
+            srq,
             queues,
             port,
         })
@@ -220,8 +236,9 @@ impl Resources {
         }
     }
 
-    /// Ends an endpoint's waiters without a turn.
+    /// Ends an endpoint's waiters without a turn, and its rendezvous.
     pub fn lose_waiters(&mut self, ep: EpId, waiters: &mut Waiters, cause: Cause) {
+        self.lose_offers(ep, cause);
         while let Some(token) = self.arbiter.pop(waiters) {
             self.notices.push_back(Notice::TurnLost(ep, token, cause));
             self.attend();

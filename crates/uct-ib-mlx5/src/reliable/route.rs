@@ -18,6 +18,8 @@ pub enum Kind {
     Put,
     /// A get or an atomic.
     Read,
+    /// A tagged message, which flow control does not count.
+    Tag,
     /// A keepalive probe.
     Check,
 }

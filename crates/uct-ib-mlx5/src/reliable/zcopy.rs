@@ -32,7 +32,11 @@ macro_rules! or_refuse {
 impl<R: Route> Operations<R> {
     /// The bytes and the data segments of `spans`.
     #[inline(always)]
-    fn measure(&mut self, spans: &[Span], max_spans: usize) -> Result<(usize, usize), Error> {
+    pub(super) fn measure(
+        &mut self,
+        spans: &[Span],
+        max_spans: usize,
+    ) -> Result<(usize, usize), Error> {
         Error::check_limit(Limit::Spans, spans.len(), max_spans)?;
         let (mut len, mut size) = (0usize, 0);
         for span in spans {

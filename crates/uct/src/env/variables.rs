@@ -158,6 +158,10 @@ fn offloads(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortConf
 fn connections(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortConfig) {
     scope.read("SRQ_TOPO", "Kinds of receive queue that will do; a list is taken if it is among them",
         &mut queues.cyclic_srq, Topologies);
+    scope.read("TM_ENABLE", "Whether the adapter matches tagged messages; the same at both ends",
+        &mut queues.tag_matching, FLAG);
+    scope.read("TM_LIST_SIZE", "Tagged receives posted at once, capped at what the adapter holds",
+        &mut queues.tag_list_len, Number(1..=LONGEST_QUEUE));
     scope.read("ECE", "The vendor's options for connections",
         &mut port.ece, Auto(Number(0..=u32::MAX).or("inf", u32::MAX)));
 }

@@ -8,9 +8,10 @@ use mlx5_abi::cmd::cq::{self, cqc};
 use mlx5_abi::cmd::dct::{self, dctc};
 use mlx5_abi::cmd::qp::{self, ads, atomic_mode, cs_req, cs_res, modify_in, optional, qpc};
 use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
+use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
 use mlx5_abi::cmd::{Field, header, opcode};
 
-use super::{Devx, Queue, Umem};
+use super::{DcReads, Devx, Queue, TagRequest, Umem};
 use crate::driver::*;
 
 const MIGRATED: u64 = 3;
@@ -65,7 +66,43 @@ impl Devx {
         let mut input = command(opcode::CREATE_RMP, rmp::create_in::SIZE);
         let context = rmp::create_in::RMPC.of_mut(&mut input);
         rmpc::STATE.set(context, rmp::state::RDY);
-        fill!(rmpc::WQ.of_mut(context);
+        self.write_ring(memory, umem, rmpc::WQ.of_mut(context));
+        input
+    }
+
+    pub(super) fn xrq_command(&self, memory: &SrqMemory, umem: &Umem, tags: TagRequest) -> Vec<u8> {
+        let mut input = command(opcode::CREATE_XRQ, xrq::create_in::SIZE);
+        let context = xrq::create_in::XRQC.of_mut(&mut input);
+        fill!(context;
+            xrqc::TOPOLOGY => true,
+            xrqc::OFFLOAD => true,
+            // The list always has a free entry.
+            xrqc::LOG_MATCHING_LIST_SZ => (tags.receives + 1).next_power_of_two().ilog2(),
+            xrqc::DC => tags.is_dc,
+            xrqc::CQN => tags.cq,
+        );
+        self.write_ring(memory, umem, xrqc::WQ.of_mut(context));
+        input
+    }
+
+    pub(super) fn dc_reads_command(&self, xrqn: u32, reads: &DcReads) -> Vec<u8> {
+        let mut input = command(opcode::SET_XRQ_DC_PARAMS_ENTRY, dc_params_in::SIZE);
+        let level = reads.path.service_level;
+        fill!(&mut input;
+            header::OBJECT => xrqn,
+            dc_params_in::PKEY_TABLE_INDEX => reads.pkey_index,
+            dc_params_in::MTU => reads.path.mtu as u8,
+            dc_params_in::SL => level,
+            dc_params_in::REVERSE_SL => level,
+            dc_params_in::CNAK_REVERSE_SL => level,
+            dc_params_in::ACK_TIMEOUT => reads.timeout,
+            dc_params_in::DC_ACCESS_KEY => reads.key,
+        );
+        input
+    }
+
+    fn write_ring(&self, memory: &SrqMemory, umem: &Umem, to: &mut [u8]) {
+        fill!(to;
             wq::WQ_TYPE => if memory.cyclic { wq_type::CYCLIC } else { wq_type::LINKED_LIST },
             wq::LOG_WQ_SZ => memory.entries.ilog2(),
             wq::LOG_WQ_STRIDE => memory.stride.ilog2(),
@@ -74,7 +111,6 @@ impl Devx {
             wq::DBR_UMEM_ID => umem.id,
             wq::DBR_ADDR => umem.record_offset as u64,
         );
-        input
     }
 
     pub(super) fn qp_command(&self, request: &QpRequest<'_>, umem: &Umem) -> Result<Vec<u8>> {
@@ -108,7 +144,9 @@ impl Devx {
             qpc::TS_FORMAT => DEFAULT_TIMESTAMPS,
             qpc::PD => self.pd,
             qpc::UAR_PAGE => self.uar.id,
-            qpc::LOG_SQ_SIZE => request.send_blocks.ilog2(),
+            qpc::LOG_SQ_SIZE => request.send_blocks.max(1).ilog2(),
+            qpc::NO_SQ => request.send_blocks == 0,
+            qpc::OFFLOAD_TYPE => request.send_blocks == 0,
             qpc::RQ_TYPE => srq.map_or(qp::rq_type::NONE, |_| qp::rq_type::SHARED),
             qpc::SRQN_RMPN_XRQN => srq.map_or(0, |srq| srq.number),
             qpc::CQN_SND => send_cq.number,
@@ -136,6 +174,7 @@ impl Devx {
             dctc::PD => self.pd,
             dctc::CQN => cq.number,
             dctc::SRQN_XRQN => downcast::<Queue>(request.srq)?.number,
+            dctc::OFFLOAD_TYPE => downcast::<Queue>(request.srq)?.matches_tags,
             dctc::DC_ACCESS_KEY => request.key,
             dctc::RRE => true,
             dctc::RWE => true,

@@ -36,6 +36,22 @@ pub struct Options {
     pub target_handshake: bool,
 }
 
+/// The tag list of an SRQ.
+#[derive(Clone, Copy)]
+pub struct TagRequest {
+    pub receives: u32,
+    pub cq: u32,
+    pub is_dc: bool,
+}
+
+/// What [`Devx::allow_dc_reads`] takes.
+pub struct DcReads {
+    pub path: PathAttr,
+    pub pkey_index: u16,
+    pub timeout: u8,
+    pub key: u64,
+}
+
 /// What a [`Devx`] channel tells.
 pub enum Notice {
     /// The CQ with this number has a completion.
@@ -61,6 +77,8 @@ struct Queue {
     is_dci: bool,
     /// Of a CQ.
     has_long_cqes: bool,
+    /// Of an SRQ.
+    matches_tags: bool,
 }
 
 impl Devx {
@@ -92,6 +110,7 @@ impl Devx {
             number: reply::OBJECT.get(&output) as u32,
             is_dci: false,
             has_long_cqes: false,
+            matches_tags: false,
         };
         for &event in events {
             driver.subscribe(&self.channel, &queue.object, event, queue.number)?;
@@ -140,6 +159,7 @@ impl Devx {
         driver: &dyn Driver,
         entries: u32,
         cyclic: bool,
+        tags: Option<TagRequest>,
     ) -> Result<(Object, u32, SrqMemory)> {
         let umem = Umem::new(driver, (entries * SRQ_STRIDE) as usize, 0)?;
         let memory = SrqMemory {
@@ -149,12 +169,25 @@ impl Devx {
             record: umem.record(0),
             cyclic,
         };
-        let queue = self.create(driver, &self.srq_command(&memory, &umem), Some(umem), &[])?;
+        let command = match tags {
+            Some(tags) => self.xrq_command(&memory, &umem, tags),
+            None => self.srq_command(&memory, &umem),
+        };
+        let mut queue = self.create(driver, &command, Some(umem), &[])?;
+        queue.matches_tags = tags.is_some();
         let number = queue.number;
         Ok((Box::new(queue), number, memory))
     }
 
-    /// As [`Driver::create_qp`], for RC and DC.
+    /// Says how DCTs on a tag-matching SRQ read the data of a rendezvous.
+    pub fn allow_dc_reads(&self, driver: &dyn Driver, srq: &Object, reads: &DcReads) -> Result<()> {
+        let srq = downcast::<Queue>(srq)?;
+        let command = self.dc_reads_command(srq.number, reads);
+        driver.modify_object(&srq.object, &command, &mut [0; reply::SIZE])
+    }
+
+    /// As [`Driver::create_qp`], for RC and DC. On a QP with no send blocks, the adapter carries out
+    /// rendezvous.
     pub fn create_qp(&self, driver: &dyn Driver, request: &QpRequest<'_>) -> Result<NewQp> {
         let umem = Umem::new(driver, request.send_blocks as usize * BLOCK_SIZE, 0)?;
         let send = SqMemory {
