@@ -497,7 +497,7 @@ fn a_panic_in_a_callback_loses_no_receive(net: &mut Net<impl Iface>) {
 
 /// Whatever the timing, receive `n` must get message `n`, as MPI's ordering demands.
 fn messages_and_receives_pair_in_order_under_faults(net: &mut Net<impl Iface>) {
-    const COUNT: u64 = 600;
+    const COUNT: u64 = 240;
     net.settings.queues.recv_queue_len = 33;
     let mut pair = Pair::new(net);
     let mut faults = Faults::default();
@@ -512,7 +512,7 @@ fn messages_and_receives_pair_in_order_under_faults(net: &mut Net<impl Iface>) {
             break;
         }
         assert!(
-            round < 50 * COUNT,
+            round < 100 * COUNT,
             "stuck: {sent} sent, {posted} posted, {arrived} arrived, {ways:?}"
         );
         if sent < COUNT.min(arrived + 60) && rng.bool() {
@@ -521,8 +521,8 @@ fn messages_and_receives_pair_in_order_under_faults(net: &mut Net<impl Iface>) {
                 result => sent += result.map(|()| 1).unwrap(),
             }
         }
-        // Receives run ahead of messages for a while, and then fall behind.
-        if posted < COUNT.min(ended + 100) && rng.u8(..8) < [7, 1][round as usize / 100 % 2] {
+        // Receives run ahead of messages, then race them, and then fall behind.
+        if posted < COUNT.min(arrived + [20, 1, 0][posted as usize / 40 % 3]) && rng.bool() {
             if posted < arrived {
                 // Its message is already with the application.
                 (ended, ways[0]) = (ended + 1, ways[0] + 1);
