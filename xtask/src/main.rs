@@ -1,8 +1,5 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
-// Until every helper has a caller.
-#![allow(dead_code)]
-
 mod bindings;
 mod cost;
 mod dist;
