@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{Criterion, Throughput};
 use uct::emu::Fabric;
 use uct::{AmId, Device, Ep, Handler, Iface, Message, RcConfig, RcIface, Sender};
 
@@ -64,5 +64,8 @@ fn message_rate(criterion: &mut Criterion) {
     assert_eq!(fabric.take_violations(), []);
 }
 
-criterion_group!(benches, message_rate);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    message_rate(&mut criterion);
+    criterion.final_summary();
+}

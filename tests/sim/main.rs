@@ -74,7 +74,7 @@ fn main() -> ExitCode {
                     failed.push(seed);
                 }
             }
-            if (index + 1) % 10_000 == 0 {
+            if (index + 1).is_multiple_of(10_000) {
                 eprintln!("{} seeds, {} failed", index + 1, failed.len());
             }
         }

@@ -18,8 +18,6 @@ mod transports;
 mod ucx;
 mod verbs;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +84,6 @@ type Step = Box<dyn Fn(&Context) -> Result<()>>;
 /// One named check. It runs in a process, a network and a `TMPDIR` of its own, so any port is free.
 pub struct Check {
     name: String,
-    timeout: Duration,
     prepare: Option<Step>,
     body: Step,
 }
@@ -96,16 +93,9 @@ impl Check {
     pub fn new(name: impl Into<String>, body: impl Fn(&Context) -> Result<()> + 'static) -> Self {
         Self {
             name: name.into(),
-            timeout: Duration::from_secs(300),
             prepare: None,
             body: Box::new(body),
         }
-    }
-
-    /// Replaces the default limit of 300 s. A limit only ends a hang, so leave room for load.
-    pub fn timeout(mut self, seconds: u64) -> Self {
-        self.timeout = Duration::from_secs(seconds);
-        self
     }
 
     /// Adds a step that runs first, with the network and no time limit, such as a cargo build.

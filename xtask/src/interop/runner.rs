@@ -29,9 +29,9 @@ pub struct Args {
     /// Use the programs as they were last built
     #[arg(long)]
     no_build: bool,
-    /// Replace each check's time limit
-    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
-    timeout: Option<u64>,
+    /// End a check that takes longer than this
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..), default_value_t = 300)]
+    timeout: u64,
     /// Run one check here and now; the runner calls itself so inside each sandbox
     #[arg(long, hide = true, num_args = 2, value_names = ["NAME", "CONTEXT"])]
     inside: Vec<String>,
@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut failed = Vec::new();
     for check in &checks {
-        let limit = args.timeout.map_or(check.timeout, Duration::from_secs);
+        let limit = Duration::from_secs(args.timeout);
         let start = Instant::now();
         let result = run_confined(check, &context, limit);
         let verdict = if result.is_ok() { "ok" } else { "FAILED" };

@@ -69,8 +69,8 @@ fn exchange(
     let program = program(cx, transport, way)?
         .words(subject)
         .arg("tags")
-        .env(setting(transport, "TM_ENABLE"), "y")
-        .env(setting(transport, "TM_SEG_SIZE"), "8256");
+        .env(&setting(transport, "TM_ENABLE"), "y")
+        .env(&setting(transport, "TM_SEG_SIZE"), "8256");
     let (output, stats) = emu(cx, link)
         .arg("--trace-json")
         .arg(trace.path())
