@@ -304,3 +304,35 @@ fn passive_endpoints_are_bounded_and_only_idle_ones_give_way() {
     assert_eq!(net.failure(idle).cause, Cause::PeerUnreachable);
     net.audit();
 }
+
+/// UCX would take a second request with serial 0 for a restart of the first connection.
+#[test]
+fn paths_with_one_address_vector_share_their_serials() {
+    let mut net = net(ud!());
+    net.settings.port.paths = Some(2);
+    let _ = (net.add(), net.add());
+    let tap = Tap::new(&net);
+    let address = net[B].iface.address().clone();
+    for path in 0..2 {
+        let id = net[A].iface.connect_on(path, &address).unwrap();
+        net.expect_working(Link { node: A, id }, B);
+    }
+    let requests = tap.take().into_iter().filter(Datagram::is_request);
+    let serials: Vec<_> = requests.map(|request| request.serial()).collect();
+    assert_eq!(serials, [0, 1]);
+    net.audit();
+}
+
+#[test]
+fn an_endpoint_that_went_quiet_before_the_table_filled_gives_way_at_once() {
+    let mut net = net(ud!(max_passive = 3, linger = 100 * SECOND));
+    let _ = (net.add(), net.add(), net.add());
+    for _ in 0..3 {
+        let link = dial(&mut net, A, B);
+        net.expect_working(link, B);
+    }
+    net.run_for(200 * SECOND);
+    let late = dial(&mut net, C, B);
+    net.expect_working(late, B);
+    net.audit();
+}

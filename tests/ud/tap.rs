@@ -50,6 +50,11 @@ impl Datagram {
         self.destination() == DESTINATION
     }
 
+    /// Of a request.
+    pub fn serial(&self) -> u32 {
+        u32::from_le_bytes(self.0.payload[20..24].try_into().unwrap())
+    }
+
     /// Another packet on the same way, to the same endpoint.
     pub fn forge(&self, flags: u32, psn: u16, ack: u16, body: &[u8]) -> Datagram {
         let kind = (self.destination() ^ flags).to_le_bytes();

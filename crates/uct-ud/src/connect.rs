@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use mlx5_abi::wqe::flags::SOLICITED;
@@ -24,6 +26,8 @@ use crate::shared::Shared;
 const MAX_REQUESTING: usize = 256;
 /// Endpoints to look at for one that can give way, for each request that finds no room.
 const EVICTION_REACH: u32 = 64;
+/// Those to look at for any other request, so that it is known in time which are quiet.
+const SURVEY_REACH: u32 = 4;
 const SECOND: Nanos = 1_000_000_000;
 
 /// A route, the peer's QP number and a serial.
@@ -51,14 +55,14 @@ impl Directory {
     pub(crate) fn new(config: &UdConfig) -> Directory {
         use std::sync::atomic::{AtomicU8, Ordering};
         static OPENED: AtomicU8 = AtomicU8::new(0);
+        // Not the process id, which a container gives again after a restart.
+        static START: LazyLock<u8> = LazyLock::new(|| RandomState::new().hash_one(()) as u8);
         let opened = OPENED.fetch_add(1, Ordering::Relaxed);
         Directory {
             paired: HashMap::new(),
             displaced: HashMap::new(),
             uses: Vec::new(),
-            first_use: opened
-                .wrapping_mul(5)
-                .wrapping_add(std::process::id() as u8),
+            first_use: opened.wrapping_mul(5).wrapping_add(*START),
             lingering: VecDeque::new(),
             linger: config.linger,
             passive: 0,
@@ -278,7 +282,7 @@ impl UdSender {
             }
         }
         let now = self.shared.now();
-        if self.directory.passive >= self.directory.max_passive && !self.evict_passive(now) {
+        if !self.make_passive_room(now) {
             return Err("it is a connection request, and max_passive endpoints exist");
         }
         let route = self.shared.routes.acquire(&self.shared.port, path);
@@ -292,11 +296,18 @@ impl UdSender {
         Ok(())
     }
 
-    /// Frees a passive endpoint that has received nothing for the linger time, if one is near.
-    fn evict_passive(&mut self, now: Nanos) -> bool {
+    /// Returns whether there can be another passive endpoint. If need be it frees one that has
+    /// received nothing for the linger time, if one is near.
+    fn make_passive_room(&mut self, now: Nanos) -> bool {
+        let is_full = self.directory.passive >= self.directory.max_passive;
+        let reach = if is_full {
+            EVICTION_REACH
+        } else {
+            SURVEY_REACH
+        };
         let slots = self.endpoints.indexes().end;
         let second = (now / SECOND) as u32;
-        for _ in 0..slots.min(EVICTION_REACH) {
+        for _ in 0..slots.min(reach) {
             let index = (self.directory.hand + 1) % slots;
             self.directory.hand = index;
             let Some(ep) = self
@@ -309,12 +320,14 @@ impl UdSender {
             let quiet = Duration::from_secs(second.saturating_sub(ep.quiet_since + 1).into());
             if ep.inbox.received() != ep.quiet_mark && !ep.deaf {
                 ep.become_passive(now);
-            } else if ep.deaf || quiet >= self.directory.linger && ep.packets.is_empty() {
+            } else if is_full
+                && (ep.deaf || quiet >= self.directory.linger && ep.packets.is_empty())
+            {
                 self.free(index);
                 return true;
             }
         }
-        false
+        !is_full
     }
 
     /// Sends the replies and requests that there is room for.
@@ -347,11 +360,12 @@ impl UdSender {
     /// A closed endpoint has nothing more to send. It stays for its peer, if there is room.
     pub(crate) fn retire(&mut self, index: u32) {
         let now = self.shared.now();
+        let room = self.make_passive_room(now);
         let directory = &mut self.directory;
         let Some(ep) = self.endpoints.at(index) else {
             return;
         };
-        let room = directory.passive.max(directory.lingering.len()) < directory.max_passive;
+        let room = room && directory.lingering.len() < directory.max_passive;
         if !room || !ep.knows_peer() || ep.deaf && directory.linger.is_zero() {
             return self.free(index);
         }

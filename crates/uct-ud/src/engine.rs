@@ -35,7 +35,8 @@ impl Engine {
         config.validate(port.limits())?;
         let queues = Queues::new(&port, config.thread_domain)?;
         // After an error every WQE has a CQE, signalled or not.
-        let send_cq = queues.create_cq(config.send_queue_len, CQE_SIZE)?;
+        // Verbs promises one entry fewer than a CQ's ring has.
+        let send_cq = queues.create_cq(config.send_queue_len + 1, CQE_SIZE)?;
         let recv_entries = config.recv_queue_len.max(4);
         let recv_cq = queues.create_cq(recv_entries, CQE_SIZE)?;
         let qp = queues.create_qp(&QpSpec {

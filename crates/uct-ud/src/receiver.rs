@@ -74,7 +74,8 @@ impl Receiver {
             }
             (CompletionRing::new(cq), Record::new(memory.record))
         };
-        record.publish(memory.entries);
+        // One WQE stays unposted: verbs promises one entry fewer than the CQ's ring has.
+        record.publish(memory.entries - 1);
         let gid = port.gid().gid;
         let own = OwnAddress {
             gid: u128::from_le_bytes(gid.0),
@@ -113,7 +114,7 @@ impl Receiver {
             |receiver: &mut Receiver| {
                 // In this order, or a packet could find the CQ full.
                 receiver.cq.end_burst();
-                let posted = receiver.cq.consumed().wrapping_add(receiver.mask + 1);
+                let posted = receiver.cq.consumed().wrapping_add(receiver.mask);
                 receiver.record.release(posted & 0xffff);
             },
         );

@@ -51,13 +51,14 @@ struct Route {
 pub(crate) struct Routes {
     routes: Vec<Route>,
     vacant: Vec<u32>,
+    /// UCX numbers its connections for each address vector, which several paths may share.
     by_path: HashMap<Path, u32>,
 }
 
 impl Routes {
     /// The route on `path`, if it is in use.
     pub(crate) fn find(&self, path: &Path) -> Option<u32> {
-        self.by_path.get(path).copied()
+        self.by_path.get(&path.unnumbered()).copied()
     }
 
     /// The route on `path`, until it is [released](Routes::release).
@@ -85,7 +86,7 @@ impl Routes {
             Some(vacant) => *vacant = route,
             None => self.routes.push(route),
         }
-        self.by_path.insert(path, index);
+        self.by_path.insert(path.unnumbered(), index);
         Ok(index)
     }
 
@@ -96,7 +97,7 @@ impl Routes {
         route.users -= 1;
         // A peer would take a repeated serial for a restart of this interface.
         if route.users == 0 && route.serials.is_empty() {
-            self.by_path.remove(&route.path);
+            self.by_path.remove(&route.path.unnumbered());
             self.vacant.push(index);
         }
     }

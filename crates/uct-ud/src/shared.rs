@@ -258,7 +258,10 @@ impl Endpoint {
         let unambiguous = self.window.has_unasked() && !self.window.is_repairing();
         self.owes_probe = false;
         self.window.note_asked();
-        shared.timers.start(self.index(), &mut self.timer);
+        // Or steady sending would put off the timeout of a silent peer.
+        if self.retry.tries() == 0 || !self.timer.is_set() {
+            shared.timers.start(self.index(), &mut self.timer);
+        }
         let timers = &shared.timers;
         if unambiguous && timers.may_measure && timers.stopwatch.is_none() {
             shared.timers.may_measure = false;

@@ -146,7 +146,7 @@ impl UdSender {
             }
         }
         self.end_lingering(now);
-        while self.shared.held.has_expired(now) {
+        while self.shared.held.expiry(now).is_some_and(|end| end <= now) {
             self.evict_early_packets(None);
         }
         silence
@@ -162,6 +162,11 @@ impl UdSender {
 
     /// When the next timer that matters runs out.
     pub(crate) fn next_deadline(&mut self, now: Nanos) -> Option<Nanos> {
+        let deadlines = [self.next_timer(now), self.shared.held.expiry(now)];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn next_timer(&mut self, now: Nanos) -> Option<Nanos> {
         loop {
             let (deadline, index) = self.shared.timers.first()?;
             let current = |ep: &&mut Endpoint| Timers::is_current(&ep.timer, deadline);
@@ -219,7 +224,8 @@ impl UdSender {
     }
 
     /// A failed WQE stops the QP's sending, and flushes those behind it. To their endpoints that is
-    /// only loss; but one whose memory the adapter refused would fail again, and so fails itself.
+    /// only loss, left to their timers, so that a packet that always fails ends in a timeout. One
+    /// whose memory the adapter refused fails at once.
     #[cold]
     fn on_send_error(&mut self, cqe: &Cqe64, borrower: Option<u32>) {
         if self.shared.dead.is_some() {
@@ -246,10 +252,6 @@ impl UdSender {
             }
             self.shared.queue.resume();
             self.shared.stats.recoveries += 1;
-            self.each_with_packets(|ep, shared| {
-                ep.window.resend_oldest();
-                ep.schedule_chores(shared);
-            });
         }
     }
 

@@ -97,10 +97,9 @@ impl Held {
         !self.backlog.is_empty()
     }
 
-    /// Whether there are early packets, and none has come for so long that their peers have gone.
-    pub(crate) fn has_expired(&mut self, now: Nanos) -> bool {
-        self.len() > self.backlog.len()
-            && now.saturating_sub(*self.quiet_since.get_or_insert(now)) >= SHELF_LIFE
+    /// If there are early packets: when none will have come for so long that their peers have gone.
+    pub(crate) fn expiry(&mut self, now: Nanos) -> Option<Nanos> {
+        (self.len() > self.backlog.len()).then(|| *self.quiet_since.get_or_insert(now) + SHELF_LIFE)
     }
 
     /// The next endpoint in turn that has early packets, if one is found at once.
