@@ -18,6 +18,7 @@ mod pending;
 mod queues_and_paths;
 mod refusals;
 mod rma;
+mod tag_packets;
 mod tags;
 
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         memory::cases(),
         keys::cases(),
         tags::cases(),
+        tag_packets::cases(),
         fence::cases(),
         flush::cases(),
         pending::cases(),

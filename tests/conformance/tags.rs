@@ -74,6 +74,7 @@ impl Handler for Inbox {
             Content::Rendezvous { header, from, len } => {
                 Seen::Rendezvous(tag, header.to_vec(), from, len)
             }
+            Content::Start { .. } => panic!("multi-packet receive is off"),
         });
         if let Some(Receive { token, buf }) = message.late {
             assert!(buf.unwrap().iter().all(|&byte| byte == 0));
@@ -188,7 +189,7 @@ impl<'a, I: Iface> Pair<'a, I> {
     /// Every way to send, with the lengths at which its path changes.
     fn forms(&self) -> Vec<(Send, usize)> {
         let offered = self.net.offered();
-        let (short, eager) = (offered.max_tag_short, offered.max_tag_eager);
+        let (short, eager) = (offered.max_tag_short, offered.max_tag_bcopy);
         let mut forms = Vec::new();
         for len in [0, 1, 16, 17, 48, 49, 64, 65, short] {
             forms.extend([(Send::Short, len), (Send::Request, len)]);
@@ -581,7 +582,7 @@ fn limits_are_enforced(net: &mut Net<impl Iface>) {
     let mut pair = Pair::new(net);
     let (offered, window) = (pair.net.offered(), pair.net.window(A, 8));
     let is_too_long = |result: Result<(), Error>| matches!(result, Err(Error::TooLong { .. }));
-    let data = vec![0; offered.max_tag_eager + 1];
+    let data = vec![0; offered.max_tag_bcopy + 1];
     assert!(is_too_long(pair.try_send(Send::Zcopy(0), 1, &data)));
     for how in [Send::Short, Send::Request] {
         assert!(is_too_long(pair.try_send(

@@ -3,6 +3,7 @@
 //! Scenarios that need the wire format of one transport are in that transport's own tests.
 
 mod deadlocks;
+mod fairness;
 mod limits;
 mod peers;
 mod rings;
@@ -18,6 +19,7 @@ fn main() -> ExitCode {
         teardown::cases(),
         rings::cases(),
         setup::cases(),
+        fairness::cases(),
         limits::cases(),
     ];
     let cases: Vec<_> = groups.into_iter().flatten().collect();

@@ -132,6 +132,21 @@ static void a_message_wakes_a_sleeper(void)
     PROGRESS_UNTIL(counted > before);
 }
 
+/* UCP flushes and closes endpoints on interfaces that it polls only after an event. */
+static void a_flush_wakes_an_interface_that_nobody_polls(void)
+{
+    struct pollfd event = {.events = POLLIN};
+    uct_ep_h back, ep = connect_both_ways(&back);
+    UCX(uct_iface_event_fd_get(a.iface, &event.fd));
+    PROGRESS_UNTIL(uct_iface_event_arm(a.iface, UCT_EVENT_RECV) == UCS_OK && !poll(&event, 1, 100));
+    CHECK(uct_ep_flush(ep, 0, NULL) == UCS_OK || poll(&event, 1, 10000) == 1);
+    PROGRESS_UNTIL(uct_ep_flush(ep, 0, NULL) == UCS_OK);
+    PROGRESS_UNTIL(uct_iface_event_arm(a.iface, UCT_EVENT_RECV) == UCS_OK);
+    uct_ep_destroy(ep);
+    CHECK(poll(&event, 1, 10000) == 1);
+    uct_ep_destroy(back);
+}
+
 static void a_remote_flush_outlasts_a_local_one(void)
 {
     uct_mem_h memh;
@@ -210,6 +225,7 @@ int main(int argc, char **argv)
     calls_from_a_callback();
     pending_requests_keep_their_order_and_hold_up_a_flush();
     a_message_wakes_a_sleeper();
+    a_flush_wakes_an_interface_that_nobody_polls();
     if (a.attr.cap.flags & UCT_IFACE_FLAG_PUT_SHORT)
         a_remote_flush_outlasts_a_local_one();
     destroying_an_endpoint_ends_its_operations_at_once();

@@ -111,8 +111,16 @@ static ucs_status_t report(struct peer *p, enum tagged kind, uint64_t tag, uint6
 static ucs_status_t on_eager(void *p, void *data, size_t length, unsigned flags, uct_tag_t tag,
                              uint64_t immediate, void **context)
 {
-    (void)flags, (void)context;
-    return report(p, EAGER, tag, immediate, data, length);
+    /* With multi-packet receive a message comes in pieces. There is one sender. */
+    static uint8_t whole[1 << 17];
+    static size_t received;
+    (void)context;
+    if (flags & UCT_CB_PARAM_FLAG_FIRST)
+        received = 0;
+    REQUIRE(received + length <= sizeof(whole), "an unexpected message is too long");
+    memcpy(whole + received, data, length);
+    received += length;
+    return flags & UCT_CB_PARAM_FLAG_MORE ? UCS_OK : report(p, EAGER, tag, immediate, whole, received);
 }
 
 static ucs_status_t on_rendezvous(void *p, unsigned flags, uint64_t tag, const void *header,

@@ -207,7 +207,7 @@ fn compressing(
     let can = device.offloads().cqe_compression;
     for queues in [&mut config.rc.queues, &mut config.dc.queues] {
         queues.compress_sends |= can;
-        queues.compress_receives |= can;
+        queues.compress_receives |= can && !queues.multi_packet;
     }
     AnyIface::open(device, transport, &config)
 }

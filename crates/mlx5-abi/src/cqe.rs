@@ -35,6 +35,18 @@ pub mod rqpn_flags {
     pub const ROCE_UDP: u32 = 1 << 27;
 }
 
+/// Bits of [`Cqe64::byte_cnt`] for a packet that took a stride of a multi-packet receive queue.
+pub mod packet_flags {
+    /// The bytes in the packet.
+    pub const LEN_MASK: u32 = 0xffff;
+    /// It starts a message.
+    pub const FIRST: u32 = 1 << 29;
+    /// It ends one.
+    pub const LAST: u32 = 1 << 30;
+    /// There was no packet: the adapter has passed the stride over.
+    pub const FILLER: u32 = 1 << 31;
+}
+
 /// Bytes at the start of every UD receive buffer that are kept for the GRH.
 pub const GRH_SIZE: usize = 40;
 
@@ -115,7 +127,9 @@ layouts! {
         /// The path bits of the destination LID.
         pub ml_path: u8,
         /// Unused here.
-        pub reserved18: [u8; 4],
+        pub reserved18: [u8; 2],
+        /// The data segment that the packet took, in a multi-packet receive queue.
+        pub stride_index: Be16,
         /// The sender's LID.
         pub slid: Be16,
         /// [`rqpn_flags`], the SL (bits 24 to 27) and the sender's QP number.

@@ -118,6 +118,9 @@ pub struct NicConfig {
     pub ece_options: u32,
     /// Whether CQs can be compressed.
     pub cqe_compression: bool,
+    /// Whether a multi-packet receive queue passes over the last stride of each WQE, with a filler
+    /// CQE. UCX 1.22 masks that flag away before it tests it, and cannot run so.
+    pub filler_cqes: bool,
     /// The shortest time to wait for an acknowledgement, whatever a QP asks for.
     pub min_ack_timeout: Duration,
     /// How long a DCT keeps a receive WQE for a sender that went silent in mid-message.
@@ -150,6 +153,7 @@ impl NicConfig {
             bonded_ports: 1,
             ece_options: 0b11,
             cqe_compression: true,
+            filler_cqes: false,
             min_ack_timeout: Duration::ZERO,
             dc_abort_timeout: Duration::from_secs(60),
             doorbell_grace: Duration::from_secs(5),

@@ -116,6 +116,10 @@ stats! {
     tags_matched,
     /// Tagged messages that took none.
     tags_unexpected,
+    /// Packets after the first of a message that took a stride of a multi-packet receive queue.
+    later_strides,
+    /// Strides that were passed over.
+    filler_cqes,
     /// Entries that were removed before a message took them.
     tags_removed,
     /// Entries that had to wait for software to see an unexpected message.

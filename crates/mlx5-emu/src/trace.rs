@@ -71,6 +71,8 @@ pub enum Record {
     DctCreated { dctn: u32, attr: DctAttr },
     /// An indirect key was created.
     IndirectKeyCreated { key: u32, attr: IndirectKeyAttr },
+    /// A firmware command made or changed the object with this number.
+    Command { object: u32, input: Vec<u8> },
     /// A QP or DCT was destroyed.
     Destroyed { qpn: u32 },
     /// An event was raised.
@@ -159,6 +161,23 @@ impl Fields {
             .hex("first_in_entry", first % size);
     }
 
+    fn command(&mut self, input: &[u8]) {
+        let mut rest = input.to_vec();
+        let name = mlx5_abi::cmd::take_fields(&mut rest, |field, value| {
+            self.hex(field.name(), value);
+        });
+        let Some(name) = name else {
+            self.hex("name", mlx5_abi::cmd::header::OPCODE.get(input));
+            return;
+        };
+        let words = rest.chunks(4).enumerate();
+        let others: Vec<_> = words
+            .filter(|(_, word)| word.iter().any(|&byte| byte != 0))
+            .map(|(index, word)| format!("{:#x}:{}", 4 * index, hex(word)))
+            .collect();
+        self.add("name", name).add("other_words", others.join(","));
+    }
+
     fn cqe(&mut self, cqe: &Cqe64) {
         self.hex("qpn", cqe.qpn())
             .add("opcode", cqe.opcode())
@@ -229,6 +248,7 @@ impl Record {
             Self::QpModified { .. } => "modify_qp",
             Self::DctCreated { .. } => "create_dct",
             Self::IndirectKeyCreated { .. } => "create_indirect_key",
+            Self::Command { .. } => "command",
             Self::Destroyed { .. } => "destroy",
             Self::Event(_) => "event",
             Self::Violation(_) => "violation",
@@ -258,6 +278,7 @@ impl Record {
             }
             Self::DctCreated { dctn, attr } => fields.hex("dctn", dctn).dct(attr),
             Self::IndirectKeyCreated { key, attr } => fields.hex("key", key).indirect_key(attr),
+            Self::Command { object, input } => fields.hex("object", object).command(input),
             Self::Destroyed { qpn } => _ = fields.hex("qpn", qpn),
             Self::Event(event) => _ = fields.debug("event", event),
             Self::Violation(violation) => {

@@ -71,8 +71,10 @@ pub struct Capabilities {
     pub max_rma_spans: usize,
     /// Bytes in `tag_eager_short`, and in the header of `tag_rendezvous_request`.
     pub max_tag_short: usize,
-    /// Bytes in `tag_eager_bcopy` and `tag_eager_zcopy`.
-    pub max_tag_eager: usize,
+    /// Bytes in `tag_eager_bcopy`.
+    pub max_tag_bcopy: usize,
+    /// Bytes in `tag_eager_zcopy`.
+    pub max_tag_zcopy: usize,
     /// Header bytes of `tag_rendezvous`. Its data can be as long as a get.
     pub max_rendezvous_header: usize,
     /// Tagged receives posted at once.

@@ -166,7 +166,7 @@ pub trait Ep {
         Err(NO_TAGS)
     }
 
-    /// Lends `pack` a buffer of `max_tag_eager` bytes, and sends as many as it returns, with `tag`
+    /// Lends `pack` a buffer of `max_tag_bcopy` bytes, and sends as many as it returns, with `tag`
     /// and an `immediate` that the receiver gets apart from the data.
     fn tag_eager_bcopy(
         &mut self,

@@ -36,6 +36,9 @@ pub trait Handler {
     /// A tagged message has matched nothing in the adapter. By default it is dropped.
     fn on_unexpected(&mut self, _tx: &mut impl Sender, _message: Unexpected<'_>) {}
 
+    /// The next packet of a message that began as [`Content::Start`](crate::Content::Start).
+    fn on_unexpected_part(&mut self, _tx: &mut impl Sender, _part: crate::Part<'_>) {}
+
     /// An open endpoint has failed. This is called once for it; close it when convenient.
     fn on_error(&mut self, _tx: &mut impl Sender, ep: EpId, failure: Failure) {
         tracing::warn!(%ep, %failure, "endpoint failed");

@@ -35,4 +35,7 @@ pub use memory::{
 pub use message::{Message, RecvBuf};
 pub use setup_error::SetupError;
 pub use snapshot::{Counters, EpSnapshot, EpState, Gauge, PoolSnapshot, Snapshot};
-pub use tag::{Content, MatchResult, Matched, Receive, ReceiveId, RendezvousId, Unexpected};
+pub use tag::{
+    Content, End, MatchResult, Matched, Part, Receive, ReceiveId, RendezvousId, SenderId,
+    Unexpected, Unfinished,
+};

@@ -58,6 +58,14 @@ pub enum Content<'a> {
         /// The sender's immediate, or 0.
         immediate: u64,
     },
+    /// With multi-packet receive, the first packet of an eager message that has more. They come to
+    /// [`on_unexpected_part`](crate::Handler::on_unexpected_part), unless the sender fails.
+    Start {
+        /// The start of the message.
+        data: &'a [u8],
+        /// What to keep until its end.
+        message: Unfinished,
+    },
     /// A [`tag_rendezvous`](crate::Ep::tag_rendezvous). Get the data yourself, and then tell the
     /// sender to cancel it.
     Rendezvous {
@@ -74,3 +82,39 @@ pub enum Content<'a> {
         header: &'a [u8],
     },
 }
+
+/// A sender, which has one [`Unfinished`] message at a time: if it starts another, the first was
+/// given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SenderId(#[doc(hidden)] pub u64);
+
+/// An unexpected message whose other packets are still to come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unfinished {
+    /// What its [`Part`]s will name.
+    pub source: SenderId,
+    #[doc(hidden)]
+    pub high_half: u32,
+}
+
+impl Unfinished {
+    /// The sender's immediate, or 0. Half of it travels in the last packet.
+    pub fn immediate(&self, End(low_half): End) -> u64 {
+        low_half.map_or(0, |low| u64::from(self.high_half) << 32 | u64::from(low))
+    }
+}
+
+/// A later packet of an [`Unfinished`] message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part<'a> {
+    /// Whose message it continues.
+    pub source: SenderId,
+    /// The next bytes.
+    pub data: &'a [u8],
+    /// Set in the last.
+    pub end: Option<End>,
+}
+
+/// The end of a message, for [`Unfinished::immediate`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct End(#[doc(hidden)] pub Option<u32>);

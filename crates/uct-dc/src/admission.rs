@@ -103,7 +103,10 @@ impl Shared {
         } else if in_order && !self.initiators.pool(ep.pool).line.admits(id) {
             return Err(pool_line);
         } else {
-            match self.initiators.choose(ep.pool, &mut self.resources) {
+            match self
+                .initiators
+                .choose(ep.pool, id.index(), &mut self.resources)
+            {
                 Ok(Some(index)) => index,
                 Ok(None) => {
                     self.initiators.idle.note_miss(ep.pool);
@@ -179,7 +182,6 @@ impl Shared {
         } else {
             (ep.dci, ep.stream) = (index, dci.next_stream & stream_mask);
             dci.next_stream = dci.next_stream.wrapping_add(1);
-            self.initiators.pool(ep.pool).pool.draw();
         }
     }
 

@@ -121,21 +121,25 @@ impl Initiators {
         SetupError::check_setting("the number of DCI pools", index + 1, 1..=256)?;
         let index = index as u8;
         if self.pool(index).pool.created() == 0 {
-            self.choose(index, resources)?;
+            self.choose(index, 0, resources)?;
         }
         Ok(index)
     }
 
-    pub(crate) fn choice(&self, pool: u8) -> Choice {
-        self.pools[usize::from(pool)]
-            .pool
-            .choose(self.idle.next(pool))
+    fn choice(&self, pool: u8, ep: u32) -> Choice {
+        let idle = self.idle.next(pool);
+        self.pools[usize::from(pool)].pool.choose(idle, ep)
+    }
+
+    /// Whether an endpoint with nothing in flight has to wait, which is the same for all.
+    pub(crate) fn is_exhausted(&self, pool: u8) -> bool {
+        self.choice(pool, 0) == Choice::Wait
     }
 
     /// Whether holders that are over their quota should make way.
     pub(crate) fn is_contended(&mut self, pool: u8) -> bool {
         let is_wanted = self.idle.is_missed(pool) || !self.pool(pool).line.is_empty();
-        is_wanted && self.choice(pool) == Choice::Wait
+        is_wanted && self.is_exhausted(pool)
     }
 
     /// The DCI that an endpoint of `pool` would start on, or `None` if it has to wait. It fails
@@ -143,10 +147,11 @@ impl Initiators {
     pub(crate) fn choose(
         &mut self,
         pool: u8,
+        ep: u32,
         resources: &mut Resources,
     ) -> Result<Option<u16>, SetupError> {
         loop {
-            let seat = match self.choice(pool) {
+            let seat = match self.choice(pool, ep) {
                 Choice::Use(dci) => return Ok(Some(dci)),
                 Choice::Wait => return Ok(None),
                 Choice::Create(seat) => seat,

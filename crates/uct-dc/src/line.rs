@@ -66,6 +66,14 @@ impl<K: Copy + Eq> Line<K> {
         self.gone = self.gone.min(self.len());
     }
 
+    /// Lets those leave, in order, for whom `leaves` says so. The called one stays.
+    pub(crate) fn release(&mut self, mut leaves: impl FnMut(K) -> bool) {
+        let called = self.called();
+        self.waiting
+            .retain(|&key| Some(key) == called || !leaves(key));
+        self.gone = self.gone.min(self.len());
+    }
+
     /// Notes that one in line is gone. Such entries are skipped when called, but must not pile up.
     pub(crate) fn note_gone(&mut self, exists: impl Fn(&K) -> bool) {
         self.gone += 1;

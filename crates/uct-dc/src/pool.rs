@@ -24,9 +24,7 @@ pub(crate) struct Pool {
     exclusive: usize,
     max_exclusive: usize,
     shared: Vec<Option<u16>>,
-    /// The shared seat that is next. Drawn ahead, so that choosing changes nothing.
-    drawn: usize,
-    draws: fastrand::Rng,
+    seed: u64,
     /// The adapter refused a DCI lately.
     capped: bool,
 }
@@ -43,8 +41,7 @@ impl Pool {
             exclusive: 0,
             max_exclusive,
             shared: vec![None; shared],
-            drawn: 0,
-            draws: fastrand::Rng::with_seed(seed),
+            seed,
             capped: false,
         }
     }
@@ -57,8 +54,9 @@ impl Pool {
         self.exclusive + self.shared.iter().flatten().count()
     }
 
-    /// `idle` is an exclusive DCI of the pool that nobody holds.
-    pub(crate) fn choose(&self, idle: Option<u16>) -> Choice {
+    /// `idle` is an exclusive DCI of the pool that nobody holds. An endpoint, which `ep` stands for,
+    /// always draws the same shared seat, so that a dead peer reaches only those who sit with it.
+    pub(crate) fn choose(&self, idle: Option<u16>, ep: u32) -> Choice {
         if let Some(dci) = idle {
             return Choice::Use(dci);
         }
@@ -66,19 +64,16 @@ impl Pool {
         if may_create && self.exclusive < self.max_exclusive {
             return Choice::Create(Seat::Exclusive);
         }
-        match self.shared.get(self.drawn) {
+        let mut draws = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ u64::from(ep));
+        let drawn = draws.usize(..self.shared.len().max(1));
+        match self.shared.get(drawn) {
             Some(&Some(dci)) => Choice::Use(dci),
-            Some(None) if may_create => Choice::Create(Seat::Shared(self.drawn as u16)),
+            Some(None) if may_create => Choice::Create(Seat::Shared(drawn as u16)),
             _ => {
                 let any = self.shared.iter().flatten().next();
                 any.map_or(Choice::Wait, |&dci| Choice::Use(dci))
             }
         }
-    }
-
-    /// An endpoint has started on a shared DCI.
-    pub(crate) fn draw(&mut self) {
-        self.drawn = self.draws.usize(..self.shared.len().max(1));
     }
 
     pub(crate) fn add(&mut self, seat: Seat, dci: u16) {
@@ -115,8 +110,8 @@ mod tests {
     }
 
     /// Chooses, and creates a DCI for that if the adapter `allows` it.
-    fn start(pool: &mut Pool, dcis: &mut Dcis, allows: bool) -> Choice {
-        match pool.choose(dcis.idle.last().copied()) {
+    fn start(pool: &mut Pool, dcis: &mut Dcis, ep: u32, allows: bool) -> Choice {
+        match pool.choose(dcis.idle.last().copied(), ep) {
             Choice::Create(seat) if allows => {
                 dcis.created += 1;
                 pool.add(seat, dcis.created);
@@ -127,18 +122,17 @@ mod tests {
             Choice::Create(_) => pool.cap(true),
             _ => {}
         }
-        pool.choose(dcis.idle.last().copied())
+        pool.choose(dcis.idle.last().copied(), ep)
     }
 
     #[test]
     fn draws_repeat_with_the_seed_and_reach_every_seat() {
         let draws = |seed| {
             let (mut pool, mut dcis) = (Pool::new(DciPolicy::Rand, 4, seed), Dcis::default());
-            let mut draw = || {
-                pool.draw();
-                start(&mut pool, &mut dcis, true)
-            };
-            (0..64).map(|_| draw()).collect::<Vec<_>>()
+            let mut draw = |ep| start(&mut pool, &mut dcis, ep, true);
+            let first: Vec<_> = (0..64).map(&mut draw).collect();
+            assert!((0..64).map(draw).eq(first.iter().copied()));
+            first
         };
         assert_eq!(draws(1), draws(1));
         assert_ne!(draws(1), draws(2));
@@ -162,8 +156,9 @@ mod tests {
             for (step, which) in steps {
                 match step {
                     0..4 => {
-                        capped |= step == 0 && matches!(pool.choose(dcis.idle.last().copied()), Choice::Create(_));
-                        let choice = start(&mut pool, &mut dcis, step != 0);
+                        let ep = which.index(64) as u32;
+                        capped |= step == 0 && matches!(pool.choose(dcis.idle.last().copied(), ep), Choice::Create(_));
+                        let choice = start(&mut pool, &mut dcis, ep, step != 0);
                         let seats = &dcis.seats;
                         let exclusive = seats.iter().filter(|(_, seat)| *seat == Seat::Exclusive).count();
                         prop_assert!(exclusive <= max_exclusive && seats.len() - exclusive <= max_shared);
@@ -177,7 +172,6 @@ mod tests {
                             Choice::Use(dci) => {
                                 prop_assert!(seats.iter().any(|seat| seat.0 == dci));
                                 prop_assert!(is_full && lent.len() == exclusive);
-                                pool.draw();
                             }
                             Choice::Create(_) => prop_assert!(step == 0 && seats.is_empty()),
                             Choice::Wait => {

@@ -1,7 +1,7 @@
 //! A borrowed DC endpoint: the fast path, and the calls that post no data.
 
 use mlx5_abi::{AddressVector, BaseAv};
-use uct_api::transport::{likely, passes};
+use uct_api::transport::{Blocked, likely, passes};
 use uct_api::{Cause, EpId, Error};
 use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Kind, Need, Post, Resources, Route};
@@ -192,6 +192,11 @@ impl Route for DcRoute<'_> {
             permit,
             destination: ep.destination(&shared.vectors, self.extended, stream),
         })
+    }
+
+    fn waits_for_bounces(&mut self) -> Option<Blocked> {
+        let dci = self.shared.initiators.carrier(self.id, self.ep)?;
+        dci.queue.holds_bounces().then_some(Blocked::Unknown)
     }
 
     fn fence(&mut self) {

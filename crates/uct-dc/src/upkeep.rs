@@ -11,7 +11,7 @@ use uct_ib_mlx5::ring::{CompletionRing, Cqe, CqeRun};
 use crate::dci::{Health, KEEPALIVE, NOBODY};
 use crate::endpoint::Endpoint;
 use crate::line::LineId;
-use crate::pool::Choice;
+use crate::pool::Seat;
 use crate::sender::{DcSender, Shared};
 
 /// The blocks of the largest WQE and of a request ahead of it.
@@ -60,7 +60,7 @@ impl Shared {
     fn has_something_for(&mut self, line: LineId) -> bool {
         match line {
             _ if self.device_lost => true,
-            LineId::Pool(pool) => self.initiators.choice(pool) != Choice::Wait,
+            LineId::Pool(pool) => !self.initiators.is_exhausted(pool),
             LineId::Dci(index) => {
                 let dci = self.initiators.dci(index);
                 matches!(dci.health, Health::Ready | Health::Broken)
@@ -92,7 +92,34 @@ impl DcSender {
         }
     }
 
+    /// Under `dcs_hybrid`, those who queued for the shared DCI need not stay once another is idle.
+    fn leave_shared_line(&mut self, index: u16) {
+        let all = &mut self.shared.initiators;
+        let dci = &mut all.dcis[usize::from(index)];
+        if !matches!(dci.seat, Some(Seat::Shared(_))) || all.idle.next(dci.pool).is_none() {
+            return;
+        }
+        let (mut line, to) = (std::mem::take(&mut dci.line), LineId::Pool(dci.pool));
+        line.release(|id| match self.endpoints.get_mut(id) {
+            Ok(ep) if all.carrier(id, ep).is_none() => {
+                ep.line = Some(to);
+                all.line(to).join(id);
+                true
+            }
+            _ => false,
+        });
+        all.dci(index).line = line;
+        if !all.busy_lines.contains(&to) {
+            all.busy_lines.push(to);
+        }
+    }
+
     fn serve_lines(&mut self) {
+        for n in 0..self.shared.initiators.busy_lines.len() {
+            if let LineId::Dci(index) = self.shared.initiators.busy_lines[n] {
+                self.leave_shared_line(index);
+            }
+        }
         let mut lines = std::mem::take(&mut self.shared.initiators.busy_lines);
         lines.retain(|&line| {
             self.serve(line);

@@ -61,6 +61,8 @@ enum Script {
     Shapes { trace: PathBuf },
     /// Send every tagged message both ways. UCX's variables must turn tag matching on
     Tags,
+    /// The same, where they turn multi-packet receive on too
+    TagPackets,
 }
 
 fn main() -> Result<()> {
@@ -86,8 +88,9 @@ fn main() -> Result<()> {
             println!("{operations} operations checked");
             Ok(())
         }
-        Script::Tags => {
-            let messages = tags::exchange(&mut link, args.transport == "dc_mlx5")?;
+        Script::Tags | Script::TagPackets => {
+            let multi_packet = matches!(args.script, Script::TagPackets);
+            let messages = tags::exchange(&mut link, args.transport == "dc_mlx5", multi_packet)?;
             println!("{messages} tagged messages checked");
             Ok(())
         }

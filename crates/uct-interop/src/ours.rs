@@ -29,6 +29,8 @@ struct Ledger {
     /// For operations on several spans, which are raw.
     scratch: Vec<Window>,
     in_flight: HashMap<u64, (Request, Option<Window>)>,
+    /// The tag and the start of a message whose other packets are to come.
+    unfinished: Option<(u64, uct::Unfinished, Vec<u8>)>,
     events: Vec<Event>,
     failure: Option<String>,
 }
@@ -97,7 +99,24 @@ impl Handler for Ledger {
             Content::Rendezvous { header, len, .. } => {
                 Tagged::Rendezvous.event(tag, len as u64, header)
             }
+            Content::Start { data, message } => {
+                self.unfinished = Some((tag, message, data.to_vec()));
+                return;
+            }
         });
+    }
+
+    fn on_unexpected_part(&mut self, _: &mut impl Sender, part: uct::Part<'_>) {
+        let Some((tag, message, data)) = &mut self.unfinished else {
+            self.failure = Some("a packet came without the start of its message".into());
+            return;
+        };
+        data.extend(part.data);
+        if let Some(end) = part.end {
+            let event = Tagged::Eager.event(*tag, message.immediate(end), data);
+            self.events.push(event);
+            self.unfinished = None;
+        }
     }
 
     fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
@@ -235,7 +254,9 @@ impl Ledger {
 
 impl Ours {
     pub fn open(device: &str, transport: &str, special_keys: bool) -> Result<Ours> {
-        let iface = uct::open(device, transport)?;
+        // UCX, at the other end, reads the same variables.
+        let (device, environment) = (uct::Device::open(device)?, uct::Environment::read()?);
+        let iface = uct::AnyIface::open(&device, transport.parse()?, environment.config())?;
         let domain = iface.domain();
         let scratch = (0..BUFFERS).map(|_| domain.window(LONGEST));
         let mut access = Access::REMOTE;

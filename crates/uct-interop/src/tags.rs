@@ -8,7 +8,7 @@ use crate::link::Link;
 use crate::side::{LONGEST, Operation, Request};
 
 /// Returns how many messages were checked.
-pub fn exchange(link: &mut Link, is_dc: bool) -> Result<usize> {
+pub fn exchange(link: &mut Link, is_dc: bool, multi_packet: bool) -> Result<usize> {
     let (short, header) = if is_dc { (172, 18) } else { (220, 34) };
     let mut requests = Vec::new();
     for len in [0, 8, 64, 65, short] {
@@ -16,12 +16,18 @@ pub fn exchange(link: &mut Link, is_dc: bool) -> Result<usize> {
             .extend([Operation::TagShort, Operation::TagRequest].map(|op| Request::new(op, len)));
     }
     for operation in [Operation::TagBcopy, Operation::TagZcopy] {
+        let longest = match (multi_packet, operation) {
+            (false, _) => 8240,
+            (true, Operation::TagBcopy) => 1000,
+            // Its last packet is short enough to arrive inside a CQE.
+            (true, _) => 20 * 4096,
+        };
         for (len, compare) in [
             (0, 0),
             (64, 1),
             (100, 1 << 40),
-            (8240, 0),
-            (8240, 0x0102_0304_0506_0708),
+            (longest, 0),
+            (longest, 0x0102_0304_0506_0708),
         ] {
             requests.push(Request {
                 compare,

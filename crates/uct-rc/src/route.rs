@@ -156,6 +156,10 @@ impl Route for RcRoute<'_> {
         Ok(self.post(permit))
     }
 
+    fn waits_for_bounces(&mut self) -> Option<Blocked> {
+        self.ep.queue.holds_bounces().then_some(Blocked::Own)
+    }
+
     #[inline]
     fn fence(&mut self) {
         self.ep.fence.raise();

@@ -190,6 +190,7 @@ impl Sender for RcSender {
             .resources
             .port
             .path(peer.device(), ep.path_index)?;
+        self.shared.resources.check_packets(&path)?;
         ep.connect(&path, &remote, &self.retry)?;
         tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
         (ep.state, ep.keys) = (EpState::Connected, remote.keys);

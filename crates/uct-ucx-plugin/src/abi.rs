@@ -273,7 +273,7 @@ pub struct IfaceAttr {
     /// Seconds, and seconds for each endpoint.
     pub latency: [f64; 2],
     _priority: u8,
-    _max_num_eps: usize,
+    pub max_num_eps: usize,
     pub paths: c_uint,
     pub ctl_device: u8,
 }

@@ -86,6 +86,7 @@ pub unsafe extern "C" fn create(
             if ep.peer.borrow().is_some() {
                 // UD sends packets to connect, and callers flush to wait for the answer.
                 ep.note_send_on(iface);
+                iface.wakeup.stir();
             }
             created.write(Rc::as_ptr(&ep));
             iface.endpoints.replace(ep.id, Some(ep));
@@ -119,6 +120,7 @@ pub unsafe extern "C" fn connect_to_ep(
             tx.pair(ep.id, &peer, part)?;
             ep.peer.replace(Some((peer, part.into())));
             pending::ask_for_turn(ep, |id| tx.wait_turn(id));
+            ep.iface().wakeup.stir();
             Ok(())
         })
     })
@@ -153,11 +155,16 @@ pub unsafe extern "C" fn is_connected(ep: &Endpoint, params: *const ConnectedPar
 }
 
 pub extern "C" fn invalidate(ep: &Endpoint) -> Status {
-    attempt(|| ep.iface().enter(|tx| tx.invalidate(ep.id)))
+    attempt(|| {
+        ep.iface().enter(|tx| {
+            ep.iface().wakeup.stir();
+            tx.invalidate(ep.id)
+        })
+    })
 }
 
 /// As in UCX, unfinished operations are canceled before this returns: the caller may then free their
-/// buffers and completions.
+/// buffers and completions. Only a DCI that others share runs on, so that they are not interrupted.
 pub unsafe extern "C" fn destroy(ep: *const Endpoint) {
     guard((), || {
         // SAFETY: the endpoint lives until it leaves the table, and `ep` is not used after that.
@@ -174,6 +181,7 @@ pub unsafe extern "C" fn destroy(ep: *const Endpoint) {
                 let _ = tx.cancel(id, NO_TOKEN);
             }
             tx.close_ep(id);
+            iface.wakeup.stir();
             iface.endpoints.replace(id, None);
             completions
         });

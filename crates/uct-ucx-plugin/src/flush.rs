@@ -4,10 +4,9 @@
 
 use std::cell::Cell;
 use std::ffi::c_uint;
-use std::time::Duration;
 
 use crate::endpoint::Endpoint;
-use crate::interface::{Interface, system_failure};
+use crate::interface::Interface;
 use crate::operations::{Ending, Notice, Operation};
 use crate::status::{Status, attempt};
 
@@ -72,6 +71,7 @@ pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, notice: Notice) -> Stat
                     false => tx.flush(ep.id, token),
                 };
                 iface.operations.borrow_mut().start(operation, post)?;
+                iface.wakeup.stir();
                 traffic.only_acknowledged.set(!is_remote);
                 traffic.begin_flush();
                 traffic.canceled.update(|before| before || cancels);
@@ -101,9 +101,7 @@ pub extern "C" fn interface(iface: &Interface, _flags: c_uint, notice: Notice) -
                     Err(Status::NO_RESOURCE) => {}
                     Err(failure) => return Err(failure),
                 }
-                // UCP polls an interface that has no endpoints left only after an event.
-                let woken = iface.wakeup.wake_after(Some(Duration::ZERO));
-                woken.map_err(system_failure("a timer"))?;
+                iface.wakeup.stir();
             }
             Err(Status::IN_PROGRESS)
         })

@@ -158,7 +158,7 @@ fn ops(transport: Transport) -> IfaceOps {
     }
 }
 
-pub fn system_failure(what: &'static str) -> impl Fn(io::Error) -> Status {
+fn system_failure(what: &'static str) -> impl Fn(io::Error) -> Status {
     move |error| {
         log(Level::Error, &format!("cannot use {what}: {error}"));
         Status::IO_ERROR
@@ -166,14 +166,31 @@ pub fn system_failure(what: &'static str) -> impl Fn(io::Error) -> Status {
 }
 
 /// The variables of UCX's own transports apply to ours. Choosing among them is UCX's business.
-fn settings() -> Result<Config, Status> {
+fn settings(device: &uct::Device) -> Result<Config, Status> {
     let chooses = |name: &_| name == "UCX_TLS" || name == "UCX_NET_DEVICES";
     let variables = std::env::vars_os().filter(|(name, _)| !chooses(name));
     let environment = Environment::from_vars(variables).map_err(|bad| {
         log(Level::Error, &bad);
         Status::INVALID_PARAM
     })?;
+    let is_for_adapter = |name: &&String| {
+        let prefixes = ["UCX_IB_", "UCX_RC_", "UCX_DC_", "UCX_UD_"];
+        prefixes.iter().any(|prefix| name.starts_with(prefix)) && !name.contains("_RS_")
+    };
+    for name in environment.ignored().iter().filter(is_for_adapter) {
+        log(
+            Level::Diagnostic,
+            &format!("{name} has no effect on the _rs transports"),
+        );
+    }
     let mut config = environment.config().clone();
+    // As in UCX, an offload that is not to be had is left out: an error would stop the whole worker.
+    let offloads = device.offloads();
+    for queues in [&mut config.rc.queues, &mut config.dc.queues] {
+        (queues.tag_matching, queues.multi_packet) = (false, false);
+        queues.compress_receives &= offloads.cqe_compression;
+        queues.compress_sends &= offloads.cqe_compression;
+    }
     // UCX's users count on UD to answer while they compute.
     let tick = &mut config.ud.background_progress;
     tick.get_or_insert(Duration::from_millis(100));
@@ -192,7 +209,7 @@ pub unsafe extern "C" fn open(
         let name = unsafe { CStr::from_ptr((*params).transport) };
         let is_it = |known: &&Transport| component::name(**known).as_bytes() == name.to_bytes();
         let transport = Transport::ALL.iter().find(is_it).ok_or(Status::NO_DEVICE)?;
-        let library = AnyIface::open(&domain.device, *transport, &settings()?)?;
+        let library = AnyIface::open(&domain.device, *transport, &settings(&domain.device)?)?;
         let mut iface = Box::new(Interface {
             base: MaybeUninit::zeroed().into(),
             gate: Gate::new().map_err(system_failure("the system call membarrier"))?,
@@ -282,8 +299,7 @@ extern "C" fn arm(iface: &Interface, _events: c_uint) -> Status {
             let Armed::Sleep { timeout } = library.arm(Wake::Any)? else {
                 return Err(Status::BUSY);
             };
-            let timed = iface.wakeup.wake_after(timeout);
-            timed.map_err(system_failure("a timer"))
+            iface.wakeup.arm(timeout).map_err(system_failure("a timer"))
         })
     })
 }

@@ -100,6 +100,7 @@ pub unsafe extern "C" fn add(ep: &Endpoint, request: NonNull<Request>, _flags: c
             // SAFETY: the caller hands the request over.
             unsafe { ep.queue.push_back(request) };
             ask_for_turn(ep, |id| tx.wait_turn(id));
+            ep.iface().wakeup.stir();
         });
         Ok(())
     })

@@ -348,6 +348,7 @@ pub extern "C" fn fence(ep: &Endpoint, _flags: c_uint) -> Status {
 }
 
 pub extern "C" fn check(ep: &Endpoint, _flags: c_uint, notice: Notice) -> Status {
+    ep.iface().enter(|_| ep.iface().wakeup.stir());
     if notice.is_some() {
         return ep.start(notice, Ending::Nothing, |tx, ep, token| tx.check(ep, token));
     }

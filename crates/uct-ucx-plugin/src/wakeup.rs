@@ -15,6 +15,7 @@ pub struct Wakeup {
     both: OwnedFd,
     timer: OwnedFd,
     timer_is_set: Cell<bool>,
+    is_armed: Cell<bool>,
 }
 
 impl Wakeup {
@@ -29,6 +30,7 @@ impl Wakeup {
             both,
             timer,
             timer_is_set: false.into(),
+            is_armed: false.into(),
         })
     }
 
@@ -36,8 +38,23 @@ impl Wakeup {
         self.both.as_raw_fd()
     }
 
+    /// The caller may now sleep, for at most `timeout`.
+    pub fn arm(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.is_armed.set(true);
+        self.wake_after(timeout)
+    }
+
+    /// There is work that no event will announce. UCP does not poll an interface that none of its
+    /// protocols has chosen, yet it connects, flushes and closes endpoints there.
+    pub fn stir(&self) {
+        if self.is_armed.take() {
+            // It cannot fail for a timer of ours and a valid time.
+            let _ = self.wake_after(Some(Duration::ZERO));
+        }
+    }
+
     /// Replaces the timer, and forgets that it may have expired.
-    pub fn wake_after(&self, delay: Option<Duration>) -> io::Result<()> {
+    fn wake_after(&self, delay: Option<Duration>) -> io::Result<()> {
         if self.timer_is_set.replace(delay.is_some()) || delay.is_some() {
             // Zero stops the timer.
             let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
@@ -70,6 +87,11 @@ mod tests {
         wakeup.wake_after(Some(Duration::ZERO)).unwrap();
         assert!(wakes_within(60));
         wakeup.wake_after(None).unwrap();
+        assert!(!wakes_within(0));
+        wakeup.arm(None).unwrap();
+        wakeup.stir();
+        assert!(wakes_within(60));
+        wakeup.arm(None).unwrap();
         assert!(!wakes_within(0));
         signal.write_all(&[1]).unwrap();
         assert!(wakes_within(0));

@@ -15,10 +15,11 @@ pub use env::{BadVariable, Environment, Setting};
 pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Content, Counters,
-    Domain, Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface, Lease,
-    Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Performance, PoolSnapshot,
-    Receive, ReceiveId, RecvBuf, Refused, Registration, Remote, RemoteKey, RendezvousId, Sender,
-    SetupError, SharedBuf, Snapshot, Source, Span, Turn, Unexpected, View, Wake, Window,
+    Domain, End, Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface,
+    Lease, Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Part, Performance,
+    PoolSnapshot, Receive, ReceiveId, RecvBuf, Refused, Registration, Remote, RemoteKey,
+    RendezvousId, Sender, SenderId, SetupError, SharedBuf, Snapshot, Source, Span, Turn,
+    Unexpected, Unfinished, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};

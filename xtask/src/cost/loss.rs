@@ -91,6 +91,10 @@ fn median(mut runs: Vec<Stream>) -> Stream {
 }
 
 fn check(lossless: u64, lossy: &Row) -> Result<()> {
+    ensure!(
+        lossy.ucx != 0 && lossy.ucx_tuned != 0,
+        "UCX delivered nothing to compare with"
+    );
     for (least, what) in [
         (lossless / 2, "half of our lossless rate"),
         (100 * lossy.ucx, "100 times UCX's rate"),

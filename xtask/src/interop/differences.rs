@@ -27,6 +27,17 @@ const NAMES: [&str; 14] = [
     "from",
     "user_index",
 ];
+/// Fields of commands that name an object, by how they start. Only whether they are set counts.
+const OBJECTS: [&str; 8] = [
+    "object",
+    "PD",
+    "CQN",
+    "SRQN",
+    "REMOTE_QPN",
+    "DBR_UMEM_ID",
+    "WQ_UMEM_ID",
+    "CQ_UMEM_ID",
+];
 const ABSENT: &str = "-";
 
 type Fields = BTreeMap<String, String>;
@@ -120,6 +131,47 @@ impl Capture {
                 );
             }
             steps.insert(step, all);
+        }
+        Ok(Capture(steps))
+    }
+
+    /// The firmware commands that made the first QP to post, and the queues that it uses.
+    pub fn parse_commands(trace: &str) -> Result<Capture> {
+        let records: Vec<Value> =
+            (trace.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?;
+        let ours = || records.iter().filter(|record| record["device"] == "mlx5_0");
+        let mut wqes = ours().skip_while(|record| record["record"] != "step");
+        let sender =
+            wqes.find(|record| record["record"] == "wqe" && record["opcode"] != "TAG_MATCHING");
+        let sender = &sender.context("the trace has no WQE")?["qpn"];
+        // An object's number is unique only among its kind, and is used again.
+        let last = |name: &str, object: Option<&Value>| {
+            ours().rfind(|record| {
+                record["name"] == name && object.is_none_or(|number| record["object"] == *number)
+            })
+        };
+        let qp = last("CREATE_QP", Some(sender)).context("DEVX did not make the QP")?;
+        let cqs = [("send_cq", "CQN_SND"), ("recv_cq", "CQN_RCV")];
+        let cqs = cqs.map(|(step, field)| (step, last("CREATE_CQ", Some(&qp[field]))));
+        let of_qp = ["CREATE_QP", "RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"];
+        let of_qp = of_qp.map(|name| (name, last(name, Some(sender))));
+        let shared = [
+            "CREATE_RMP",
+            "CREATE_XRQ",
+            "SET_XRQ_DC_PARAMS_ENTRY",
+            "CREATE_DCT",
+        ];
+        let shared = shared.map(|name| (name, last(name, None)));
+        let mut steps = BTreeMap::new();
+        for (step, record) in cqs.into_iter().chain(of_qp).chain(shared) {
+            let mut given = record.map(fields).unwrap_or_default();
+            for (name, value) in &mut given {
+                if OBJECTS.iter().any(|own| name.starts_with(own)) {
+                    *value = "given".into();
+                }
+            }
+            given.retain(|name, _| !["DBR_ADDR", "UAR_PAGE"].contains(&name.as_str()));
+            steps.insert(step.to_owned(), given);
         }
         Ok(Capture(steps))
     }

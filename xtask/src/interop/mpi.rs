@@ -41,13 +41,24 @@ pub fn checks() -> Vec<Check> {
 
 /// The command that runs the program; `allowed` is `UCX_TLS`.
 pub fn mpirun(cx: &Context, transport: &str, allowed: &str, ranks: u64) -> Result<Cmd> {
+    mpirun_on(cx, transport, allowed, DEVICE, ranks)
+}
+
+/// The same, where `devices` is `UCX_NET_DEVICES`.
+pub fn mpirun_on(
+    cx: &Context,
+    transport: &str,
+    allowed: &str,
+    devices: &str,
+    ranks: u64,
+) -> Result<Cmd> {
     let mpirun = cx
         .peers
         .program("mpirun")
         .words("--allow-run-as-root --oversubscribe --bind-to none")
         .words(&format!("-n {ranks} -x UCX_TLS={allowed}"))
         .words(&format!(
-            "-x UCX_NET_DEVICES={DEVICE} -x UCX_LOG_LEVEL=info"
+            "-x UCX_NET_DEVICES={devices} -x UCX_LOG_LEVEL=info"
         ))
         .words("--mca pml ucx --mca osc ucx --mca btl self")
         .words(&format!(

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Result, ensure};
 
-use super::mpi::mpi_check;
+use super::mpi::{mpi_check, mpirun_on};
 use super::ucx::{self, expect_clean_log, only};
 use super::{Check, Context};
 use crate::plugin;
@@ -29,6 +29,7 @@ pub fn checks() -> Vec<Check> {
             Check::new(name("perftest/uct"), move |cx| {
                 ucx::uct(cx, "", transport, true)
             }),
+            Check::new(name("mpi/idle-lanes"), move |cx| idle_lanes(cx, transport)),
             Check::new(name("perftest/ucp"), move |cx| ucx::ucp(cx, transport)),
         ]);
         for (ranks, link) in [(2, "roce"), (4, "ib")] {
@@ -68,6 +69,18 @@ fn contract(cx: &Context, transport: &str) -> Result<()> {
     let output = cx.emu().wrap(&unhandled).output()?;
     ensure!(output.status().code() == Some(134), "no abort\n{output}");
     output.expect("the peer did not answer")
+}
+
+/// With shared memory and two adapters on offer, UCP leaves some of our lanes unused. The settings
+/// are ones that UCX tolerates where it cannot meet them.
+fn idle_lanes(cx: &Context, transport: &str) -> Result<()> {
+    let allowed = format!("{},sm,self", only(transport));
+    let mpirun = mpirun_on(cx, transport, &allowed, "all", 2)?
+        .env("UCX_RC_RETRY_COUNT", "100")
+        .env("UCX_IB_RX_CQE_ZIP_ENABLE", "y")
+        .env("UCX_RC_MLX5_TM_ENABLE", "y");
+    let (output, _) = cx.emu().options("--nics 2 --no-devx").run(&mpirun)?;
+    output.expect("mpi_check: ok on 2 ranks")
 }
 
 fn bad_setting(cx: &Context) -> Result<()> {

@@ -14,8 +14,7 @@ const DEVICE_TESTS: &str = "DeviceTest DMTest.test_create_dm DMTest.test_destroy
                             DMTest.test_dm_write DMTest.test_dm_write_bad_flow DMTest.test_dm_read";
 const FILES: &str = "test_pd test_mr test_cq test_cqex test_cq_events test_qp \
                      test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
-                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_odp test_relaxed_ordering \
-                     test_tag_matching";
+                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_odp test_relaxed_ordering";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
 const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
 
@@ -31,6 +30,8 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
     Cmd::new("gunzip").arg("-r").arg(&tests).run()?;
     let runner = Cmd::new("/usr/bin/python3").arg(tests.join("run_tests.py"));
     let runner = runner.words("--dev mlx5_0 -v").words(FILES);
+    // libmlx5 connects a tag list's command QP by LID, which RoCE refuses.
+    let runner = runner.args((link == "ib").then_some("test_tag_matching"));
     let runner = runner.args(
         DEVICE_TESTS
             .split_whitespace()

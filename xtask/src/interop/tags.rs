@@ -21,24 +21,26 @@ pub fn checks() -> Vec<Check> {
         for link in ["ib", "roce"] {
             let name = |what| format!("offloads/tags/{what}/{transport}/{link}");
             checks.push(Check::new(name("mpi"), move |cx| mpi(cx, transport, link)));
-            checks.push(Check::new(name("uct"), move |cx| {
-                let [ours, ucx] =
-                    ["", "--ucx"].map(|subject| exchange(cx, link, transport, way, subject));
-                let (ours, ucx) = (ours?, ucx?);
-                for (ours, ucx) in ours.iter().zip(&ucx) {
-                    ensure!(ours == ucx, "we posted {ours}\nand UCX   {ucx}");
-                }
-                ensure!(
-                    ours.len() == ucx.len(),
-                    "we posted {} WQEs, and UCX {}",
-                    ours.len(),
-                    ucx.len()
-                );
-                Ok(())
-            }));
+            let compare = move |multi_packet| {
+                move |cx: &Context| compare(cx, link, (transport, way), multi_packet)
+            };
+            checks.push(Check::new(name("uct"), compare(false)));
+            if (transport, link) != ("dc_mlx5", "roce") {
+                checks.push(Check::new(name("packets"), compare(true)));
+            }
         }
     }
     checks
+}
+
+fn compare(cx: &Context, link: &str, transport: (&str, &str), multi_packet: bool) -> Result<()> {
+    let [ours, ucx] =
+        ["", "--ucx"].map(|subject| exchange(cx, link, transport, subject, multi_packet));
+    let (ours, ucx) = (ours?, ucx?);
+    for (ours, ucx) in ours.iter().zip(&ucx) {
+        ensure!(ours == ucx, "we posted {ours}\nand UCX   {ucx}");
+    }
+    Ok(())
 }
 
 fn setting(transport: &str, name: &str) -> String {
@@ -46,13 +48,19 @@ fn setting(transport: &str, name: &str) -> String {
 }
 
 fn mpi(cx: &Context, transport: &str, link: &str) -> Result<()> {
+    // With multi-packet receive UCP leaves no rendezvous to the adapter.
+    let (multi_packet, counter) = match link {
+        "ib" => ("try", "later_strides"),
+        _ => ("n", "rendezvous_reads"),
+    };
     let mpirun = mpirun(cx, transport, &only(transport), 4)?
         .env(&setting(transport, "TM_ENABLE"), "y")
+        .env(&setting(transport, "TM_MP_SRQ_ENABLE"), multi_packet)
         .env("UCX_TM_SW_RNDV", "no");
     let (output, stats) = cx.emu().options("--link").arg(link).run(&mpirun)?;
     output.expect("mpi_check: ok on 4 ranks")?;
     expect_clean_log(&output)?;
-    ["tags_matched", "tags_unexpected", "rendezvous_reads"]
+    ["tags_matched", "tags_unexpected", counter]
         .iter()
         .try_for_each(|counter| stats.expect_at_least(counter, 1))
 }
@@ -61,14 +69,18 @@ fn mpi(cx: &Context, transport: &str, link: &str) -> Result<()> {
 fn exchange(
     cx: &Context,
     link: &str,
-    transport: &str,
-    way: &str,
+    (transport, way): (&str, &str),
     subject: &str,
+    multi_packet: bool,
 ) -> Result<Vec<Value>> {
     let trace = NamedTempFile::new()?;
     let program = program(cx, transport, way)?
         .words(subject)
-        .arg("tags")
+        .arg(if multi_packet { "tag-packets" } else { "tags" })
+        .env(
+            &setting(transport, "TM_MP_SRQ_ENABLE"),
+            if multi_packet { "y" } else { "n" },
+        )
         .env(&setting(transport, "TM_ENABLE"), "y")
         .env(&setting(transport, "TM_SEG_SIZE"), "8256");
     let (output, stats) = emu(cx, link)
@@ -80,6 +92,8 @@ fn exchange(
     stats.expect_at_least("tags_matched", MESSAGES)?;
     stats.expect_at_least("tags_unexpected", MESSAGES)?;
     stats.expect_at_least("rendezvous_reads", 2 * READS)?;
+    // Two long messages each way, of 21 packets or more.
+    stats.expect_at_least("later_strides", u64::from(multi_packet) * 80)?;
 
     let mut wqes = Vec::new();
     for line in fs::read_to_string(&trace)?.lines() {

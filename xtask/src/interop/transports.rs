@@ -43,6 +43,11 @@ pub fn checks() -> Vec<Check> {
         checks.push(Check::new(format!("uct/wqes/{transport}"), move |cx| {
             compare(cx, transport, ways[0])
         }));
+        if transport != "ud_mlx5" {
+            checks.push(Check::new(format!("uct/commands/{transport}"), move |cx| {
+                compare_commands(cx, transport, ways[0])
+            }));
+        }
     }
     checks
 }
@@ -79,20 +84,50 @@ fn exchange_with_faults(cx: &Context, link: &str, way: &str) -> Result<()> {
     expect_clean_log(&output)
 }
 
+/// The trace of `subject` as it posts each operation alone.
+fn shapes(cx: &Context, link: &str, program: Cmd, subject: &str) -> Result<String> {
+    let trace = NamedTempFile::new()?;
+    // With device memory, long short operations take a WQE of another shape.
+    let program = program.words(subject).env("UCX_IB_DM_COUNT", "0");
+    // UCX would decide this by the model of the CPU.
+    let program = program.env("UCX_IB_PCI_RELAXED_ORDERING", "no");
+    let emu = emu(cx, link).arg("--trace-json").arg(trace.path());
+    let (output, _) = emu.run(&program.arg("shapes").arg(trace.path()))?;
+    expect_clean_log(&output)?;
+    Ok(fs::read_to_string(&trace)?)
+}
+
 fn compare(cx: &Context, transport: &str, way: &str) -> Result<()> {
-    let capture = |link, subject| {
-        let trace = NamedTempFile::new()?;
-        let program = program(cx, transport, way)?.words(subject);
-        // Device memory has UCX send longer short operations, in a WQE of another shape.
-        let program = program.env("UCX_IB_DM_COUNT", "0");
-        let emu = emu(cx, link).arg("--trace-json").arg(trace.path());
-        let (output, _) = emu.run(&program.arg("shapes").arg(trace.path()))?;
-        expect_clean_log(&output)?;
-        Capture::parse(&fs::read_to_string(&trace)?)
-    };
+    let program = program(cx, transport, way)?;
     let mut found = Vec::new();
     for link in LINKS {
-        found.extend(capture(link, "")?.differences(&capture(link, "--ucx")?));
+        let capture = |subject| Capture::parse(&shapes(cx, link, program.clone(), subject)?);
+        found.extend(capture("")?.differences(&capture("--ucx")?));
     }
     differences::check(transport, &found)
+}
+
+/// Each of these settings has both libraries make their queues by firmware commands.
+fn compare_commands(cx: &Context, transport: &str, way: &str) -> Result<()> {
+    let mut found = Vec::new();
+    for (link, settings) in [
+        (
+            "ib",
+            "SRQ_TOPO=cyclic RX_CQE_ZIP_ENABLE=y TX_CQE_ZIP_ENABLE=y",
+        ),
+        (
+            "roce",
+            "SRQ_TOPO=list ECE=3 DCI_FULL_HANDSHAKE=y DCT_FULL_HANDSHAKE=y",
+        ),
+        ("ib", "SRQ_TOPO=list TM_ENABLE=y TM_MP_SRQ_ENABLE=y"),
+    ] {
+        let mut program = program(cx, transport, way)?.env("UCX_WARN_UNUSED_ENV_VARS", "n");
+        for (name, value) in settings.split(' ').filter_map(|it| it.split_once('=')) {
+            program = program.env(&format!("UCX_{}_{name}", transport.to_uppercase()), value);
+        }
+        let capture =
+            |subject| Capture::parse_commands(&shapes(cx, link, program.clone(), subject)?);
+        found.extend(capture("")?.differences(&capture("--ucx")?));
+    }
+    differences::check(&transport.replace("mlx5", "devx"), &found)
 }

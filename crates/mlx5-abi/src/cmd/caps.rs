@@ -71,6 +71,8 @@ table! {
         ATOMIC: 0x21e, 1;
         /// A CQ may ignore overrun.
         CQ_OI: 0x220, 1;
+        /// A multi-packet receive queue marks the first packet of each message.
+        IB_STRIDING_WQ_CQ_FIRST_INDICATION: 0x225, 1;
         /// On-demand paging.
         PG: 0x227, 1;
         UD: 0x23d, 1;
@@ -92,6 +94,8 @@ table! {
         /// So may RC.
         DP_ORDERING_OOO_ALL_RC: 0x334, 1;
         LOG_MAX_RMP: 0x383, 5;
+        /// A WQE of a multi-packet receive queue may have as few as 8 strides.
+        EXT_STRIDE_NUM_RANGE: 0x3a0, 1;
         LOG_MAX_WQ_SZ: 0x3db, 5;
         LOG_MAX_DCI_STREAM_CHANNELS: 0x58b, 5;
         ENHANCED_CQE_COMPRESSION: 0x5b0, 1;
@@ -160,7 +164,7 @@ table! {
 }
 
 table! {
-    /// `odp_scheme_cap`. Each field is a set of [`odp_operation`](super::odp_operation) bits.
+    /// `odp_scheme_cap`. Each field is a set of [`odp_operation`](crate::cmd::caps::odp_operation) bits.
     odp_scheme[0x40] {
         RC: 0x80, 6;
         UD: 0xc0, 6;

@@ -24,6 +24,8 @@ macro_rules! table {
         pub mod $table {
             /// Size in bytes.
             pub const SIZE: usize = $size;
+            /// Its bit fields.
+            pub const FIELDS: &[$crate::cmd::Field] = &[$($field),*];
             $(
                 #[doc = concat!(stringify!($width), " bits at ", stringify!($offset), ".")]
                 $(#[$field_doc])*
@@ -60,6 +62,7 @@ macro_rules! values {
 pub mod caps;
 pub mod cq;
 pub mod dct;
+mod describe;
 mod field;
 pub mod mkey;
 pub mod port;
@@ -67,6 +70,7 @@ pub mod qp;
 pub mod rmp;
 pub mod xrq;
 
+pub use describe::take_fields;
 pub use field::{Field, Part};
 
 table! {

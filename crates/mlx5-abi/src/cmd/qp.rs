@@ -3,6 +3,8 @@
 table! {
     /// `create_qp_in`.
     create_in[0x110] {
+        /// The options of enhanced connection establishment.
+        ECE: 0xa0, 32;
         WQ_UMEM_OFFSET: 0x800, 64;
         WQ_UMEM_ID: 0x840, 32;
         +
@@ -25,7 +27,7 @@ table! {
 }
 
 table! {
-    /// `rts2rts_qp_in` with its `qpc_ext`. It starts as a [`modify_in`](super::modify_in).
+    /// `rts2rts_qp_in` with its `qpc_ext`. It starts as a [`modify_in`](crate::cmd::qp::modify_in).
     modify_ext_in[0x1d0] {
         /// The extension is present.
         QPC_EXT: 0x40, 1;

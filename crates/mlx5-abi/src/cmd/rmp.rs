@@ -35,6 +35,10 @@ table! {
         DBR_ADDR: 0x80, 64;
         LOG_WQ_STRIDE: 0x10c, 4;
         LOG_WQ_SZ: 0x11b, 5;
+        /// Less 9, in two's complement.
+        LOG_WQE_NUM_OF_STRIDES: 0x134, 4;
+        /// Less 6.
+        LOG_WQE_STRIDE_SIZE: 0x13d, 3;
         DBR_UMEM_ID: 0x140, 32;
         WQ_UMEM_ID: 0x160, 32;
     }
@@ -52,5 +56,7 @@ values! {
     wq_type: u8 {
         LINKED_LIST = 0x0;
         CYCLIC = 0x1;
+        /// With either: each packet takes one data segment of a WQE, and has its own CQE.
+        MULTI_PACKET = 0x2;
     }
 }

@@ -42,6 +42,8 @@ pub struct Qp {
     pub(super) user_handle: u64,
     pub(super) sizes: QueueSizes,
     pub(super) signals_all: bool,
+    /// Whether a query has shown the kernel that a send error stopped it.
+    pub(super) known_to_be_stopped: bool,
     /// The path as last given, which is how a query returns it.
     pub(super) destination: Destination,
     /// A DCT's state, and its attributes so far.
@@ -74,6 +76,7 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         user_handle: request.user_handle,
         sizes: request.sizes,
         signals_all: request.sq_sig_all != 0,
+        known_to_be_stopped: false,
         destination: Destination::default(),
         target: None,
         _memory: None,

@@ -88,14 +88,18 @@ pub fn modify(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         *from = to;
     } else if let Some(number) = qp.number {
         let now = nic.query_qp(number)?;
-        if has(CUR_STATE) {
-            state(request.fields.cur_qp_state)?;
-        }
+        let was_seen = std::mem::take(&mut qp.known_to_be_stopped);
+        let is_known = match has(CUR_STATE) {
+            true => state(request.fields.cur_qp_state)? == QpState::SendError,
+            false => was_seen,
+        };
         let to = if has(STATE) {
             state(request.fields.qp_state)?
         } else {
             now.state
         };
+        // The kernel would send the firmware RTS2RTS, going by the state that it set last.
+        require((now.state, to) != (QpState::SendError, QpState::Rts) || is_known)?;
         // The path of a DCI has no destination to resolve.
         change.path = match (has(AV), now.attr.kind) {
             (false, _) => None,
@@ -178,7 +182,7 @@ fn advance_target(
 }
 
 pub fn query(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
-    let qp = context.qps.get(command.request()?)?;
+    let qp = context.qps.get_mut(command.request()?)?;
     let (state, set) = match (qp.target, qp.number) {
         (Some((state, dct)), _) => {
             let set = QpChange {
@@ -204,6 +208,7 @@ pub fn query(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Res
             )
         }
     };
+    qp.known_to_be_stopped = state == QpState::SendError;
     command.respond(&QueriedQp {
         dest: qp.destination,
         sizes: qp.sizes,

@@ -109,6 +109,8 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         (general::RNDV_OFFLOAD_DC, has_tags),
         (general::LOG_TAG_MATCHING_LIST_SZ, limits.log_tags.into()),
         (general::LOG_MAX_XRQ, has_tags * log(limits.srqs)),
+        (general::EXT_STRIDE_NUM_RANGE, has_tags),
+        (general::IB_STRIDING_WQ_CQ_FIRST_INDICATION, has_tags),
         (general::ECE, (config.ece_options != 0).into()),
         (general::OOO_SL_MASK, (!is_roce).into()),
         (

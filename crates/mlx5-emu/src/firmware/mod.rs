@@ -149,6 +149,7 @@ impl UserContext {
             };
             self.objects.insert(object, memory.keep());
             reply::OBJECT.set(output, object.number());
+            nic.trace_command(object.number(), input);
             Ok(object)
         })
     }
@@ -191,7 +192,9 @@ pub fn modify(nic: &mut Nic, input: &[u8], output: &mut [u8]) -> Result {
     answer(input, output, |command, _| match command.opcode() {
         opcode::SET_XRQ_DC_PARAMS_ENTRY => queues::set_dc_params(nic, command),
         _ => transition::apply(nic, command),
-    })
+    })?;
+    nic.trace_command(cmd::header::OBJECT.get(input) as u32, input);
+    Ok(())
 }
 
 /// Carries out a command that describes the QP it names.

@@ -51,7 +51,8 @@ pub fn create(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u3
     let umem = command.u32(create_in::WQ_UMEM_ID);
     let mut offset = command.u64(create_in::WQ_UMEM_OFFSET);
     let receives = match (context.u8(qpc::RQ_TYPE), kind) {
-        // UCX names its SRQ even in a DCI, which never receives.
+        // A DCI never receives, but UCX and the kernel both give it this type.
+        (rq_type::NONE, QpKind::Dci) => return context.bad(qpc::RQ_TYPE, "must be SRQ for a DCI"),
         (rq_type::NONE, _) | (rq_type::SHARED, QpKind::Dci) => Receives::None,
         (rq_type::SHARED, _) => Receives::Shared(context.u32(qpc::SRQN_RMPN_XRQN)),
         (rq_type::REGULAR, _) => {

@@ -4,6 +4,7 @@ use mlx5_abi::cmd::cq::{self, cqc};
 use mlx5_abi::cmd::header;
 use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
 use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
+use mlx5_abi::wqe::SEG_SIZE;
 
 use super::mailbox::Mailbox;
 use super::umem::Claims;
@@ -51,7 +52,13 @@ pub fn create_rmp(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Resul
         .part(rmp::create_in::RMPC);
     context.choice(rmpc::STATE, &[(rmp::state::RDY, ())])?;
     context.unsupported(&[rmpc::BASIC_CYCLIC_RCV_WQE])?;
-    create_shared_queue(nic, context.part(rmpc::WQ), memory)
+    let queue = context.part(rmpc::WQ);
+    queue.require(
+        wq::WQ_TYPE,
+        |kind| !is_multi_packet(kind),
+        "is multi-packet, which is modelled only with tag matching",
+    )?;
+    create_shared_queue(nic, queue, memory)
 }
 
 pub fn create_xrq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
@@ -60,13 +67,36 @@ pub fn create_xrq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Resul
         .part(xrq::create_in::XRQC);
     context.choice(xrqc::TOPOLOGY, &[(1, ())])?;
     context.choice(xrqc::OFFLOAD, &[(1, ())])?;
-    let xrqn = create_shared_queue(nic, context.part(xrqc::WQ), memory)?;
+    let queue = context.part(xrqc::WQ);
+    let strides = strides(queue)?;
+    let xrqn = create_shared_queue(nic, queue, memory)?;
     let attr = TagListAttr {
         log_size: context.u8(xrqc::LOG_MATCHING_LIST_SZ),
         cq: context.u32(xrqc::CQN),
     };
     nic.add_tag_list(xrqn, attr)?;
+    if let Some((count, size)) = strides {
+        nic.divide_into_strides(xrqn, count, size)?;
+    }
     Ok(xrqn)
+}
+
+fn is_multi_packet(kind: u64) -> bool {
+    kind as u8 & wq_type::MULTI_PACKET != 0
+}
+
+/// The strides in each WQE of a multi-packet queue, and the bytes in each.
+fn strides(queue: Mailbox) -> Result<Option<(u16, u32)>> {
+    if !is_multi_packet(queue.u64(wq::WQ_TYPE)) {
+        return Ok(None);
+    }
+    let count = queue.choice(wq::LOG_WQE_NUM_OF_STRIDES, &[(0xa, 8), (0xb, 16)])?;
+    queue.require(
+        wq::LOG_WQ_STRIDE,
+        |log| 1 << log >= (usize::from(count) + 1) * SEG_SIZE,
+        "leaves no room for a data segment for each stride",
+    )?;
+    Ok(Some((count, 64 << queue.u8(wq::LOG_WQE_STRIDE_SIZE))))
 }
 
 pub fn set_dc_params(nic: &mut Nic, command: Mailbox) -> Result {
@@ -84,6 +114,8 @@ fn create_shared_queue(nic: &mut Nic, queue: Mailbox, memory: &mut Claims) -> Re
     let kinds = [
         (wq_type::LINKED_LIST, SrqKind::LinkedList),
         (wq_type::CYCLIC, SrqKind::Cyclic),
+        (wq_type::MULTI_PACKET, SrqKind::LinkedList),
+        (wq_type::MULTI_PACKET | wq_type::CYCLIC, SrqKind::Cyclic),
     ];
     let (entries, stride) = (queue.power(wq::LOG_WQ_SZ), queue.power(wq::LOG_WQ_STRIDE));
     let attr = SrqAttr {

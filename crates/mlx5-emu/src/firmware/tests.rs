@@ -370,7 +370,7 @@ fn each_wrong_field_is_refused_with_its_status() {
         (in_key(mkc::LEN), 1 << 32, PARAM),
         (in_key(mkc::QPN), 0, PARAM),
         (in_key(mkc::TRANSLATIONS_OCTWORD_SIZE), 0, PARAM),
-        ((rig.create_key(), header::OPCODE), 0x717, Status::BAD_OP),
+        ((rig.create_key(), header::OPCODE), 0x7ff, Status::BAD_OP),
     ];
     for ((command, field), value, status) in cases {
         assert!(rig.run(&command).is_ok(), "{field:?}");

@@ -240,9 +240,11 @@ impl Cq {
     fn has_room(&mut self, turn: Option<u64>, report: &mut Report) -> bool {
         let (cqn, entries) = (self.number, self.attr.ring.entries);
         let consumed = self.record.record(CQ_CONSUMER_WORD);
-        let full = (self.produced as u32).wrapping_sub(consumed) & MASK_24 >= entries;
+        let unread = (self.produced as u32).wrapping_sub(consumed) & MASK_24;
+        let full = unread >= entries;
         if !self.attr.ignore_overrun {
-            if full && !self.overran {
+            // Verbs promises one entry fewer than the ring has.
+            if unread + 1 >= entries && !self.overran {
                 self.overran = true;
                 report.violation(Violation::CqOverrun { cqn, entries });
                 report.raise(Event::CqError(cqn));

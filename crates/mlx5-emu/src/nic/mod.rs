@@ -247,6 +247,13 @@ impl Nic {
         std::mem::take(&mut self.engine.report.violations)
     }
 
+    pub(crate) fn trace_command(&mut self, object: u32, input: &[u8]) {
+        self.engine.report.trace(|| {
+            let input = input.to_vec();
+            crate::trace::Record::Command { object, input }
+        });
+    }
+
     /// The counters.
     pub fn stats(&self) -> &Stats {
         &self.engine.report.stats

@@ -7,7 +7,7 @@ use mlx5_abi::wqe::{INVALID_LKEY, SEG_SIZE};
 use mlx5_abi::{DataSeg, SrqNextSeg};
 
 use super::report::Report;
-use super::tags::TagList;
+use super::tags::{Strides, TagList};
 use crate::dma::Region;
 use crate::{Event, Ring, SrqKind, Violation};
 
@@ -48,6 +48,7 @@ pub(super) struct RecvQueue {
     overrun: bool,
     pub limit: u32,
     pub tags: Option<Box<TagList>>,
+    pub strides: Option<Strides>,
 }
 
 impl RecvQueue {
@@ -72,6 +73,7 @@ impl RecvQueue {
             overrun: false,
             limit: 0,
             tags: None,
+            strides: None,
         }
     }
 

@@ -66,6 +66,8 @@ enum Partial {
         outcome: Option<Outcome>,
     },
     Tagged(Match),
+    /// On a multi-packet receive queue, where it holds no WQE.
+    Strided(Outcome),
     Write {
         rest: Span,
         total: u32,
@@ -109,7 +111,7 @@ impl Responder {
                 return Some(wqe);
             }
             Partial::Tagged(taken) => taken.end(None, engine),
-            Partial::Write { .. } => {}
+            Partial::Strided(_) | Partial::Write { .. } => {}
         }
         None
     }
@@ -246,8 +248,8 @@ impl Responder {
         let (op, len) = (header.op, packet.payload().len() as u32);
         let in_sequence = match self.partial {
             None => op.is_first(),
-            Some(Partial::Send { .. } | Partial::Tagged(_)) => !op.is_first() && op.is_send(),
             Some(Partial::Write { .. }) => !op.is_first() && op.is_write(),
+            Some(_) => !op.is_first() && op.is_send(),
         };
         if !in_sequence || len > target.mtu || !op.is_last() && len != path_mtu(header, target) {
             return Err(Refusal::Invalid);
@@ -286,6 +288,7 @@ impl Responder {
                     .map(Partial::Tagged);
                 return Ok(());
             }
+            Some(Partial::Strided(outcome)) => return self.stride(packet, outcome, target, engine),
             _ => {
                 let sorted = target
                     .matches_tags
@@ -295,6 +298,9 @@ impl Responder {
                         self.partial = rest.map(Partial::Tagged);
                         return Ok(());
                     }
+                    Some(Sorted::Plain(outcome)) if engine.strides(&target.source).is_some() => {
+                        return self.stride(packet, outcome, target, engine);
+                    }
                     Some(Sorted::Plain(outcome)) => Some(outcome),
                     None => None,
                 };
@@ -303,13 +309,7 @@ impl Responder {
             }
         };
         let received = offset.saturating_add(data.len() as u32);
-        let mut format = scatter_format(target.scatter, received as usize);
-        if header.transport == Transport::Dc {
-            // The 32-byte format would overwrite the sender's address.
-            format = format
-                .filter(|_| target.scatter == Scatter::UpTo64)
-                .and(Some(op_own::INLINE_SCATTER_64));
-        }
+        let format = format_for(header, target, received as usize);
         let placed = match format {
             Some(_)
                 if wqe
@@ -359,6 +359,18 @@ impl Responder {
         Ok(())
     }
 
+    fn stride(
+        &mut self,
+        packet: Packet<'_>,
+        outcome: Outcome,
+        target: &mut Target,
+        engine: &mut Engine,
+    ) -> Result<(), Refusal> {
+        tags::take_packet(packet, outcome, target, engine)?;
+        self.partial = (!packet.header().op.is_last()).then_some(Partial::Strided(outcome));
+        Ok(())
+    }
+
     fn write(
         &mut self,
         packet: Packet<'_>,
@@ -379,6 +391,7 @@ impl Responder {
             .filter(|&left| (left == 0) == header.op.is_last());
         let left = left.ok_or(Refusal::Invalid)?;
         let wqe = match header.op.has_imm() {
+            true if engine.strides(&target.source).is_some() => return Err(Refusal::Invalid),
             true => Some(
                 engine
                     .take_receive(&mut target.source)
@@ -525,7 +538,23 @@ fn authorize(
     Ok(span)
 }
 
-fn count_unexpected(outcome: Option<Outcome>, change: i16, target: &Target, engine: &mut Engine) {
+/// The form in which a message of `len` bytes goes into its CQE, if it does.
+#[inline]
+pub(super) fn format_for(header: &Header, target: &Target, len: usize) -> Option<u8> {
+    let format = scatter_format(target.scatter, len)?;
+    if header.transport != Transport::Dc {
+        return Some(format);
+    }
+    // The 32-byte format would overwrite the sender's address.
+    (target.scatter == Scatter::UpTo64).then_some(op_own::INLINE_SCATTER_64)
+}
+
+pub(super) fn count_unexpected(
+    outcome: Option<Outcome>,
+    change: i16,
+    target: &Target,
+    engine: &mut Engine,
+) {
     if outcome == Some(Outcome::UNEXPECTED)
         && let Some(list) = engine.tag_list(&target.source)
     {

@@ -407,10 +407,10 @@ fn dma_stays_inside_its_key() {
 fn a_cq_whose_index_is_not_published_overruns() {
     let rig = Rig::new();
     let (mut cq, mut sq, _peer) = on_small_cq(&rig, false);
-    post_nops(&mut sq, 4);
+    post_nops(&mut sq, 3);
     assert_eq!(rig.violations(), []);
-    assert_eq!(cq.drain().len(), 4);
-    post_nops(&mut sq, 5);
+    assert_eq!(cq.drain().len(), 3);
+    post_nops(&mut sq, 4);
     let cqn = cq.cq.number();
     assert_eq!(rig.violations(), [CqOverrun { cqn, entries: 4 }]);
     assert_eq!(rig.a.events(), [Event::CqError(cqn)]);

@@ -41,6 +41,8 @@ impl Region {
 struct Pages {
     start: NonNull<u8>,
     len: usize,
+    /// The only process that has the mapping, if it is kept from children.
+    owner: Option<u32>,
 }
 
 // SAFETY: a mapping belongs to no thread, and this type never touches its content.
@@ -55,7 +57,11 @@ impl Pages {
         // SAFETY: an anonymous mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
         let pages = match NonNull::new(start.cast()) {
-            Some(mapped) if start != libc::MAP_FAILED => Pages { start: mapped, len },
+            Some(mapped) if start != libc::MAP_FAILED => Pages {
+                start: mapped,
+                len,
+                owner: keep_from_children.then(std::process::id),
+            },
             _ => return Err(io::Error::last_os_error()),
         };
         // SAFETY: the range is exactly the mapping just made.
@@ -68,7 +74,36 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        // A child has a hole here, or by now a mapping of its own.
+        if self.owner.is_some_and(|owner| owner != std::process::id()) {
+            return;
+        }
         // SAFETY: `map` made this mapping, and everything that points into it holds its region.
         unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_keeps_what_it_has_mapped_in_place_of_the_pages() {
+        let pages = Pages::map(4096, true).unwrap();
+        let start = pages.start.as_ptr();
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        let mut status = -1;
+        // SAFETY: the child makes only system calls, and maps only over a hole.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let own = libc::mmap(start.cast(), 4096, libc::PROT_READ, flags, -1, 0);
+                drop(pages);
+                let is_kept = own == start.cast() && libc::msync(own, 4096, libc::MS_ASYNC) == 0;
+                libc::_exit(i32::from(!is_kept));
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
     }
 }

@@ -56,9 +56,9 @@ pub fn write_for_peer(domain: &Domain, address: u64, mut data: &[u8]) -> bool {
     // Held to the end, so that the registration stays.
     let ranges = domain.writable.lock();
     let mut before = ranges.range(..=(at, usize::MAX)).rev();
-    if !before.any(|(&(_, range_end), _)| end <= range_end) {
+    let Some((&(first, last), _)) = before.find(|&(&(_, range_end), _)| end <= range_end) else {
         return false;
-    }
+    };
     while let Some((&byte, rest)) = data.split_first() {
         let to: *mut u8 = std::ptr::with_exposed_provenance_mut(at);
         if let Some((word, rest)) = data.split_first_chunk()
@@ -68,6 +68,19 @@ pub fn write_for_peer(domain: &Domain, address: u64, mut data: &[u8]) -> bool {
             let target = unsafe { AtomicU64::from_ptr(to.cast()) };
             target.store(u64::from_ne_bytes(*word), Ordering::Release);
             (at, data) = (at + word.len(), rest);
+        } else if let start = at & !7
+            && first <= start
+            && start + 8 <= last
+        {
+            // Other threads use the word as a whole, and atomics of two sizes must not meet.
+            // SAFETY: the word is aligned, and inside a granted range.
+            let target = unsafe { AtomicU64::from_ptr(to.with_addr(start).cast()) };
+            let _ = target.fetch_update(Ordering::Release, Ordering::Relaxed, |old| {
+                let mut bytes = old.to_ne_bytes();
+                bytes[at - start] = byte;
+                Some(u64::from_ne_bytes(bytes))
+            });
+            (at, data) = (at + 1, rest);
         } else {
             // SAFETY: the byte is inside a granted range.
             unsafe { AtomicU8::from_ptr(to) }.store(byte, Ordering::Release);

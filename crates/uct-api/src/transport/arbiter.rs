@@ -127,6 +127,12 @@ impl Arbiter {
         self.released = true;
     }
 
+    /// Whether any endpoint waits for shared resources.
+    #[inline]
+    pub fn has_starved(&self) -> bool {
+        !self.starved.is_empty()
+    }
+
     /// How many endpoints could have a turn now.
     #[inline]
     pub fn runnable(&self) -> usize {

@@ -246,3 +246,35 @@ fn a_fence_follows_an_endpoint_to_its_next_dci() {
         assert_ne!(wqes[0].ctrl.qpn(), wqes[2].ctrl.qpn());
     }
 }
+
+#[test]
+fn under_rand_a_dead_peer_holds_up_only_those_on_its_dci() {
+    let mut cluster = Cluster::new(3, &config(DciPolicy::Rand, 4));
+    let dead = cluster.connect(0, 1);
+    let live: Vec<_> = (0..40).map(|_| cluster.connect(0, 2)).collect();
+    cluster.kill(1);
+    cluster.nodes[0].flood(dead);
+    live.iter().for_each(|&ep| cluster.nodes[0].queue(ep, 20));
+    cluster.run_for(std::time::Duration::from_millis(100));
+    let is_served = |ep: &&_| cluster.nodes[2].log.received_from(**ep) == 20;
+    assert!(live.iter().filter(is_served).count() >= 20);
+    cluster.run_for(MINUTE);
+    cluster.assert_at_rest();
+}
+
+#[test]
+fn under_dcs_hybrid_a_waiter_leaves_a_stuck_shared_dci_for_an_idle_one() {
+    let mut cluster = Cluster::new(3, &config(DciPolicy::DcsHybrid, 1));
+    let [brief, dead, waiting] = [2, 1, 2].map(|peer| cluster.connect(0, peer));
+    cluster.kill(1);
+    let node = &mut cluster.nodes[0];
+    node.send(brief).unwrap();
+    node.flood(dead);
+    node.queue(waiting, 5);
+    node.progress();
+    assert_eq!(node.pool().waiting, 1);
+    cluster.run_for(std::time::Duration::from_millis(100));
+    assert_eq!(cluster.nodes[2].log.received_from(waiting), 5);
+    cluster.run_for(MINUTE);
+    cluster.assert_at_rest();
+}

@@ -152,7 +152,16 @@ impl Queues {
             },
             send_cq: spec.send_cq.object_for(&self.0)?,
             recv_cq: spec.recv_cq.object_for(&self.0)?,
-            srq: spec.srq.map(|srq| srq.object_for(&self.0)).transpose()?,
+            // A DCI never receives. Verbs gives it no SRQ, and UCX's command names one.
+            srq: (spec.srq)
+                .filter(|_| {
+                    !matches!(
+                        (kind, &*self.0.maker),
+                        (QpKind::Dci { .. }, Maker::Verbs { .. })
+                    )
+                })
+                .map(|srq| srq.object_for(&self.0))
+                .transpose()?,
             send_blocks: match spec.send_blocks {
                 0 if spec.srq.is_some_and(Srq::matches_tags) => 0,
                 blocks => ring_size("the send queue's length", blocks, 4, limit)?,
@@ -328,7 +337,11 @@ impl Qp {
 
     /// Lets a UD QP send again after a send error, once its flush CQEs have been polled.
     pub fn resume_ud(&self) -> Result<(), SetupError> {
-        self.modify(QpState::ReadyToSend, QpChange::default())
+        let change = QpChange {
+            after_send_error: true,
+            ..QpChange::default()
+        };
+        self.modify(QpState::ReadyToSend, change)
     }
 
     /// Stops the QP: everything posted is flushed. With an SRQ, a last-WQE event follows.

@@ -79,6 +79,8 @@ pub struct TagSpec<'a> {
     pub receives: usize,
     /// Whether the SRQ is for a DCT.
     pub is_dc: bool,
+    /// Whether each packet takes a buffer of the port's MTU.
+    pub multi_packet: bool,
 }
 
 impl Queues {
@@ -215,6 +217,7 @@ impl Queues {
             receives: tags.receives as u32,
             cq: tags.cq.memory().number,
             is_dc: tags.is_dc,
+            packet_size: tags.multi_packet.then(|| self.port().mtu() as u32),
         });
         let entries = ring_size(
             "the receive queue's length",

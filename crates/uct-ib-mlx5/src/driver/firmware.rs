@@ -72,6 +72,8 @@ pub struct Offloads {
     pub tag_matching: bool,
     /// The receives that one tag list holds.
     pub max_tags: u16,
+    /// A tag-matching queue that gives each packet a buffer of its own.
+    pub multi_packet: bool,
     /// Enhanced compression of CQEs of both sizes.
     pub cqe_compression: bool,
     /// Enhanced connection establishment.
@@ -127,6 +129,11 @@ impl Offloads {
             general::RNDV_OFFLOAD_DC,
             general::LOG_TAG_MATCHING_LIST_SZ,
         ]);
+        self.multi_packet = self.tag_matching
+            && has(&[
+                general::EXT_STRIDE_NUM_RANGE,
+                general::IB_STRIDING_WQ_CQ_FIRST_INDICATION,
+            ]);
         self.ece = has(&[general::ECE]);
         self.tells_adaptive_levels = has(&[general::OOO_SL_MASK]);
         self.forced_ordering = self.out_of_order

@@ -123,6 +123,8 @@ pub enum QpState {
 /// The attributes that a transition sets: `ibv_qp_attr`, with `Some` for each bit of its mask.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct QpChange {
+    /// The kernel picks its command by the state that it set last, unless it is told of this.
+    pub after_send_error: bool,
     pub port: Option<u8>,
     pub pkey_index: Option<u16>,
     pub access: Option<Access>,

@@ -179,5 +179,12 @@ fn probe_in_shortage(mut route: impl Route, need: Need) -> Result<(), Error> {
         return Err(refuse_shared(route, need));
     }
     route.resources().note_shortage();
-    route.probe(need)
+    route.probe(need)?;
+    match route.waits_for_bounces() {
+        Some(blocked) if route.resources().is_bounce_reserved() => {
+            let ep = route.id();
+            Err(route.resources().refuse_on(ep, blocked))
+        }
+        _ => Ok(()),
+    }
 }

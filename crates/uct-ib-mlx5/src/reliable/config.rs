@@ -58,6 +58,9 @@ pub struct QueueConfig {
     pub tag_matching: bool,
     /// Tagged receives posted at once, capped at what the adapter holds.
     pub tag_list_len: usize,
+    /// With tag matching, whether each packet takes a buffer of its own, so that an unexpected
+    /// message can have any length. `segment_size` becomes the MTU. Peers must say the same.
+    pub multi_packet: bool,
 }
 
 impl Default for QueueConfig {
@@ -84,6 +87,7 @@ impl Default for QueueConfig {
             cyclic_srq: false,
             tag_matching: false,
             tag_list_len: 1024,
+            multi_packet: false,
         }
     }
 }
@@ -104,6 +108,12 @@ impl QueueConfig {
                 self.tag_matching,
                 offloads.tag_matching,
                 "tag matching",
+            ),
+            (
+                "multi_packet",
+                self.multi_packet,
+                offloads.multi_packet,
+                "multi-packet receive",
             ),
             (
                 "compress_receives",

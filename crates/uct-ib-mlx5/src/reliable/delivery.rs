@@ -84,6 +84,22 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
     count
 }
 
+/// [`completions`], whose callbacks must not take what has come back from those who wait for it.
+#[cold]
+pub(super) fn completions_among_starved<T: Transport>(
+    tx: &mut T,
+    handler: &mut impl Handler,
+) -> usize {
+    let served = turns(tx, handler);
+    // The bytes of gets come back only with their callbacks.
+    let limit = tx.resources().max_reading;
+    if limit != usize::MAX && tx.resources().arbiter.has_starved() {
+        tx.resources().max_reading = 0;
+    }
+    let tx = Finally(tx, |tx: &mut T| tx.resources().max_reading = limit);
+    served + completions(tx.0, handler)
+}
+
 pub(super) fn notices<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
     let mut count = 0;
     while count < EVENTS

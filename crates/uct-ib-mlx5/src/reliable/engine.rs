@@ -20,6 +20,7 @@ pub(super) const BURST: usize = 64;
 /// `progress` calls between looks at the clock. If all were idle, the device's events get a look
 /// too: that takes a system call, but nothing else tells of a fatal error.
 const POLLS_PER_TICK: u32 = 1 << 13;
+const BUSY_EVENT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The send half of an interface, with the policy of its transport.
 pub trait Transport: Sender + Send {
@@ -96,6 +97,8 @@ pub struct Engine<T> {
     polls_until_tick: u32,
     idle: bool,
     awaits_events: bool,
+    /// When the device's events get a look, however busy the interface is.
+    events_due: Duration,
 }
 
 impl<T: Transport> Engine<T> {
@@ -108,6 +111,8 @@ impl<T: Transport> Engine<T> {
         make: impl FnOnce(Resources, Capabilities) -> Result<T, SetupError>,
     ) -> Result<Engine<T>, SetupError> {
         let is_dc = max_address != 0;
+        config.validate(port.limits())?;
+        let config = &config.fitted_to_packets(&port, is_dc)?;
         let mut resources = Resources::new(port, config, is_dc)?;
         // SAFETY: the queues are new, and only this engine polls them.
         let (rx, send_cq) = unsafe {
@@ -136,6 +141,7 @@ impl<T: Transport> Engine<T> {
             polls_until_tick: POLLS_PER_TICK,
             idle: true,
             awaits_events: false,
+            events_due: Duration::ZERO,
         })
     }
 
@@ -166,7 +172,8 @@ impl<T: Transport> Engine<T> {
         if self.send_cq.is_ready() {
             self.idle = false;
             count += self.poll_sends();
-            if !self.tx.resources().done.is_empty() {
+            let resources = self.tx.resources();
+            if !resources.done.is_empty() && !resources.attention {
                 delivery::completions(&mut self.tx, handler);
             }
         }
@@ -205,6 +212,9 @@ impl<T: Transport> Engine<T> {
         let resources = self.tx.resources();
         resources.attend();
         let now = resources.port.now();
+        if now >= self.events_due {
+            (self.awaits_events, self.events_due) = (true, now + BUSY_EVENT_INTERVAL);
+        }
         self.tx.tick(now)
     }
 
@@ -220,7 +230,10 @@ impl<T: Transport> Engine<T> {
             let resources = tx.resources();
             resources.attention |= has_events(resources);
         });
-        let completed = delivery::completions(tx.0, handler);
+        let completed = match tx.0.resources().arbiter.has_starved() {
+            true => delivery::completions_among_starved(tx.0, handler),
+            false => delivery::completions(tx.0, handler),
+        };
         if completed != 0 {
             tx.0.resources().arbiter.release();
         }

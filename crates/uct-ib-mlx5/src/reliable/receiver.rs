@@ -66,9 +66,26 @@ impl<'a> Data<'a> {
         }
     }
 
+    /// The `len` bytes of a packet that took the buffer at `address`, which has room for them.
+    pub(super) fn of_packet(
+        cqe: Cqe<'_>,
+        address: &'a mut [u8; 8],
+        len: usize,
+    ) -> Option<Data<'a>> {
+        let (start, origin) = match cqe.scattered() {
+            Some(bytes) => (bytes.get(..len)?.as_ptr(), Origin::Elsewhere),
+            None => (
+                with_exposed_provenance(u64::from_be_bytes(*address) as usize),
+                Origin::Posted(address),
+            ),
+        };
+        let len = len.wrapping_sub(AM_HEADER);
+        Some(Data { start, len, origin })
+    }
+
     /// All of it, with the header.
     pub(super) fn bytes(&self) -> *const [u8] {
-        std::ptr::slice_from_raw_parts(self.start, AM_HEADER + self.len)
+        std::ptr::slice_from_raw_parts(self.start, self.len.wrapping_add(AM_HEADER))
     }
 
     /// Gives the handler an active message, or counts the CQE as withheld.
@@ -127,6 +144,8 @@ pub(super) struct Receiver {
     pub(super) withheld: u64,
     pub(super) pool: RecvPool,
     matches_tags: bool,
+    /// With multi-packet receive, how many buffers of each entry the adapter has used.
+    pub(super) packets: Option<Box<[u8]>>,
 }
 
 impl Receiver {
@@ -143,11 +162,21 @@ impl Receiver {
             config.recv_queue_len
         };
         let domain = resources.port.device().domain();
-        let pool = RecvPool::new(domain, depth as u32 + 1, config.max_kept as u32, size)?;
+        let buffers = config.buffers_per_receive();
+        let pool = RecvPool::new(
+            domain,
+            ((depth + 1) * buffers) as u32,
+            config.max_kept as u32,
+            size,
+        )?;
         // SAFETY: the caller's promise, and the pool has a buffer for each entry in use.
         let (cq, srq) = unsafe {
-            let srq =
-                SharedReceiveRing::new(resources.srq.clone(), pool.arena(), size as u32, depth);
+            let srq = SharedReceiveRing::new(
+                resources.srq.clone(),
+                pool.arena(),
+                (buffers, size as u32),
+                depth,
+            );
             (CompletionRing::new(resources.recv_cq.clone()), srq)
         };
         Ok(Receiver {
@@ -158,6 +187,9 @@ impl Receiver {
             withheld: 0,
             pool,
             matches_tags: config.tag_matching,
+            packets: config
+                .multi_packet
+                .then(|| vec![0; ring.entries as usize].into()),
         })
     }
 

@@ -86,15 +86,28 @@ impl Resources {
         is_dc: bool,
     ) -> Result<Resources, SetupError> {
         use super::config::cqe_size;
-        config.validate(port.limits())?;
         let domain = port.device().domain();
         let queues = Queues::reliable(&port, config.thread_domain, config.needs_devx(&port)?)?;
         let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
+        let bounce = Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?;
+        // Verbs promises one entry fewer than the ring has.
+        let send_cq = queues.create_cq_with(
+            config.send_cq_len.max(17),
+            cqe_size(config.inline_reply),
+            config.compress_sends,
+        )?;
+        let cq_len = (config.send_cq_len).min(send_cq.memory().entries as usize - 1);
         let low_water = (config.send_cq_len as i32 / 8).max(2 * MAX_BLOCKS);
         let slots = DeviceSlots::new(&queues, config.device_memory_slots);
         let (receives, limits) = (config.recv_queue_len + 1, port.limits());
+        // A cyclic queue is posted whole.
+        let posted = if config.cyclic_srq {
+            receives.next_power_of_two()
+        } else {
+            receives
+        };
         let recv_cq = queues.create_cq_with(
-            receives + config.tag_cqes(limits),
+            posted * config.buffers_per_receive() + config.tag_cqes(limits),
             cqe_size(config.inline_recv),
             config.compress_receives,
         )?;
@@ -102,13 +115,14 @@ impl Resources {
             cq: &recv_cq,
             receives: config.tag_receives(limits),
             is_dc,
+            multi_packet: config.multi_packet,
         });
         let srq = queues.create_srq_with(receives, config.cyclic_srq, tags)?;
         Ok(Resources {
             doorbell: Doorbell::new(config.doorbell),
-            spare_credits: config.send_cq_len as i32 - low_water,
+            spare_credits: cq_len as i32 - low_water,
             low_water,
-            cq_len: config.send_cq_len,
+            cq_len,
             counters: Counters::default(),
             attention: false,
             fence_epoch: Fence::first_epoch(&port.limits().offloads),
@@ -118,7 +132,7 @@ impl Resources {
             done: List::default(),
             bounce_ends: Pool::new(config.bounce_buffers),
             few_bounces: config.bounce_buffers / 8 + 1,
-            bounce: Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?,
+            bounce,
             replies: Arena::new(domain, 1, (ops.capacity() + 1) * size_of::<u64>())?,
             ops,
             reading: 0,
@@ -134,11 +148,7 @@ impl Resources {
             flush_next: List::default(),
             marked_queues: 0,
             tags: None,
-            send_cq: queues.create_cq_with(
-                config.send_cq_len,
-                cqe_size(config.inline_reply),
-                config.compress_sends,
-            )?,
+            send_cq,
             recv_cq,
             srq,
             queues,
@@ -305,6 +315,11 @@ impl Resources {
     #[inline(always)]
     pub(super) fn is_bounce_low(&self) -> bool {
         self.bounce_ends.available() <= self.few_bounces
+    }
+
+    /// The last sixteenth is for queues that hold none, so that stalled peers cannot take all.
+    pub(super) fn is_bounce_reserved(&self) -> bool {
+        self.bounce_ends.available() <= self.bounce_ends.capacity() / 16
     }
 
     /// The bounce buffer that is taken next, if there is one.

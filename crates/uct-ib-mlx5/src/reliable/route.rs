@@ -2,6 +2,7 @@
 
 use mlx5_abi::wqe::{SEG_SIZE, flags};
 use mlx5_abi::{GrhAv, Opcode, RemoteAddrSeg};
+use uct_api::transport::Blocked;
 use uct_api::{AmId, EpId, Error, Remote};
 
 use super::ops::Op;
@@ -163,6 +164,8 @@ impl Post<'_> {
             self.permit.blocks,
             Post::control_blocks(self.destination.size(), payload.len())
         );
+        // Any code can make a permit that says otherwise.
+        self.permit.contiguous = false;
         let opcode = if immediate.is_some() {
             Opcode::SEND_IMM
         } else {
@@ -191,6 +194,7 @@ impl Post<'_> {
             self.permit.blocks,
             Post::probe_blocks(self.destination.size())
         );
+        self.permit.contiguous = false;
         // SAFETY: the size was just checked. An empty write names no memory, here or at the peer.
         unsafe {
             self.write(Opcode::RDMA_WRITE, 0, 0, |wqe| {
@@ -230,6 +234,9 @@ pub trait Route {
 
     /// Uses up the credits for a WQE, which the caller then posts.
     fn admit(&mut self, need: Need) -> Result<Post<'_>, Error>;
+
+    /// If its queue holds bounce buffers: how a waiter learns that they are back.
+    fn waits_for_bounces(&mut self) -> Option<Blocked>;
 
     /// See [`Ep::fence`](uct_api::Ep::fence).
     fn fence(&mut self);

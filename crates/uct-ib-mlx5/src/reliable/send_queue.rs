@@ -78,7 +78,7 @@ impl SendQueue {
             kind,
             send_cq: &resources.send_cq,
             recv_cq: &resources.recv_cq,
-            srq: (!has_address).then_some(&resources.srq),
+            srq: Some(&resources.srq),
             send_blocks: config.send_queue_len,
             inline_recv: config.inline_recv != 0,
             inline_reply: config.inline_reply != 0,
@@ -148,6 +148,11 @@ impl SendQueue {
     #[inline(always)]
     pub fn has_unsignaled_tail(&self) -> bool {
         self.signaled != self.produced()
+    }
+
+    /// Whether its WQEs hold any bounce buffer.
+    pub fn holds_bounces(&self) -> bool {
+        !self.bounces.is_empty()
     }
 
     /// Whether a completion is on its way.

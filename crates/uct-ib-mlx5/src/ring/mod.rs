@@ -17,7 +17,7 @@ pub use doorbell::{Doorbell, DoorbellMode};
 pub use inflate::Inflater;
 pub use mmio::Record;
 pub use send::SendRing;
-pub use shared_receive::SharedReceiveRing;
+pub use shared_receive::{PACKETS_PER_WQE, SharedReceiveRing};
 pub use wqe::{MAX_WQE_SIZE, Wqe, copy_short};
 
 /// Whether each WQE and CQE is a `tracing` event. When it is not, the code for that is compiled out.

@@ -10,6 +10,9 @@ use uct_api::transport::Arena;
 use super::Record;
 use crate::Srq;
 
+/// Buffers in each entry of a multi-packet queue.
+pub const PACKETS_PER_WQE: usize = 8;
+
 #[repr(C)]
 struct Entry {
     next: SrqNextSeg,
@@ -42,12 +45,18 @@ struct Cyclic {
 unsafe impl Send for SharedReceiveRing {}
 
 impl SharedReceiveRing {
-    /// Gives entry `n` buffer `n` of `arena`, and posts `depth` entries, or all but one if fewer.
+    /// Gives each entry the next `buffers` of `arena`, and posts `depth` entries, or all but one if fewer.
     ///
     /// # Safety
-    /// Nothing else may post to `srq`. `arena` must have a buffer of `size` bytes for each entry,
-    /// which the adapter may write from now on. For a cyclic queue, `depth` must be all but one.
-    pub unsafe fn new(srq: Srq, arena: &Arena, size: u32, depth: usize) -> SharedReceiveRing {
+    /// Nothing else may post to `srq`. Each entry must have room for `buffers`, and `arena` that
+    /// many of `size` bytes for it, which the adapter may write from now on.
+    /// For a cyclic queue, `depth` must be all but one.
+    pub unsafe fn new(
+        srq: Srq,
+        arena: &Arena,
+        (buffers, size): (usize, u32),
+        depth: usize,
+    ) -> SharedReceiveRing {
         let memory = srq.memory();
         let (base, stride) = (memory.ring.cast::<Entry>(), memory.stride as usize);
         let mask = (memory.entries - 1) as u16;
@@ -55,14 +64,17 @@ impl SharedReceiveRing {
         // SAFETY: these all lie in the memory that `srq` keeps mapped, and none is posted yet.
         let (tail, mut record) = unsafe {
             for n in 0..=posted {
-                let buffer = arena.buffer(n.into()).as_ptr().expose_provenance() as u64;
-                let data = DataSeg::new(buffer, size, arena.local_key());
                 let entry = base.byte_add(usize::from(n) * stride);
-                entry.write(Entry {
-                    next: SrqNextSeg::new(n.wrapping_add(1) & mask),
-                    data,
-                });
-                if stride > size_of::<Entry>() {
+                entry
+                    .cast()
+                    .write(SrqNextSeg::new(n.wrapping_add(1) & mask));
+                for slot in 0..buffers {
+                    let buffer = arena.buffer((usize::from(n) * buffers + slot) as u32);
+                    let address = buffer.as_ptr().expose_provenance() as u64;
+                    let data = DataSeg::new(address, size, arena.local_key());
+                    entry.cast().add(1 + slot).write(data);
+                }
+                if buffers == 1 && stride > size_of::<Entry>() {
                     entry.add(1).cast().write(DataSeg::TERMINATOR);
                 }
             }
@@ -110,6 +122,23 @@ impl SharedReceiveRing {
                 .base
                 .byte_add((usize::from(index.get()) & self.mask) * self.stride);
             &mut *(&raw mut (*self.tail.as_ptr()).data.addr).cast()
+        }
+    }
+
+    /// The big-endian address of the buffer that a packet took.
+    ///
+    /// # Safety
+    /// The queue must be multi-packet. The result may be used only if a CQE named that buffer, and
+    /// until its entry is published again.
+    #[inline(always)]
+    pub unsafe fn packet_buffer(&mut self, index: Be16, slot: Be16) -> &mut [u8; 8] {
+        let index = usize::from(index.get()) & self.mask;
+        let slot = usize::from(slot.get()) % PACKETS_PER_WQE;
+        // SAFETY: both are cut down to what the ring has.
+        unsafe {
+            let entry = self.base.byte_add(index * self.stride);
+            let data = entry.cast::<DataSeg>().add(1 + slot);
+            &mut *(&raw mut (*data.as_ptr()).addr).cast()
         }
     }
 

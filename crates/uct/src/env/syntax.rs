@@ -179,6 +179,41 @@ pub const FLAG: Words<bool> = Words(&[
     ("try", true),
 ]);
 
+/// A flag for what the adapter may lack, where `y` is a demand. `try` leaves it off.
+pub struct Offload;
+
+impl Syntax<bool> for Offload {
+    fn parse(&self, text: &str) -> Option<bool> {
+        Some(FLAG.parse(text)? && text != "try")
+    }
+
+    fn show(&self, value: &bool) -> String {
+        FLAG.show(value)
+    }
+
+    fn accepts(&self) -> String {
+        FLAG.accepts()
+    }
+}
+
+/// A count of retries. As in UCX, more than the adapter's field holds means its largest value.
+pub struct Retries;
+
+impl Syntax<u8> for Retries {
+    fn parse(&self, text: &str) -> Option<u8> {
+        let count = Number(0..=u64::MAX).or("inf", 7).parse(text)?;
+        Some(count.min(7) as u8)
+    }
+
+    fn show(&self, value: &u8) -> String {
+        value.to_string()
+    }
+
+    fn accepts(&self) -> String {
+        "a number from 0 to 7, or inf".into()
+    }
+}
+
 impl<T: Clone + PartialEq> Syntax<T> for Words<T> {
     fn parse(&self, text: &str) -> Option<T> {
         let (_, value) = self.0.iter().find(|(word, _)| *word == text)?;

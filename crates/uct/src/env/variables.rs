@@ -4,7 +4,9 @@
 use std::time::Duration;
 
 use super::reader::{Reader, Scope};
-use super::syntax::{Auto, FLAG, Hex, Inline, Number, PathBits, Syntax, Time, Topologies, Words};
+use super::syntax::{
+    Auto, FLAG, Hex, Inline, Number, Offload, PathBits, Retries, Syntax, Time, Topologies, Words,
+};
 use crate::{
     Config, DcConfig, DciPolicy, DoorbellMode, FlowConfig, Mtu, PortConfig, QueueConfig,
     RetryConfig, UdConfig,
@@ -96,6 +98,7 @@ pub fn read_all(reader: &mut Reader, config: &mut Config) {
     connections(&mut scope, &mut dc.queues, &mut dc.port);
     let mut scope = reader.under(&["DC_MLX5_", "DC_"]);
     initiators(&mut scope, dc);
+    moderation(&mut scope, &mut dc.queues);
     handshakes(&mut scope, &mut dc.port);
 
     let mut scope = reader.under(&["UD_MLX5_", "UD_", "IB_"]);
@@ -147,9 +150,9 @@ fn offloads(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortConf
     scope.read("DM_COUNT", "Slots of 2 KiB on the adapter, for long short operations",
         &mut queues.device_memory_slots, Number(0..=64));
     scope.read("RX_CQE_ZIP_ENABLE", "Whether the adapter compresses the completions of receives",
-        &mut queues.compress_receives, FLAG);
+        &mut queues.compress_receives, Offload);
     scope.read("TX_CQE_ZIP_ENABLE", "Whether the adapter compresses the completions of sends",
-        &mut queues.compress_sends, FLAG);
+        &mut queues.compress_sends, Offload);
     scope.read("AR_ENABLE", "Whether packets take any route, and are placed as they come",
         &mut port.adaptive_routing, ADAPTIVE);
 }
@@ -159,7 +162,9 @@ fn connections(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortC
     scope.read("SRQ_TOPO", "Kinds of receive queue that will do; a list is taken if it is among them",
         &mut queues.cyclic_srq, Topologies);
     scope.read("TM_ENABLE", "Whether the adapter matches tagged messages; the same at both ends",
-        &mut queues.tag_matching, FLAG);
+        &mut queues.tag_matching, Offload);
+    scope.read("TM_MP_SRQ_ENABLE", "With tag matching, whether each packet takes a buffer; the same at both ends",
+        &mut queues.multi_packet, Offload);
     scope.read("TM_LIST_SIZE", "Tagged receives posted at once, capped at what the adapter holds",
         &mut queues.tag_list_len, Number(1..=LONGEST_QUEUE));
     scope.read("ECE", "The vendor's options for connections",
@@ -169,9 +174,9 @@ fn connections(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortC
 #[rustfmt::skip]
 fn handshakes(scope: &mut Scope<'_>, port: &mut PortConfig) {
     scope.read("DCI_FULL_HANDSHAKE", "Whether to wait for a full handshake before sending",
-        &mut port.initiator_handshake, FLAG);
+        &mut port.initiator_handshake, Offload);
     scope.read("DCT_FULL_HANDSHAKE", "Whether to demand a full handshake of peers",
-        &mut port.target_handshake, FLAG);
+        &mut port.target_handshake, Offload);
 }
 
 fn doorbell(scope: &mut Scope<'_>, mode: &mut DoorbellMode) {
@@ -188,11 +193,11 @@ fn reliability(scope: &mut Scope<'_>, retry: &mut RetryConfig, flow: &mut FlowCo
     scope.read("TIMEOUT", "Wait for an acknowledgement before resending",
         &mut retry.timeout, Time(Duration::ZERO..=WEEK).or("inf", WEEK));
     scope.read("RETRY_COUNT", "Resends before an endpoint fails",
-        &mut retry.retries, Number(0..=7).or("inf", 7));
+        &mut retry.retries, Retries);
     scope.read("RNR_TIMEOUT", "Pause asked of a sender when no receive buffer is posted",
         &mut retry.rnr_timeout, Time(Duration::ZERO..=WEEK));
     scope.read("RNR_RETRY_COUNT", "Resends after such a pause; 7 is for ever",
-        &mut retry.rnr_retries, Number(0..=7).or("inf", 7));
+        &mut retry.rnr_retries, Retries);
     scope.read("FC_ENABLE", "Whether active messages are flow-controlled",
         &mut flow.enabled, FLAG);
     scope.read("FC_WND_SIZE", "Active messages that an endpoint may send between grants",
@@ -205,6 +210,11 @@ fn reliability(scope: &mut Scope<'_>, retry: &mut RetryConfig, flow: &mut FlowCo
 fn send_completions(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
     scope.read("TX_CQ_LEN", "Blocks in flight on all send queues together",
         &mut queues.send_cq_len, Number(16..=LARGEST_POOL));
+    moderation(scope, queues);
+}
+
+#[rustfmt::skip]
+fn moderation(scope: &mut Scope<'_>, queues: &mut QueueConfig) {
     scope.read("TX_CQ_MODERATION", "Blocks sent between requests for a completion",
         &mut queues.signal_interval, Number(1..=LONGEST_QUEUE).or("0", 1));
 }

@@ -8,10 +8,12 @@
 mod arrival;
 mod list;
 mod rendezvous;
+mod strides;
 
 pub(super) use arrival::{Match, Sorted, sort};
 pub(super) use list::{TagList, check, run};
 pub(super) use rendezvous::{Errand, Pull};
+pub(super) use strides::{Strides, take_packet};
 
 use super::Nic;
 use super::engine::Engine;

@@ -81,7 +81,16 @@ impl Devx {
             xrqc::DC => tags.is_dc,
             xrqc::CQN => tags.cq,
         );
-        self.write_ring(memory, umem, xrqc::WQ.of_mut(context));
+        let queue = xrqc::WQ.of_mut(context);
+        self.write_ring(memory, umem, queue);
+        if let Some(size) = tags.packet_size {
+            let kind = wq::WQ_TYPE.get(queue) as u8 | wq_type::MULTI_PACKET;
+            fill!(queue;
+                wq::WQ_TYPE => kind,
+                wq::LOG_WQE_NUM_OF_STRIDES => crate::ring::PACKETS_PER_WQE.ilog2().wrapping_sub(9) & 0xf,
+                wq::LOG_WQE_STRIDE_SIZE => size.ilog2() - 6,
+            );
+        }
         input
     }
 
@@ -138,6 +147,10 @@ impl Devx {
             };
         let mut input = command(opcode::CREATE_QP, qp::create_in::SIZE);
         qp::create_in::WQ_UMEM_ID.set(&mut input, umem.id);
+        if self.options.ece != 0 {
+            const ECE_VERSION_1: u32 = 1 << 28;
+            qp::create_in::ECE.set(&mut input, ECE_VERSION_1);
+        }
         fill!(qp::create_in::QPC.of_mut(&mut input);
             qpc::ST => service,
             qpc::PM_STATE => MIGRATED,
@@ -209,7 +222,7 @@ impl Devx {
             QpState::Error => command(opcode::TO_ERR_QP, header::SIZE),
             QpState::Init => to_init(qp, change),
             QpState::ReadyToReceive => self.to_receiving(driver, qp, change)?,
-            QpState::ReadyToSend => to_sending(change),
+            QpState::ReadyToSend => to_sending(qp, change),
         };
         header::OBJECT.set(&mut input, qp.number);
         Ok(input)
@@ -221,7 +234,7 @@ impl Devx {
         let mut input = command(opcode::INIT2RTR_QP, modify_in::SIZE);
         let context = modify_in::QPC.of_mut(&mut input);
         fill!(context;
-            qpc::PM_STATE => MIGRATED,
+            qpc::PM_STATE => if qp.is_dci { MIGRATED } else { 0 },
             qpc::MTU => path.mtu as u8,
             qpc::LOG_MSG_MAX => driver.info().limits.max_message.clamp(1, 1 << 30).ilog2(),
             qpc::ATOMIC_MODE => self.atomic_mode(),
@@ -288,10 +301,10 @@ fn to_init(qp: &Queue, change: &QpChange) -> Vec<u8> {
     input
 }
 
-fn to_sending(change: &QpChange) -> Vec<u8> {
+fn to_sending(qp: &Queue, change: &QpChange) -> Vec<u8> {
     let mut input = command(opcode::RTR2RTS_QP, modify_in::SIZE);
     fill!(modify_in::QPC.of_mut(&mut input);
-        qpc::PM_STATE => MIGRATED,
+        qpc::PM_STATE => if qp.is_dci { MIGRATED } else { 0 },
         qpc::NEXT_SEND_PSN => change.sq_psn.unwrap_or(0),
         qpc::LOG_SRA_MAX => log2(change.max_rd_atomic),
         qpc::RETRY_COUNT => change.retry_count.unwrap_or(0),

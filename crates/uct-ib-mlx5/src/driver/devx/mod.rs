@@ -13,8 +13,8 @@ use uct_api::Cause;
 
 use self::memory::Umem;
 use super::*;
+use crate::ring::PACKETS_PER_WQE;
 
-const SRQ_STRIDE: u32 = 2 * SEG_SIZE as u32;
 const QP_EVENTS: [u16; 4] = [
     event::SRQ_LAST_WQE,
     event::WQ_CATAS_ERROR,
@@ -42,6 +42,8 @@ pub struct TagRequest {
     pub receives: u32,
     pub cq: u32,
     pub is_dc: bool,
+    /// Makes the queue multi-packet, with buffers of this many bytes.
+    pub packet_size: Option<u32>,
 }
 
 /// What [`Devx::allow_dc_reads`] takes.
@@ -161,11 +163,15 @@ impl Devx {
         cyclic: bool,
         tags: Option<TagRequest>,
     ) -> Result<(Object, u32, SrqMemory)> {
-        let umem = Umem::new(driver, (entries * SRQ_STRIDE) as usize, 0)?;
+        let buffers = tags
+            .and_then(|tags| tags.packet_size)
+            .map_or(1, |_| PACKETS_PER_WQE);
+        let stride = ((1 + buffers) * SEG_SIZE).next_power_of_two() as u32;
+        let umem = Umem::new(driver, (entries * stride) as usize, 0)?;
         let memory = SrqMemory {
             ring: umem.ring(),
             entries,
-            stride: SRQ_STRIDE,
+            stride,
             record: umem.record(0),
             cyclic,
         };

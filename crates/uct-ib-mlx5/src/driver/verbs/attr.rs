@@ -66,6 +66,7 @@ pub fn qp_attr(state: QpState, change: &QpChange) -> (ibv_qp_attr, c_int) {
         )*};
     }
     set! {
+        IBV_QP_CUR_STATE: cur_qp_state = change.after_send_error.then_some(IBV_QPS_SQE);
         IBV_QP_PORT: port_num = change.port;
         IBV_QP_PKEY_INDEX: pkey_index = change.pkey_index;
         IBV_QP_ACCESS_FLAGS: qp_access_flags = change.access.map(access_flags);

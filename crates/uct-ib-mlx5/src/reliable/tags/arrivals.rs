@@ -5,13 +5,16 @@ use mlx5_abi::tag::{
 };
 use mlx5_abi::{Cqe64, CqeOpcode};
 use uct_api::transport::Finally;
-use uct_api::{Content, Error, Handler, Matched, Remote, RemoteKey, RendezvousId, Unexpected};
+use uct_api::{
+    Content, Error, Handler, Matched, Remote, RemoteKey, RendezvousId, Unexpected, Unfinished,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::packets::{self, Piece};
 use super::{Ended, SPARE, offers};
 use crate::reliable::engine::BURST;
 use crate::reliable::receiver::{Data, Receiver, drop_packet};
-use crate::reliable::{Resources, Transport};
+use crate::reliable::{AM_HEADER, Resources, Transport};
 use crate::ring::Cqe;
 
 impl Receiver {
@@ -39,28 +42,48 @@ impl Receiver {
         {
             count += 1;
             let outcome = Outcome(cqe.app_op);
+            let piece = rx
+                .packets
+                .as_ref()
+                .map_or(Piece::Whole, |_| Piece::of(&cqe));
             let took_wqe = match cqe.opcode() {
                 CqeOpcode::RESP_ERR => true,
                 CqeOpcode::REQ_ERR => false,
+                _ if piece == Piece::Filler => true,
                 _ => matches!(outcome, Outcome::NO_TAG | Outcome::UNEXPECTED),
             };
             if !took_wqe {
                 on_entry(*tx, handler, cqe);
                 continue;
             }
-            *recycled += 1;
-            // SAFETY: such a CQE names an entry of this SRQ.
-            let data = Data::of_any(
-                cqe,
-                unsafe { rx.srq.recycle(cqe.wqe_counter) },
-                rx.max_payload,
-            );
+            // SAFETY: such a CQE names a buffer of this SRQ.
+            let data = unsafe {
+                if let Some(used) = &mut rx.packets {
+                    packets::take(
+                        cqe,
+                        (&mut rx.srq, AM_HEADER + rx.max_payload),
+                        used,
+                        recycled,
+                    )
+                } else {
+                    *recycled += 1;
+                    Data::of_any(cqe, rx.srq.recycle(cqe.wqe_counter), rx.max_payload)
+                }
+            };
             // SAFETY: they are ours until the guard publishes.
             let bytes = data
                 .as_ref()
                 .map_or(&[][..], |data| unsafe { &*data.bytes() });
+            if piece == Piece::Filler {
+                continue;
+            }
             if outcome == Outcome::UNEXPECTED && !cqe.is_error() {
-                on_unexpected(*tx, handler, &cqe, bytes);
+                on_unexpected(*tx, handler, &cqe, bytes, piece);
+            } else if piece != Piece::Whole {
+                tracing::warn!(
+                    "dropped a packet of a longer message: does the peer set multi_packet?"
+                );
+                drop_packet(tx.resources(), &cqe);
             } else if let Ok((header, _)) = TagHeader::read_from_prefix(bytes)
                 && header.protocol == Protocol::FINISHED
             {
@@ -90,7 +113,13 @@ fn immediate(cqe: &Cqe64, header: &TagHeader) -> Option<u64> {
     Some(u64::from(high) << 32 | u64::from(low)).filter(|&value| value != 0)
 }
 
-fn on_unexpected<T: Transport>(tx: &mut T, handler: &mut impl Handler, cqe: &Cqe64, bytes: &[u8]) {
+fn on_unexpected<T: Transport>(
+    tx: &mut T,
+    handler: &mut impl Handler,
+    cqe: &Cqe64,
+    bytes: &[u8],
+    piece: Piece,
+) {
     let Resources {
         tags: Some(tags),
         doorbell,
@@ -99,13 +128,22 @@ fn on_unexpected<T: Transport>(tx: &mut T, handler: &mut impl Handler, cqe: &Cqe
     else {
         return;
     };
+    let is_dc = tags.back.is_some();
+    if let Piece::Later { is_last } = piece {
+        return handler.on_unexpected_part(tx, packets::part(cqe, bytes, is_dc, is_last));
+    }
     let mut joined = [0; MAX_RENDEZVOUS_REQUEST];
     let message = TagHeader::read_from_prefix(bytes)
         .ok()
         .and_then(|(header, data)| {
             let content = match (header.protocol, immediate(cqe, &header)) {
-                (Protocol::RENDEZVOUS, _) => {
-                    rendezvous(&header, data, tags.back.is_some(), &mut joined)?
+                (Protocol::RENDEZVOUS, _) => rendezvous(&header, data, is_dc, &mut joined)?,
+                _ if piece == Piece::First => {
+                    let message = Unfinished {
+                        source: packets::source(cqe, is_dc),
+                        high_half: u32::from_ne_bytes(header.context),
+                    };
+                    Content::Start { data, message }
                 }
                 (_, Some(immediate)) => Content::Eager { data, immediate },
                 (_, None) => Content::Request { header: data },
@@ -147,9 +185,15 @@ fn on_entry<T: Transport>(tx: &mut T, handler: &mut impl Handler, cqe: Cqe<'_>) 
         return;
     };
     let (index, outcome) = (cqe.app_info.get(), Outcome(cqe.app_op));
+    if outcome == Outcome::CONSUMED_NOT_READ && !cqe.is_error() {
+        tags.list.mark_unread(index);
+    }
     // Whether the data came, if the receive ends here.
     let complete = match outcome {
-        _ if cqe.is_error() => return drop_packet(tx.resources(), &cqe),
+        _ if cqe.is_error() => {
+            tags.list.end_failed_command();
+            return drop_packet(tx.resources(), &cqe);
+        }
         Outcome::APPEND | Outcome::REMOVE | Outcome::SYNC => {
             let (result, _) = ListCqe::read_from_prefix(cqe.as_bytes()).unwrap_or_default();
             let removed =
@@ -160,7 +204,8 @@ fn on_entry<T: Transport>(tx: &mut T, handler: &mut impl Handler, cqe: Cqe<'_>) 
             return;
         }
         Outcome::CONSUMED | Outcome::CONSUMED_NOT_READ => None,
-        Outcome::CONSUMED_WHOLE | Outcome::EXPECTED => Some(true),
+        Outcome::CONSUMED_WHOLE => Some(true),
+        Outcome::EXPECTED => Some(!tags.list.is_unread(index)),
         Outcome::CONSUMED_WHOLE_NOT_READ | Outcome::CANCELED => Some(false),
         _ => return drop_packet(tx.resources(), &cqe),
     };

@@ -28,6 +28,8 @@ pub(super) struct Entry {
     receive: Option<(Receive, Span)>,
     /// Its commands that have not completed.
     commands: u8,
+    /// A rendezvous took it, and the adapter will not read the data.
+    is_unread: bool,
     generation: u32,
     tag: u64,
     mask: u64,
@@ -49,7 +51,8 @@ pub(super) struct TagList {
     unexpected: u16,
     reported: u16,
     data_in_cqes: bool,
-    is_lost: bool,
+    /// Why the adapter takes no more commands.
+    failure: Option<Cause>,
 }
 
 impl TagList {
@@ -83,7 +86,7 @@ impl TagList {
             unexpected: 0,
             reported: 0,
             data_in_cqes,
-            is_lost: false,
+            failure: None,
         })
     }
 
@@ -168,6 +171,23 @@ impl TagList {
         Some(index)
     }
 
+    /// The command queue has stopped. Entries stay, since the adapter may still fill them.
+    pub(super) fn end_failed_command(&mut self) {
+        self.failure.get_or_insert(Cause::Adapter);
+        self.end_command();
+    }
+
+    pub(super) fn mark_unread(&mut self, index: u16) {
+        if let Some(entry) = self.entries.get_mut(usize::from(index)) {
+            entry.is_unread = true;
+        }
+    }
+
+    pub(super) fn is_unread(&self, index: u16) -> bool {
+        let entry = self.entries.get(usize::from(index));
+        entry.is_some_and(|entry| entry.is_unread)
+    }
+
     /// Counts an unexpected message, and takes back the oldest receive that `tag` matches.
     pub(super) fn on_unexpected(
         &mut self,
@@ -246,8 +266,8 @@ impl Resources {
         let list = &self.tags.as_ref().ok_or(NO_TAGS)?.list;
         self.domain.check(span)?;
         Error::check_limit(Limit::Rendezvous, span.len(), self.sizes.max_message)?;
-        if list.is_lost {
-            Err(Error::Failed(Cause::DeviceLost))
+        if let Some(cause) = list.failure {
+            Err(Error::Failed(cause))
         } else if span.is_device_memory() && list.data_in_cqes {
             Err(Error::Unsupported(
                 "tagged receives into device memory while inline_recv is 64, since the CPU would copy",
@@ -264,6 +284,7 @@ impl Resources {
         let index = list.free.pop_front().expect("it was admitted");
         let entry = &mut list.entries[usize::from(index)];
         (entry.receive, entry.tag, entry.mask) = (Some((receive, span)), tag, mask);
+        entry.is_unread = false;
         let id = ReceiveId(u64::from(entry.generation) << 16 | u64::from(index));
         let seg = ListSeg {
             op: ListOp::APPEND,
@@ -307,7 +328,7 @@ impl Resources {
     #[cold]
     pub(in crate::reliable) fn lose_tag_receives(&mut self) {
         if let Some(tags) = &mut self.tags
-            && !std::mem::replace(&mut tags.list.is_lost, true)
+            && tags.list.failure.replace(Cause::DeviceLost) != Some(Cause::DeviceLost)
         {
             tags.list.open.clear();
             let lost = Error::Failed(Cause::DeviceLost);

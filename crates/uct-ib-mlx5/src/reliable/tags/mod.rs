@@ -2,11 +2,12 @@
 //!
 //! The interface's SRQ has a list of tagged buffers in front of it. [`list`] keeps that list,
 //! [`send`] posts tagged messages, [`offers`] holds the rendezvous that wait for a peer to read,
-//! and [`arrivals`] takes the place of the plain receive loop.
+//! and [`arrivals`] takes the place of the plain receive loop. [`packets`] is multi-packet receive.
 
 mod arrivals;
 mod list;
 mod offers;
+mod packets;
 mod send;
 
 use mlx5_abi::tag::{MAX_RENDEZVOUS_REQUEST, RendezvousHeader, ReturnHeader, TagHeader};
@@ -30,6 +31,8 @@ pub(super) struct Tags {
     offers: Offers,
     /// On DC, what tells a peer's adapter where to read.
     back: Option<ReturnHeader>,
+    max_zcopy: usize,
+    multi_packet: bool,
 }
 
 /// A tagged operation that ends with no CQE.
@@ -75,14 +78,21 @@ impl Resources {
         max_inline: usize,
     ) -> Result<(), SetupError> {
         let receives = config.tag_receives(self.port.limits());
+        let longest = match config.multi_packet {
+            true => self.sizes.max_message,
+            false => config.segment_size,
+        };
         self.tags = Some(Box::new(Tags {
+            max_zcopy: longest - HEADER,
+            multi_packet: config.multi_packet,
             list: TagList::new(self, receives, config.inline_recv > 32)?,
             offers: Offers::new(config.send_cq_len),
             back: None,
         }));
         capabilities.features |= Features::TAG_MATCHING;
         capabilities.max_tag_short = max_inline + AM_HEADER - HEADER;
-        capabilities.max_tag_eager = config.segment_size - HEADER;
+        capabilities.max_tag_bcopy = config.segment_size - HEADER;
+        capabilities.max_tag_zcopy = longest - HEADER;
         capabilities.max_rendezvous_header = header_room(is_dc) + SPARE;
         capabilities.max_tag_receives = receives;
         Ok(())

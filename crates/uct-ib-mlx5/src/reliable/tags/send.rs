@@ -154,9 +154,8 @@ impl<R: Route> Operations<R> {
     }
 
     fn measure_tagged(&mut self, spans: &[Span]) -> Result<usize, Error> {
-        self.tags()?;
+        let max = self.tags()?.max_zcopy;
         let (len, size) = self.measure(spans, Self::WQE.am_spans)?;
-        let max = self.0.resources().sizes.segment - HEADER;
         Error::check_limit(Limit::TagEager, len, max).map(|()| size)
     }
 

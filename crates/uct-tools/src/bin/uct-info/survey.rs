@@ -168,7 +168,7 @@ impl Adapter {
             fork: adapter.fork.to_string(),
             offloads: present!(adapter.limits.offloads; devx, masked_atomics, indirect_keys,
                 out_of_order, on_demand, dmabuf, device_memory, devx_queues, cqe_compression, ece,
-                forced_ordering, port_affinity, tag_matching),
+                forced_ordering, port_affinity, tag_matching, multi_packet),
             limits: limits!(adapter.limits; max_qp, max_qp_wr, max_cq, max_cqe, max_srq, max_srq_wr,
                 max_keys, max_rd_atomic, max_message),
         }
@@ -223,5 +223,6 @@ impl TransportReport {
 fn transport_limits(offer: &Capabilities) -> Limits {
     limits!(offer; max_am_short, max_am_bcopy, max_am_zcopy, max_am_header, max_am_spans,
         max_put_short, max_put_bcopy, max_put_zcopy, max_put_list, max_get_bcopy, max_get_zcopy, min_device_get,
-        max_rma_spans, max_tag_short, max_tag_eager, max_rendezvous_header, max_tag_receives, max_endpoints, max_waiters, max_kept, paths)
+        max_rma_spans, max_tag_short, max_tag_bcopy, max_tag_zcopy, max_rendezvous_header, max_tag_receives,
+        max_endpoints, max_waiters, max_kept, paths)
 }

@@ -1,0 +1,77 @@
+//! One endpoint's trouble, or its appetite, must not starve another.
+
+use std::time::Duration;
+
+use uct::{Cause, Iface};
+use uct_tests::{A, Act, B, C, Callback, Form, Net, Op};
+
+uct_tests::cases! {
+    gets_posted_from_completions_do_not_starve_a_waiter: GET,
+    stalled_peers_cannot_take_every_bounce_buffer: RELIABLE | ISOLATED | STEPPED,
+    steady_sending_does_not_put_off_the_timeout_of_a_dead_peer: STEPPED,
+    a_busy_interface_hears_of_an_idle_endpoints_failure: RC | STEPPED,
+}
+
+fn gets_posted_from_completions_do_not_starve_a_waiter(net: &mut Net<impl Iface>) {
+    net.settings.queues.max_get_bytes = 1000;
+    let (greedy, _) = net.pair();
+    let (patient, _) = net.connect(A, B);
+    let window = net.window(B, 1000);
+    let get = Form::GetZcopy.of(1000).at(window.remote());
+    net.post(greedy, get);
+    for _ in 0..20 {
+        net[A].log.on(Callback::Complete, Act::Send(greedy.id, get));
+    }
+    net.queue(patient, get);
+    net.until("every get", |net| net[A].log.done.len() == 22);
+    let mut done = net[A].log.done.iter();
+    assert!(done.position(|done| done.ep == Some(patient.id)).unwrap() < 3);
+}
+
+fn stalled_peers_cannot_take_every_bounce_buffer(net: &mut Net<impl Iface>) {
+    net.settings.queues.bounce_buffers = 64;
+    let (stalled, _) = net.pair();
+    net.add();
+    let (live, _) = net.connect(A, C);
+    net.bed.isolate(B);
+    assert!(net.fill(stalled, Form::AmBcopy.of(100)) >= 60);
+    let start = net.bed.now();
+    for number in 0..100 {
+        net.queue(live, Form::AmBcopy.of(100).numbered(number));
+    }
+    net.expect(C, 0..100);
+    assert!(net.bed.now() - start < net.settings.retry.timeout);
+    assert_eq!(net.failure(stalled).cause, Cause::PeerUnreachable);
+}
+
+fn steady_sending_does_not_put_off_the_timeout_of_a_dead_peer(net: &mut Net<impl Iface>) {
+    let (link, _) = net.pair();
+    net.expect_working(link, B);
+    net.bed.isolate(B);
+    let end = net.bed.now() + 2 * net.settings.patience();
+    while net[A].log.failures.is_empty() {
+        assert!(net.bed.now() < end, "the endpoint has not failed");
+        let _ = net.try_post(link, Form::AmZcopy);
+        net.run_for(Duration::from_millis(300));
+    }
+    assert_eq!(net.failure(link).cause, Cause::PeerUnreachable);
+}
+
+fn a_busy_interface_hears_of_an_idle_endpoints_failure(net: &mut Net<impl Iface>) {
+    let (offender, victim) = net.pair();
+    let (busy, _) = net.connect(A, B);
+    let gone = net.window(B, 8).remote();
+    net.post(offender, Form::PutZcopy.of(8).at(gone));
+    // A message comes between any two ticks, and the interface is never armed.
+    for number in 0..3 {
+        net.bed.pass(Duration::from_secs(1));
+        for _ in 0..4 {
+            net.post(busy, Op::am(number));
+            while net.bed.step() {}
+            (0..3000).for_each(|_| _ = net[B].progress());
+        }
+    }
+    assert_eq!(net[B].log.failures.len(), 1);
+    assert_eq!(net.failure(victim).cause, Cause::PeerAccess);
+    assert_eq!(net.failure(offender).cause, Cause::RemoteAccess);
+}
