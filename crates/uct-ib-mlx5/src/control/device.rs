@@ -110,6 +110,12 @@ impl Device {
         self.adapter.info().emulated
     }
 
+    /// The monotonic time that its protocols' timers follow. On an emulator that is called
+    /// directly, it is the fabric's clock.
+    pub fn now(&self) -> std::time::Duration {
+        self.adapter.now()
+    }
+
     /// Queries the device now. This creates and destroys a few queues, to see whether DC works.
     pub fn info(&self) -> DeviceInfo {
         let port = Port::new(self, &PortConfig::default());

@@ -1,0 +1,141 @@
+//! Why an operation was refused or did not succeed, and why an endpoint failed.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use uct::SetupError;
+
+use crate::{Buffer, EndpointId};
+
+/// Why a call was refused, or why an operation completed without success.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Routine back-pressure: the named setting's bound is reached.
+    #[error("the worker has reached {0}; poll it and retry, or raise that setting")]
+    Busy(&'static str),
+    /// The id names no endpoint of this worker.
+    #[error("endpoint {0} has ended or belongs to another worker; connect a new one")]
+    UnknownEndpoint(EndpointId),
+    /// This side or the peer has begun to close the endpoint.
+    #[error("the endpoint is being closed, by this side or by its peer; connect a new one")]
+    Closing,
+    /// The endpoint has failed. An operation that ends so may or may not have taken effect.
+    #[error("{0}")]
+    Failed(Arc<Failure>),
+    /// The receive was canceled.
+    #[error("the receive was canceled before a message matched it")]
+    Canceled,
+    /// The message was longer than the buffer, which holds its first bytes.
+    #[error("a message of {len} bytes was cut to the buffer's {capacity}; post a larger buffer")]
+    Truncated {
+        /// The length of the message.
+        len: usize,
+        /// That of the buffer.
+        capacity: usize,
+    },
+    /// The peer will not fetch the message.
+    #[error("the peer dropped the message, or closed its endpoint, without receiving it")]
+    Declined,
+    /// The key is for another worker than the endpoint's peer.
+    #[error("the key is for a region of another worker; use it on an endpoint to that worker")]
+    ForeignKey,
+    /// No lane can carry out the atomic operation.
+    #[error(
+        "no lane reaches the peer's first device with this atomic operation; set cpu_atomics at \
+         the peer, or allow RC or DC on that device"
+    )]
+    NoAtomics,
+    /// The [`Driver`](crate::Driver) of an async worker was dropped.
+    #[error("the worker's driver is gone; keep it running while futures are awaited")]
+    NoDriver,
+    /// A range, an alignment, a setting, an address or a device was at fault.
+    #[error("{0}")]
+    Setup(Arc<SetupError>),
+    /// The operating system refused a call.
+    #[error("{0}")]
+    Io(Arc<io::Error>),
+}
+
+impl From<SetupError> for Error {
+    fn from(error: SetupError) -> Error {
+        Error::Setup(Arc::new(error))
+    }
+}
+
+impl From<uct::Error> for Error {
+    fn from(error: uct::Error) -> Error {
+        SetupError::from(error).into()
+    }
+}
+
+impl Error {
+    pub(crate) fn io(action: impl fmt::Display, error: impl Into<io::Error>) -> Error {
+        let error = error.into();
+        let text = format!("cannot {action}: {error}");
+        Error::Io(Arc::new(io::Error::new(error.kind(), text)))
+    }
+
+    pub(crate) fn check_range(offset: usize, len: usize, size: usize) -> Result<(), Error> {
+        match offset.checked_add(len) {
+            Some(end) if end <= size => Ok(()),
+            _ => Err(uct::Error::OutOfBounds { offset, len, size }.into()),
+        }
+    }
+}
+
+/// A refused operation, with the buffer that it was given. Nothing was sent.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct Refused {
+    /// Why it was refused.
+    pub error: Error,
+    /// The buffer, unchanged.
+    pub buffer: Buffer,
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Error {
+        refused.error
+    }
+}
+
+/// Why an endpoint ended before its time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// A lane failed.
+    #[error("{0}")]
+    Lane(uct::Cause),
+    /// The lanes, or the socket for wire-up, could not be set up.
+    #[error("no connection could be made")]
+    Unreachable,
+    /// Wire-up took too long.
+    #[error("wire-up timed out; check that the peer polls its worker, or raise connect_timeout")]
+    TimedOut,
+    /// The peer would not connect.
+    #[error("the peer refused the connection")]
+    Rejected,
+    /// The peer gave up its endpoint.
+    #[error("the peer gave up its endpoint; connect a new one")]
+    Reset,
+    /// The peer sent what it should not have.
+    #[error("the peer broke the protocol; check that it runs the same version of uct-lanes")]
+    Protocol,
+    /// [`Close::Force`](crate::Close::Force) was asked for.
+    #[error("the endpoint was closed by force")]
+    Aborted,
+}
+
+/// The failure of an endpoint.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("endpoint to {peer:?}: {cause} ({detail})")]
+#[non_exhaustive]
+pub struct Failure {
+    /// What went wrong.
+    pub cause: Cause,
+    /// The endpoint's name.
+    pub peer: String,
+    /// What the lane, the socket or the peer said.
+    pub detail: String,
+}

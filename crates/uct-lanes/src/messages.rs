@@ -1,0 +1,325 @@
+//! Sending and receiving tagged and active messages.
+
+use uct::{Ep, Sender};
+use zerocopy::IntoBytes;
+
+use crate::event::Body;
+use crate::request::{Line, Work};
+use crate::wire::{Class, Offer, Packet, WHOLE_HEAD, charge};
+use crate::worker::Core;
+use crate::{Buffer, Completion, EndpointId, Error, Event, Message, Refused, Worker};
+
+/// A receive that no message has matched.
+pub(crate) struct Receive {
+    token: u64,
+    pub(crate) buffer: Buffer,
+}
+
+impl Receive {
+    #[inline(always)]
+    pub(crate) fn end(
+        self,
+        result: Result<(), Error>,
+        endpoint: Option<EndpointId>,
+        tag: u64,
+    ) -> Event {
+        let (token, buffer) = (self.token, Some(self.buffer));
+        Event::Done(Completion {
+            token,
+            result,
+            buffer,
+            endpoint,
+            value: tag,
+        })
+    }
+}
+
+/// A tagged message that no receive has matched.
+pub(crate) struct Arrival {
+    pub(crate) endpoint: EndpointId,
+    pub(crate) body: Body,
+}
+
+impl Worker {
+    /// Sends a copy of `data`, of any length, to the first receive of the peer's that matches `tag`.
+    /// There is no completion: if the message is lost, the endpoint fails.
+    pub fn send_tag(&mut self, to: EndpointId, tag: u64, data: &[u8]) -> Result<(), Error> {
+        self.send_copy(to, Class::Tag, tag, data)
+    }
+
+    /// [`send_tag`](Worker::send_tag) without the copy. The completion gives `buffer` back; for a
+    /// long message, only once the peer has received it.
+    pub fn send_tag_buffer(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.send_buffer(to, Class::Tag, tag, buffer, token)
+    }
+
+    /// Sends a copy of `data`, of any length, which the peer gets as [`Event::Message`] with `header`.
+    pub fn send_am(&mut self, to: EndpointId, header: u64, data: &[u8]) -> Result<(), Error> {
+        self.send_copy(to, Class::Am, header, data)
+    }
+
+    /// [`send_am`](Worker::send_am) without the copy. The completion gives `buffer` back.
+    pub fn send_am_buffer(
+        &mut self,
+        to: EndpointId,
+        header: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.send_buffer(to, Class::Am, header, buffer, token)
+    }
+
+    /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `mask`. The
+    /// completion has the message's tag as its `value`.
+    #[inline]
+    pub fn recv_tag(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        let (core, receive) = (&mut self.core, Receive { token, buffer });
+        if core.unexpected.len() != 0 || core.posted.len() >= core.config.max_requests {
+            return self.recv_slowly(tag, mask, receive);
+        }
+        core.posted.push(tag, mask, receive);
+        Ok(())
+    }
+
+    /// The tag, the length and the endpoint of the message that such a receive would take now.
+    pub fn probe_tag(&self, tag: u64, mask: u64) -> Option<(u64, usize, EndpointId)> {
+        let (tag, arrival) = self.core.unexpected.peek(tag, mask)?;
+        Some((tag, arrival.body.len(), arrival.endpoint))
+    }
+
+    /// Ends a receive that has this token with [`Error::Canceled`]. Returns false if there is none
+    /// that no message has matched.
+    pub fn cancel_recv(&mut self, token: u64) -> bool {
+        let Some(mut receive) = self.core.posted.remove(|receive| receive.token == token) else {
+            return false;
+        };
+        let result = receive.buffer.fit(0).and(Err(Error::Canceled));
+        self.core.events.push_back(receive.end(result, None, 0));
+        true
+    }
+
+    /// Moves an active message's bytes into `buffer`, from its sender if they did not come with it.
+    pub fn receive(&mut self, mut message: Message, buffer: Buffer, token: u64) {
+        message.unclaimed = None;
+        let (endpoint, receive) = (message.endpoint, Receive { token, buffer });
+        self.core
+            .take_in(receive, endpoint, message.header, &message.body);
+        self.start_fetch(endpoint, &message.body);
+    }
+
+    #[inline(never)]
+    fn recv_slowly(&mut self, tag: u64, mask: u64, receive: Receive) -> Result<(), Refused> {
+        let core = &mut self.core;
+        // Messages that match are bounded by the windows, and taking them is how room is made.
+        if let Some((tag, Arrival { endpoint, body })) = core.unexpected.take(tag, mask) {
+            if let (Body::Offered(_), Some(ep)) = (&body, core.endpoints.find(endpoint.bits())) {
+                ep.offers -= 1;
+            }
+            core.release(endpoint, body.charge());
+            core.take_in(receive, endpoint, tag, &body);
+            self.start_fetch(endpoint, &body);
+        } else if core.posted.len() < core.config.max_requests {
+            core.posted.push(tag, mask, receive);
+        } else {
+            let error = Error::Busy("max_requests");
+            return Err(Refused {
+                error,
+                buffer: receive.buffer,
+            });
+        }
+        Ok(())
+    }
+
+    fn start_fetch(&mut self, endpoint: EndpointId, body: &Body) {
+        if matches!(body, Body::Offered(_)) && self.core.endpoints.get(endpoint).is_ok() {
+            self.pump(endpoint.index());
+        }
+    }
+
+    /// Sends a short message, if nothing stands in its way.
+    #[inline(always)]
+    fn send_short(&mut self, to: EndpointId, class: Class, tag: u64, data: &[u8]) -> bool {
+        if let Some(ep) = self.core.endpoints.find(to.bits())
+            && let Some(gate) = ep.gate
+            && data.len() < gate.limit
+            && let Some(credit) = ep.credit.checked_sub(charge(data.len()))
+            && let Some(iface) = self.ifaces.get_mut(gate.iface)
+            && let Ok(mut lane) = iface.ep(gate.ep)
+            && lane
+                .am_short_iov(class.id(), &[[ep.link.peer_id, tag].as_bytes(), data])
+                .is_ok()
+        {
+            ep.credit = credit;
+            return true;
+        }
+        false
+    }
+
+    /// Sends a message that is one packet, if nothing stands in its way.
+    fn send_whole(&mut self, to: EndpointId, class: Class, tag: u64, data: &[u8]) -> bool {
+        if let Some(ep) = self.core.endpoints.find(to.bits())
+            && ep.gate.is_some()
+            && data.len() < ep.link.plan.thresholds.rendezvous
+            && WHOLE_HEAD + data.len() <= ep.link.plan.lanes[0].max_am
+            && let Some(credit) = ep.credit.checked_sub(charge(data.len()))
+            && let head = (Packet::Whole { class, tag }).head(ep.link.peer_id)
+            && ep.link.send(&mut self.ifaces, 0, &head, data).is_ok()
+        {
+            ep.credit = credit;
+            return true;
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn send_copy(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        match self.send_short(to, class, tag, data) {
+            true => Ok(()),
+            false => self.send_copy_slowly(to, class, tag, data),
+        }
+    }
+
+    #[inline(never)]
+    fn send_copy_slowly(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        if !self.send_whole(to, class, tag, data) {
+            self.core.admit(to)?;
+            let copy = self.core.copy(data)?;
+            self.submit(to, Work::Send { class, tag }, Some(copy), None);
+        }
+        Ok(())
+    }
+
+    fn send_buffer(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        if let Err(error) = self.core.admit(to) {
+            return Err(Refused { error, buffer });
+        }
+        let zcopy = self.core.endpoints.all[to.index()]
+            .link
+            .plan
+            .thresholds
+            .zcopy;
+        if buffer.len() < zcopy
+            && !buffer.is_on_device()
+            && self.send_whole(to, class, tag, &buffer)
+        {
+            let (buffer, endpoint) = (Some(buffer), Some(to));
+            let done = Completion {
+                token,
+                result: Ok(()),
+                buffer,
+                endpoint,
+                value: 0,
+            };
+            self.core.events.push_back(Event::Done(done));
+        } else {
+            self.submit(to, Work::Send { class, tag }, Some(buffer), Some(token));
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    /// Completes a receive with a message whose bytes are here.
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, mut receive: Receive, from: EndpointId, tag: u64, data: &[u8]) {
+        receive.buffer.write(0, data);
+        let result = receive.buffer.fit(data.len());
+        self.events.push_back(receive.end(result, Some(from), tag));
+    }
+
+    /// Gives a receive its message, or sets about fetching that.
+    pub(crate) fn take_in(
+        &mut self,
+        mut receive: Receive,
+        from: EndpointId,
+        tag: u64,
+        body: &Body,
+    ) {
+        let offer = match body {
+            Body::Here(payload) => return self.fill(receive, from, tag, payload.bytes()),
+            Body::Offered(offer) => *offer,
+        };
+        let alive = self.endpoints.get(from).and_then(|ep| match ep.is_over() {
+            true => Err(ep.error()),
+            false => Ok(()),
+        });
+        if alive.is_err() {
+            let result = receive.buffer.fit(0).and(alive);
+            return self.events.push_back(receive.end(result, Some(from), tag));
+        }
+        let result = receive.buffer.fit(offer.len);
+        let (buffer, token) = (Some(receive.buffer), Some(receive.token));
+        let request = self.enqueue(from, Line::Service, Work::Fetch(offer), buffer, token);
+        (request.result, request.value, request.answers) = (result, tag, Some(offer.request));
+        self.endpoints.schedule(from.index());
+    }
+
+    /// A message that was held has left.
+    pub(crate) fn release(&mut self, id: EndpointId, charge: usize) {
+        let Some(ep) = self.endpoints.find(id.bits()) else {
+            self.orphaned -= charge;
+            return;
+        };
+        ep.window.held -= charge;
+        ep.window.owed += charge;
+        if ep.window.is_due() {
+            self.endpoints.schedule(id.index());
+        }
+    }
+
+    /// Turns down an offer that is held.
+    pub(crate) fn decline(&mut self, id: EndpointId, offer: &Offer) {
+        self.release(id, charge(0));
+        self.endpoints.note(
+            id,
+            Packet::Decline {
+                request: offer.request,
+            },
+        );
+    }
+
+    /// Turns down the endpoint's offers that no receive has matched.
+    pub(crate) fn decline_unexpected(&mut self, id: EndpointId) {
+        if std::mem::take(&mut self.endpoints.all[id.index()].offers) == 0 {
+            return;
+        }
+        let is_offer =
+            |each: &Arrival| each.endpoint == id && matches!(each.body, Body::Offered(_));
+        for arrival in self.unexpected.take_all(is_offer) {
+            if let Body::Offered(offer) = arrival.body {
+                self.decline(id, &offer);
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Closing, failure and keepalive.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use uct::Transport;
+use uct_lanes::{Buffer, Cause, Close, Error, ErrorMode, Event, Options};
+
+use crate::net::{ALL, Net, bytes};
+
+const LARGE: usize = 3 << 20;
+
+fn closed(net: &mut Net, worker: usize) {
+    net.take(worker, |event| matches!(event, Event::Closed { .. }));
+}
+
+#[test]
+fn a_close_by_flush_delivers_everything_even_from_the_middle_of_wire_up() {
+    for transport in ALL {
+        let mut net = Net::pair(transport);
+        for _ in 0..2 {
+            let there = net.connect(0, 1);
+            for len in [LARGE, 8] {
+                net.workers[0].send_tag(there, 0, &bytes(len, len)).unwrap();
+            }
+            net.workers[0].close(there, Close::Flush, 1).unwrap();
+            assert!(matches!(
+                net.workers[0].send_tag(there, 0, &[]),
+                Err(Error::Closing)
+            ));
+            net.accepted(1);
+            net.settle();
+            assert!(
+                net.events[0].is_empty(),
+                "it closed before its message was received"
+            );
+            net.expect(1, 0, &bytes(LARGE, LARGE));
+            net.ok(0, 1);
+            closed(&mut net, 1);
+            net.expect(1, 0, &bytes(8, 8));
+            assert!(matches!(
+                net.workers[0].flush(there, 0),
+                Err(Error::UnknownEndpoint(_))
+            ));
+            assert!(
+                net.workers
+                    .iter()
+                    .all(|worker| worker.usage().endpoints == 0)
+            );
+        }
+    }
+}
+
+#[test]
+fn both_sides_can_close_at_once_with_messages_that_nobody_receives() {
+    for transport in ALL {
+        let mut net = Net::pair(transport);
+        let eps: [_; 2] = net.join().into();
+        for (worker, ep) in net.workers.iter_mut().zip(eps) {
+            worker
+                .send_tag_buffer(ep, 0, Buffer::zeroed(LARGE), 1)
+                .unwrap();
+            worker.close(ep, Close::Flush, 2).unwrap();
+        }
+        for n in 0..2 {
+            assert!(matches!(net.done(n, 1).result, Err(Error::Declined)));
+            net.ok(n, 2);
+        }
+    }
+}
+
+#[test]
+fn a_sender_whose_copies_the_closing_peer_will_not_take_is_told() {
+    let mut net = Net::pair(Transport::Rc);
+    let (there, back) = net.join();
+    net.workers[0].send_tag(there, 0, &bytes(0, LARGE)).unwrap();
+    net.workers[1].close(back, Close::Flush, 1).unwrap();
+    net.ok(1, 1);
+    assert!(net.failure(0).detail.contains("without receiving"));
+}
+
+#[test]
+fn a_close_by_force_ends_every_request_once_at_any_moment_and_fails_the_peer() {
+    for transport in ALL {
+        for delay in [0, 1, 2, 3, 5, 8] {
+            let mut net = Net::new(2, 2, |_, config| config.transports = vec![transport]);
+            let (there, _) = net.join();
+            let region = net.workers[1].region(LARGE).unwrap();
+            net.workers[1]
+                .recv_tag(0, 0, Buffer::zeroed(LARGE), 1)
+                .unwrap();
+            let worker = &mut net.workers[0];
+            worker
+                .send_tag_buffer(there, 0, vec![1; LARGE].into(), 1)
+                .unwrap();
+            worker
+                .get(there, Buffer::zeroed(LARGE), region.key(), 0, 2)
+                .unwrap();
+            worker
+                .send_tag_buffer(there, 1, vec![1; LARGE].into(), 3)
+                .unwrap();
+            worker.close(there, Close::Flush, 4).unwrap();
+            (0..delay).for_each(|_| _ = net.turn());
+            net.workers[0].close(there, Close::Force, 5).unwrap();
+            // What the sender writes into a buffer that it has back must not pass for the message.
+            net.done(0, 1).buffer.unwrap().fill(2);
+            assert!(net.done(0, 2).buffer.is_some());
+            for token in [3, 4] {
+                let result = net.done(0, token).result;
+                assert!(
+                    matches!(result, Err(Error::Failed(failure)) if failure.cause == Cause::Aborted)
+                );
+            }
+            net.ok(0, 5);
+            net.failure(1);
+            net.workers[1].cancel_recv(1);
+            if let Ok(received) = net.done(1, 1).into_buffer() {
+                assert!(*received == vec![1; LARGE], "{transport} after {delay}");
+            }
+        }
+    }
+}
+
+#[test]
+fn keepalive_finds_a_dead_peer_and_others_carry_on() {
+    for (transport, by_message) in ALL
+        .map(|each| (each, false))
+        .into_iter()
+        .chain([(Transport::Rc, true)])
+    {
+        let mut net = Net::new(3, 1, |_, config| {
+            (config.transports, config.keepalive_by_message) = (vec![transport], by_message);
+        });
+        let ((doomed, _), healthy) = (net.join(), net.connect(0, 2));
+        net.accepted(2);
+        net.workers[0].set_user_data(doomed, 9).unwrap();
+        net.workers[0]
+            .send_tag_buffer(doomed, 0, Buffer::zeroed(LARGE), 1)
+            .unwrap();
+        net.run_for(Duration::from_secs(100));
+        assert!(net.events.iter().all(Vec::is_empty), "{:?}", net.events);
+        drop(net.workers.remove(1));
+        net.until(|net| net.events[0].len() == 2);
+        let [
+            Event::Done(done),
+            Event::Failed {
+                endpoint,
+                user_data: 9,
+                failure,
+            },
+        ] = &net.events[0][..]
+        else {
+            panic!("{:?}", net.events);
+        };
+        assert!(done.result.is_err() && *endpoint == doomed);
+        assert_eq!(failure.cause, Cause::Lane(uct::Cause::PeerUnreachable));
+        net.events[0].clear();
+        net.workers[0].send_tag(healthy, 0, b"still here").unwrap();
+        net.expect(1, 0, b"still here");
+    }
+}
+
+#[test]
+fn keepalive_finds_an_endpoint_whose_reset_was_lost() {
+    for transport in ALL {
+        let mut net = Net::new(2, 1, |_, config| {
+            config.transports = vec![transport];
+            config.interfaces.ud.peer_timeout = Duration::from_secs(2);
+        });
+        let (there, _) = net.join();
+        net.settle();
+        net.fabric.partition(&[0]);
+        net.workers[0].close(there, Close::Force, 1).unwrap();
+        net.ok(0, 1);
+        net.run_for(Duration::from_secs(10));
+        net.fabric.heal();
+        assert!(net.events[1].is_empty());
+        net.failure(1);
+    }
+}
+
+#[test]
+fn without_error_handling_nothing_is_probed_but_traffic_still_finds_a_failure() {
+    let mut net = Net::pair(Transport::Rc);
+    let (address, mut options) = (net.workers[1].address(), Options::default());
+    options.error_mode = ErrorMode::None;
+    let there = net.workers[0].connect(&address, &options).unwrap();
+    net.accepted(1);
+    net.settle();
+    net.workers.pop();
+    net.run_for(Duration::from_secs(300));
+    assert!(net.events[0].is_empty());
+    net.workers[0].send_tag(there, 0, &[]).unwrap();
+    net.failure(0);
+}
+
+#[test]
+fn the_latest_handler_is_told_once_and_can_reconnect() {
+    let mut net = Net::pair(Transport::Dc);
+    let (there, back) = net.join();
+    let (told, heard) = mpsc::channel();
+    for name in ["first", "second"] {
+        let (told, address) = (told.clone(), net.workers[1].address());
+        let handler = move |worker: &mut uct_lanes::Worker, ep, failure: &uct_lanes::Failure| {
+            assert!(!worker.query(ep).unwrap().connected);
+            let again = worker.connect(&address, &Options::default()).unwrap();
+            worker.send_tag(again, 0, b"again").unwrap();
+            told.send((name, ep, failure.cause)).unwrap();
+        };
+        net.workers[0]
+            .set_error_handler(there, Some(Box::new(handler)))
+            .unwrap();
+    }
+    net.workers[1].close(back, Close::Force, 1).unwrap();
+    net.ok(1, 1);
+    assert_eq!(net.expect(1, 0, b"again"), net.accepted(1));
+    assert_eq!(
+        Vec::from_iter(heard.try_iter()),
+        [("second", there, Cause::Reset)]
+    );
+}
+
+#[test]
+fn the_loss_of_one_rail_fails_the_transfer_at_both_ends() {
+    let mut net = Net::new(2, 2, |_, _| {});
+    let (there, _) = net.join();
+    net.fabric.nics()[1].kill();
+    net.workers[1]
+        .recv_tag(0, 0, Buffer::zeroed(LARGE), 1)
+        .unwrap();
+    net.workers[0]
+        .send_tag_buffer(there, 0, Buffer::zeroed(LARGE), 1)
+        .unwrap();
+    for n in 0..2 {
+        assert!(net.done(n, 1).result.is_err());
+        net.failure(n);
+    }
+}

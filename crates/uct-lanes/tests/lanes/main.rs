@@ -1,0 +1,9 @@
+//! Workers on a stepped fabric, whose clock is virtual.
+
+mod connecting;
+mod ending;
+mod futures;
+mod messages;
+mod net;
+mod one_sided;
+mod sockets;

@@ -1,0 +1,234 @@
+//! Workers on one stepped fabric, and the events that each has had.
+
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use uct::emu::{Fabric, FabricBuilder};
+use uct::{Device, Transport};
+use uct_lanes::{Armed, Buffer, Completion, Config, EndpointId, Event, Failure, Options, Worker};
+
+pub const ALL: [Transport; 3] = [Transport::Rc, Transport::Dc, Transport::Ud];
+pub const EXACT: u64 = u64::MAX;
+/// Virtual time after which a wait has failed.
+const PATIENCE: Duration = Duration::from_secs(200);
+
+const MOST_TURNS: usize = 200_000;
+
+pub struct Net {
+    pub workers: Vec<Worker>,
+    pub events: Vec<Vec<Event>>,
+    pub fabric: Fabric,
+    turns: usize,
+}
+
+pub fn bytes(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Small queues, which open quickly and fill soon.
+pub fn config(seed: u64) -> Config {
+    let mut config = Config::default();
+    (config.name, config.seed) = (format!("worker {seed}"), Some(seed));
+    let all = &mut config.interfaces;
+    for queues in [&mut all.rc.queues, &mut all.dc.queues] {
+        (
+            queues.recv_queue_len,
+            queues.bounce_buffers,
+            queues.max_kept,
+        ) = (127, 32, 16);
+    }
+    (
+        all.ud.recv_queue_len,
+        all.ud.bounce_buffers,
+        all.ud.max_kept,
+        all.ud.max_held,
+    ) = (256, 64, 16, 64);
+    config
+}
+
+impl Net {
+    /// Two workers with a device each.
+    pub fn pair(transport: Transport) -> Net {
+        Net::new(2, 1, |_, config| config.transports = vec![transport])
+    }
+
+    pub fn new(workers: usize, rails: usize, adjust: impl Fn(usize, &mut Config)) -> Net {
+        Net::on(Fabric::builder(workers * rails), rails, adjust)
+    }
+
+    pub fn on(fabric: FabricBuilder, rails: usize, adjust: impl Fn(usize, &mut Config)) -> Net {
+        let fabric = fabric.build().unwrap();
+        let open = |(n, nics): (usize, &[_])| {
+            let devices: Vec<_> = nics
+                .iter()
+                .map(|nic| Device::emulated(nic).unwrap())
+                .collect();
+            let mut config = config(n as u64);
+            adjust(n, &mut config);
+            Worker::open(&devices, &config).unwrap()
+        };
+        let workers: Vec<_> = fabric.nics().chunks(rails).enumerate().map(open).collect();
+        Net {
+            events: workers.iter().map(|_| Vec::new()).collect(),
+            workers,
+            fabric,
+            turns: 0,
+        }
+    }
+
+    pub fn connect(&mut self, from: usize, to: usize) -> EndpointId {
+        let address = self.workers[to].address();
+        self.workers[from]
+            .connect(&address, &Options::default())
+            .unwrap()
+    }
+
+    /// Connects workers 0 and 1, and returns each one's endpoint.
+    pub fn join(&mut self) -> (EndpointId, EndpointId) {
+        let there = self.connect(0, 1);
+        (there, self.accepted(1))
+    }
+
+    /// Gives everyone a turn, and returns whether anything happened.
+    pub fn turn(&mut self) -> bool {
+        let mut busy = false;
+        for (worker, events) in self.workers.iter_mut().zip(&mut self.events) {
+            busy |= worker.progress() != 0;
+            events.extend(std::iter::from_fn(|| worker.next_event()));
+        }
+        self.fabric.step() || busy
+    }
+
+    /// Takes a turn. If all would sleep then, it moves the clock to the first timer, or by `most`.
+    fn turn_or_sleep(&mut self, most: Duration) {
+        self.turns += 1;
+        assert!(self.turns < MOST_TURNS, "the workers never sleep");
+        if self.turn() {
+            return;
+        }
+        let mut nap = most;
+        for worker in &mut self.workers {
+            match worker.arm().unwrap() {
+                Armed::Busy => return,
+                Armed::Sleep { timeout } => nap = nap.min(timeout.unwrap_or(most)),
+            }
+        }
+        self.fabric.run_until_idle();
+        let fds = Vec::from_iter(self.workers.iter().map(Worker::event_fd));
+        let mut fds = Vec::from_iter(fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+        if poll(&mut fds, Some(&Timespec::default())) == Ok(0) {
+            self.fabric
+                .advance(nap.min(self.fabric.next_timer().unwrap_or(most)));
+        }
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let end = self.fabric.now() + time;
+        while self.fabric.now() < end {
+            self.turn_or_sleep(end - self.fabric.now());
+        }
+    }
+
+    pub fn settle(&mut self) {
+        self.run_for(Duration::from_millis(500));
+    }
+
+    #[track_caller]
+    pub fn until(&mut self, mut done: impl FnMut(&mut Net) -> bool) {
+        let end = self.fabric.now() + PATIENCE;
+        while !done(self) {
+            assert!(
+                self.fabric.now() < end,
+                "waited in vain; events: {:?}",
+                self.events
+            );
+            self.turn_or_sleep(Duration::from_millis(100));
+        }
+    }
+
+    #[track_caller]
+    pub fn take(&mut self, worker: usize, wanted: impl Fn(&Event) -> bool) -> Event {
+        self.until(|net| net.events[worker].iter().any(&wanted));
+        let at = self.events[worker].iter().position(wanted).unwrap();
+        self.events[worker].remove(at)
+    }
+
+    #[track_caller]
+    pub fn done(&mut self, worker: usize, token: u64) -> Completion {
+        match self.take(
+            worker,
+            |event| matches!(event, Event::Done(done) if done.token == token),
+        ) {
+            Event::Done(done) => done,
+            _ => unreachable!(),
+        }
+    }
+
+    #[track_caller]
+    pub fn ok(&mut self, worker: usize, token: u64) -> Buffer {
+        self.done(worker, token).into_buffer().unwrap()
+    }
+
+    #[track_caller]
+    pub fn accepted(&mut self, worker: usize) -> EndpointId {
+        match self.take(worker, |event| matches!(event, Event::Accepted(_))) {
+            Event::Accepted(endpoint) => endpoint,
+            _ => unreachable!(),
+        }
+    }
+
+    #[track_caller]
+    pub fn message(&mut self, worker: usize) -> uct_lanes::Message {
+        match self.take(worker, |event| matches!(event, Event::Message(_))) {
+            Event::Message(message) => message,
+            _ => unreachable!(),
+        }
+    }
+
+    #[track_caller]
+    pub fn failure(&mut self, worker: usize) -> Failure {
+        match self.take(worker, |event| matches!(event, Event::Failed { .. })) {
+            Event::Failed { failure, .. } => Failure::clone(&failure),
+            _ => unreachable!(),
+        }
+    }
+
+    /// Receives the next tagged message, and returns the endpoint that it came by.
+    #[track_caller]
+    pub fn expect(&mut self, worker: usize, tag: u64, data: &[u8]) -> EndpointId {
+        self.workers[worker]
+            .recv_tag(0, 0, Buffer::zeroed(data.len() + 1), u64::MAX)
+            .unwrap();
+        let done = self.done(worker, u64::MAX);
+        let (endpoint, found) = (done.endpoint.unwrap(), done.value);
+        assert!(
+            *done.into_buffer().unwrap() == *data && found == tag,
+            "{} bytes with tag {tag}",
+            data.len()
+        );
+        endpoint
+    }
+}
+
+impl Drop for Net {
+    /// No event is unaccounted for, no request or byte is left, and the adapters saw nothing wrong.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        self.settle();
+        assert!(self.events.iter().all(Vec::is_empty), "{:?}", self.events);
+        for usage in self.workers.drain(..).map(|worker| worker.usage()) {
+            let left = [
+                usage.requests,
+                usage.unexpected_bytes,
+                usage.copied_bytes,
+                usage.sockets,
+            ];
+            assert_eq!(left, [0; 4], "{usage:?}");
+        }
+        assert_eq!(self.fabric.take_violations(), []);
+    }
+}
