@@ -71,6 +71,10 @@ pub fn checks() -> Vec<Check> {
             }
         }
     }
+    for transport in TRANSPORTS {
+        let name = format!("tools/perftest/lanes/{transport}");
+        checks.push(Check::new(name, move |cx| lanes(cx, transport)));
+    }
     checks.push(Check::new("tools/perftest/batch", batch));
     checks.push(Check::new("tools/perftest/loss", loss));
     checks.push(Check::new("tools/memlock", memlock));
@@ -151,6 +155,28 @@ fn perftest(cx: &Context, link: &str, transport: &str, ends: Ends) -> Result<()>
                 output.client.stdout.replace(' ', "").contains(&row),
                 "no result\n{output}"
             );
+        }
+    }
+    Ok(())
+}
+
+/// The tests of `uct-lanes` between two processes. RC also takes the largest size.
+fn lanes(cx: &Context, transport: &str) -> Result<()> {
+    let mut sizes = vec![(1, ROUND_TRIPS), (5000, ROUND_TRIPS), (300_001, 3)];
+    sizes.extend((transport == "rc_mlx5").then_some((64 << 20, 1)));
+    for test in "tag_lat tag_bw ucp_am_lat ucp_am_bw ucp_put_bw ucp_get".split(' ') {
+        for &(size, iterations) in &sizes {
+            let arguments = format!("--verify -w 0 -t {test} -s {size} -n {iterations}");
+            let pair = Pair::symmetric(ours(cx, transport).words(&arguments), PERFTEST_PORT);
+            let (output, stats) = cx.emu().run_pair(&pair)?;
+            stats.expect_at_least("bytes_sent", size * iterations)?;
+            for output in [&output.server, &output.client] {
+                let result = result(output)?;
+                ensure!(
+                    result["verified"] == true && result["test"] == test && result["size"] == size,
+                    "the result is not of `{arguments}`\n{output}"
+                );
+            }
         }
     }
     Ok(())

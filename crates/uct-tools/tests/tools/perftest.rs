@@ -56,6 +56,38 @@ fn every_layout_verifies_up_to_its_limit_and_is_refused_beyond() {
     }
 }
 
+const ON_LANES: [&str; 6] = [
+    "tag_lat",
+    "tag_bw",
+    "ucp_am_lat",
+    "ucp_am_bw",
+    "ucp_put_bw",
+    "ucp_get",
+];
+
+#[test]
+fn the_tests_on_lanes_verify_with_each_protocol() {
+    for (transport, test) in Transport::ALL
+        .iter()
+        .flat_map(|x| ON_LANES.map(|test| (x, test)))
+    {
+        for (size, iterations) in [(1, 300), (1000, 40), (5000, 40), (300_001, 3)] {
+            let words = format!(
+                "-d emu -l --verify -w 1 -n {iterations} -x {transport} -t {test} -s {size}"
+            );
+            let result = json(&mut tool(PERFTEST, &words));
+            assert!(
+                result["verified"] == true && result["size"] == size,
+                "{words}: {result}"
+            );
+        }
+    }
+    for flag in ["-D short", "--batch 2"] {
+        let output = tool(PERFTEST, &format!("-d emu -l -t tag_bw {flag}")).output();
+        assert_refused(&output.unwrap(), &["tag_bw", "leave"]);
+    }
+}
+
 #[test]
 fn atomics_verify_where_they_are_offered() {
     for transport in Transport::ALL {

@@ -31,6 +31,18 @@ pub enum Test {
     Swap,
     /// Atomic compare-and-swap latency
     Cswap,
+    /// Tagged message latency, on uct-lanes
+    TagLat,
+    /// Tagged message bandwidth and rate, on uct-lanes
+    TagBw,
+    /// Active message latency, on uct-lanes
+    UcpAmLat,
+    /// Active message bandwidth and rate, on uct-lanes
+    UcpAmBw,
+    /// Put bandwidth and rate, on uct-lanes
+    UcpPutBw,
+    /// Get latency, on uct-lanes
+    UcpGet,
 }
 
 /// What each iteration posts.
@@ -60,8 +72,9 @@ impl Test {
     pub fn operation(self) -> Operation {
         match self {
             Test::AmLat | Test::AmBw => Operation::Am,
-            Test::PutLat | Test::PutBw => Operation::Put,
-            Test::Get | Test::GetBw => Operation::Get,
+            Test::TagLat | Test::TagBw | Test::UcpAmLat | Test::UcpAmBw => Operation::Am,
+            Test::PutLat | Test::PutBw | Test::UcpPutBw => Operation::Put,
+            Test::Get | Test::GetBw | Test::UcpGet => Operation::Get,
             Test::AddLat | Test::AddMr => Operation::Add,
             Test::Fadd => Operation::FetchAdd,
             Test::Swap => Operation::Swap,
@@ -71,15 +84,27 @@ impl Test {
 
     pub fn pace(self) -> Pace {
         match self {
-            Test::AmLat | Test::PutLat | Test::AddLat => Pace::PingPong,
-            Test::Get | Test::Fadd | Test::Swap | Test::Cswap => Pace::RoundTrip,
+            Test::AmLat | Test::PutLat | Test::AddLat | Test::TagLat | Test::UcpAmLat => {
+                Pace::PingPong
+            }
+            Test::Get | Test::Fadd | Test::Swap | Test::Cswap | Test::UcpGet => Pace::RoundTrip,
             Test::AmBw | Test::PutBw | Test::GetBw | Test::AddMr => Pace::Stream,
+            Test::TagBw | Test::UcpAmBw | Test::UcpPutBw => Pace::Stream,
         }
+    }
+
+    /// Whether it runs on `uct-lanes`, and not on a bare interface.
+    pub fn is_on_lanes(self) -> bool {
+        use Test::*;
+        matches!(
+            self,
+            TagLat | TagBw | UcpAmLat | UcpAmBw | UcpPutBw | UcpGet
+        )
     }
 
     pub fn default_outstanding(self) -> u32 {
         match self {
-            Test::PutBw | Test::GetBw => 32,
+            Test::PutBw | Test::GetBw | Test::TagBw | Test::UcpAmBw | Test::UcpPutBw => 32,
             _ => 1,
         }
     }

@@ -1,12 +1,14 @@
 //! `uct-perftest`: latency, bandwidth and message rate between two processes, or within one.
 //!
 //! [`session`] agrees on a [`spec::Spec`] over the [`control`] connection and times a
-//! [`session::Workload`]. Each layer of the library that has tests provides one: see [`transport`].
+//! [`session::Workload`]. Each layer of the library that has tests provides one: see [`transport`]
+//! and [`lanes`].
 
 #![forbid(unsafe_code)]
 
 mod catalog;
 mod control;
+mod lanes;
 mod meter;
 mod options;
 mod pattern;

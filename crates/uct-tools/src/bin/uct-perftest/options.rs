@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(short, long, value_name = "N", value_parser = count::<u64>(0..=1 << 60))]
     #[arg(default_value = "10000")]
     pub warmup: u64,
-    /// Zero-copy sends, gets and fetches in flight [default: 32 for put_bw and get_bw, else 1]
+    /// Zero-copy sends, gets and fetches in flight [default: 32 for the *_bw tests but am_bw, else 1]
     #[arg(short = 'O', long, value_name = "N")]
     #[arg(value_parser = count::<u32>(1..=MAX_OUTSTANDING.into()))]
     pub outstanding: Option<u32>,

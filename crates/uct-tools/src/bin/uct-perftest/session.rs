@@ -12,7 +12,7 @@ use crate::meter::Meter;
 use crate::options::Options;
 use crate::report::Report;
 use crate::spec::{Role, Spec};
-use crate::transport;
+use crate::{lanes, transport};
 
 const WARMUP_TIME: Duration = Duration::from_millis(100);
 pub const ISOLATED: &str = "the built-in emulator reaches only its own process; add -l, or start \
@@ -32,7 +32,10 @@ pub trait Workload {
 
 /// Opens the layer that runs `spec`, which settles what the client left open.
 fn open(host: &Host, spec: &mut Spec, role: Role) -> Result<Box<dyn Workload>> {
-    Ok(Box::new(transport::open(host, spec, role)?))
+    Ok(match spec.test.is_on_lanes() {
+        true => Box::new(lanes::open(host, spec, role)?),
+        false => Box::new(transport::open(host, spec, role)?),
+    })
 }
 
 /// What this process brings to any test.
