@@ -1,8 +1,10 @@
 //! This library's side of `cargo xtask cost`: a driver that `tests/peers/cost_harness.c` loads.
 //!
-//! This file is the C interface of `tests/peers/cost_driver.h`. What is measured is in `bench`.
+//! This file is the C interface of `tests/peers/cost_driver.h`. What is measured is in `bench` and
+//! `tagged`.
 
 mod bench;
+mod tagged;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
@@ -11,6 +13,7 @@ use anyhow::{Result, bail};
 use uct::{Config, DcIface, Device, Iface, RcIface, Transport, UdIface};
 
 use bench::Bench;
+use tagged::Tagged;
 
 /// `struct cost_case`.
 #[repr(C)]
@@ -50,6 +53,17 @@ pub unsafe extern "C" fn cost_open(case: &Case) -> Driver {
 
 fn open(case: &Case, device: &str, transport: &str, operation: &str) -> Result<Driver> {
     let (device, mut config) = (Device::open(device)?, Config::default());
+    if operation == "tag" {
+        let tagged = Tagged::new(device, transport.parse()?, case.size)?;
+        return Ok(Driver {
+            state: Box::into_raw(Box::new(tagged)).cast(),
+            post: Tagged::send as _,
+            drain_receiver: Tagged::drain_receiver as _,
+            drain_sender: Tagged::drain_sender as _,
+            delivered: Tagged::all_seen as _,
+            connect: std::ptr::null(),
+        });
+    }
     // Longer than a run, so that the thread takes none of the work out of the measured regions.
     config.ud.background_progress =
         (operation == "am_short_background").then_some(Duration::from_secs(60));
