@@ -13,7 +13,8 @@ pub(crate) const MAX_REQUESTS: usize = 1 << 20;
 /// Bytes in a worker's name.
 pub(crate) const MAX_NAME: usize = 64;
 
-/// The settings of a [`Worker`](crate::Worker). Peers need not agree on any of them.
+/// The settings of a [`Worker`](crate::Worker). Peers need not agree on any of them, except that
+/// RC and DC reach only an interface with the same `tag_matching`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {

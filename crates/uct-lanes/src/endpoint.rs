@@ -242,7 +242,10 @@ impl Endpoint {
         self.gate = clear.then(|| Gate {
             ep: self.link.eps[0],
             iface: plan.lanes[0].iface,
-            limit: plan.thresholds.rendezvous.min(plan.thresholds.short + 1),
+            limit: match plan.max_tag {
+                0 => plan.thresholds.rendezvous.min(plan.thresholds.short + 1),
+                _ => 0,
+            },
         });
     }
 }

@@ -34,6 +34,9 @@ pub enum Error {
         /// That of the buffer.
         capacity: usize,
     },
+    /// The adapter matched the receive with a message that did not arrive whole.
+    #[error("the message that matched was lost with its endpoint; post the receive again")]
+    Lost,
     /// The peer will not fetch the message.
     #[error("the peer dropped the message, or closed its endpoint, without receiving it")]
     Declined,

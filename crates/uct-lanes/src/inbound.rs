@@ -44,6 +44,7 @@ impl uct::Handler for Inbound<'_> {
         if packet.id() == Class::Tag.id()
             && let Some((to, tag, data)) = Packet::parse_whole(packet.data())
             && let Some(ep) = self.core.endpoints.addressee(to)
+            && self.core.offload.waiting() == 0
             && let Some(receive) = self.core.posted.take(tag)
         {
             let id = ep.id;
@@ -60,6 +61,23 @@ impl uct::Handler for Inbound<'_> {
         if done.token != IGNORED {
             self.core.on_lane_complete(done);
         }
+    }
+
+    fn on_tag_consumed(&mut self, _: &mut impl Sender, token: u64) {
+        self.core.on_tag_consumed(token);
+    }
+
+    fn on_tag_recv(
+        &mut self,
+        _: &mut impl Sender,
+        receive: uct::Receive,
+        result: uct::MatchResult,
+    ) {
+        self.core.on_tag_recv(receive.token, result);
+    }
+
+    fn on_unexpected(&mut self, _: &mut impl Sender, message: uct::Unexpected<'_>) {
+        self.core.on_unexpected(message);
     }
 
     fn on_error(&mut self, _: &mut impl Sender, ep: uct::EpId, failure: uct::Failure) {
@@ -124,7 +142,7 @@ impl Core {
                 "it sent a packet that is cut short, or of no known kind",
             )),
             Some((Packet::Whole { class, tag }, data)) => {
-                let held = self.hold(id, data.len());
+                let held = self.hold(id, charge(data.len())).map_err(Fault::Protocol);
                 held.map(|()| self.deliver(id, class, tag, Body::Here(Payload::take(whole))))
             }
             Some((packet, data)) => self.act_on(id, packet, data),
@@ -250,12 +268,12 @@ impl Core {
     }
 
     /// Counts a message that has to wait here against the endpoint's window.
-    fn hold(&mut self, id: EndpointId, len: usize) -> Result<(), Fault> {
+    pub(crate) fn hold(&mut self, id: EndpointId, charge: usize) -> Result<(), &'static str> {
         let window = &mut self.endpoints.all[id.index()].window;
-        if charge(len) > window.size - window.held {
-            return Err(Fault::Protocol("it sent more than its window allows"));
+        if charge > window.size - window.held {
+            return Err("it sent more than its window allows");
         }
-        window.held += charge(len);
+        window.held += charge;
         if window.is_due() {
             self.endpoints.schedule(id.index());
         }
@@ -264,31 +282,16 @@ impl Core {
 
     /// Passes on a message that is held.
     fn deliver(&mut self, endpoint: EndpointId, class: Class, tag: u64, body: Body) {
-        let is_offer = matches!(body, Body::Offered(_));
-        if class == Class::Am {
-            let unclaimed = is_offer.then(|| self.signal.clone());
-            let message = Message {
-                endpoint,
-                header: tag,
-                body,
-                unclaimed,
-            };
-            return self.events.push_back(Event::Message(message));
+        if class == Class::Tag {
+            return self.match_tagged(tag, Arrival { endpoint, body });
         }
-        let ep = &mut self.endpoints.all[endpoint.index()];
-        match (self.posted.take(tag), body) {
-            (Some(receive), body) => {
-                self.release(endpoint, body.charge());
-                self.take_in(receive, endpoint, tag, &body);
-            }
-            (None, Body::Offered(offer)) if !ep.about.closes.is_empty() => {
-                self.decline(endpoint, &offer)
-            }
-            (None, body) => {
-                ep.offers += usize::from(is_offer);
-                self.unexpected.push(tag, Arrival { endpoint, body });
-            }
-        }
+        let unclaimed = matches!(body, Body::Offered(_)).then(|| self.signal.clone());
+        self.events.push_back(Event::Message(Message {
+            endpoint,
+            header: tag,
+            body,
+            unclaimed,
+        }));
     }
 
     fn on_offer(
@@ -298,7 +301,7 @@ impl Core {
         tag: u64,
         offer: Offer,
     ) -> Result<(), Fault> {
-        self.hold(id, 0)?;
+        self.hold(id, charge(0)).map_err(Fault::Protocol)?;
         self.deliver(id, class, tag, Body::Offered(offer));
         Ok(())
     }
@@ -314,10 +317,8 @@ impl Core {
         if self.endpoints.all[id.index()].assembly.is_some() {
             return Err(Fault::Protocol("it began a message inside another"));
         }
-        self.hold(id, len)?;
-        let receive = (class == Class::Tag)
-            .then(|| self.posted.take(tag))
-            .flatten();
+        self.hold(id, charge(len)).map_err(Fault::Protocol)?;
+        let receive = (class == Class::Tag).then(|| self.claim(tag)).flatten();
         let sink = receive.map_or_else(
             || Sink::Unmatched(class, Vec::with_capacity(len)),
             Sink::Matched,

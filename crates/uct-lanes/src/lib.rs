@@ -31,6 +31,8 @@ mod matching;
 #[allow(unsafe_code)]
 mod memory;
 mod messages;
+#[allow(unsafe_code)]
+mod offload;
 mod one_sided;
 mod outbound;
 mod plan;

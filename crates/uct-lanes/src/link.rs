@@ -5,7 +5,7 @@ use std::sync::Arc;
 use uct::{AnyIface, Ep, EpId, Sender};
 
 use crate::plan::Plan;
-use crate::wire::{Head, Packet};
+use crate::wire::{Class, Head, Offer, Packet};
 
 /// The token of a lane operation whose completion means nothing.
 pub(crate) const IGNORED: u64 = u64::MAX;
@@ -71,6 +71,60 @@ impl Link {
     /// Sends a packet without a payload on lane 0.
     pub(crate) fn tell(&mut self, ifaces: &mut [AnyIface], packet: Packet) -> Result<(), Stop> {
         self.send(ifaces, 0, &packet.head(self.peer_id), &[])
+    }
+
+    /// Sends a copy of a message that fits one packet.
+    pub(crate) fn send_whole(
+        &mut self,
+        ifaces: &mut [AnyIface],
+        class: Class,
+        tag: u64,
+        data: &[u8],
+    ) -> Result<(), Stop> {
+        if self.plan.is_on_tag_lane(class) {
+            return self.pack_tagged(ifaces, tag, data.len(), |to| to.copy_from_slice(data));
+        }
+        self.send(
+            ifaces,
+            0,
+            &Packet::Whole { class, tag }.head(self.peer_id),
+            data,
+        )
+    }
+
+    /// Announces a message that waits for its receive.
+    pub(crate) fn offer(
+        &mut self,
+        ifaces: &mut [AnyIface],
+        class: Class,
+        tag: u64,
+        offer: Offer,
+    ) -> Result<(), Stop> {
+        let head = Packet::Offer { class, tag, offer }.head(self.peer_id);
+        if !self.plan.is_on_tag_lane(class) {
+            return self.send(ifaces, 0, &head, &[]);
+        }
+        let (iface, ep) = self.lane(ifaces, 0);
+        iface.ep(ep)?.tag_rendezvous_request(tag, head.bytes())?;
+        self.posts += 1;
+        Ok(())
+    }
+
+    /// Sends `len` bytes that `fill` writes, for the peer's adapter to match.
+    pub(crate) fn pack_tagged(
+        &mut self,
+        ifaces: &mut [AnyIface],
+        tag: u64,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Stop> {
+        let (iface, ep) = self.lane(ifaces, 0);
+        iface.ep(ep)?.tag_eager_bcopy(tag, self.peer_id, |to| {
+            fill(&mut to[..len]);
+            len
+        })?;
+        self.posts += 1;
+        Ok(())
     }
 
     /// Sends a copy of `payload`, which fits the lane.

@@ -18,17 +18,31 @@ fn matches(tag: u64, wanted: u64, mask: u64) -> bool {
     (tag ^ wanted) & mask == 0
 }
 
-struct Exact<R> {
-    tag: u64,
-    turn: u64,
-    receive: R,
+/// The tags that a receive takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Pattern {
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
+}
+
+impl Pattern {
+    #[inline(always)]
+    pub(crate) fn takes(self, tag: u64) -> bool {
+        matches(tag, self.tag, self.mask)
+    }
+}
+
+/// A receive, with its place in the order of posting.
+pub(crate) struct Ranked<R> {
+    pub(crate) pattern: Pattern,
+    pub(crate) turn: u64,
+    pub(crate) receive: R,
 }
 
 /// Receives that wait for a message.
 pub(crate) struct Posted<R> {
-    exact: Box<[VecDeque<Exact<R>>; BUCKETS]>,
-    /// With their masks.
-    wild: VecDeque<(u64, Exact<R>)>,
+    exact: Box<[VecDeque<Ranked<R>>; BUCKETS]>,
+    wild: VecDeque<Ranked<R>>,
     posted: u64,
     taken: u64,
 }
@@ -50,16 +64,47 @@ impl<R> Posted<R> {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, tag: u64, mask: u64, receive: R) {
-        let entry = Exact {
-            tag,
-            turn: self.posted,
-            receive,
-        };
+    fn queue(&mut self, pattern: Pattern) -> &mut VecDeque<Ranked<R>> {
+        match pattern.mask {
+            u64::MAX => &mut self.exact[bucket(pattern.tag)],
+            _ => &mut self.wild,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, pattern: Pattern, receive: R) {
+        let turn = self.posted;
         self.posted += 1;
-        match mask {
-            u64::MAX => self.exact[bucket(tag)].push_back(entry),
-            _ => self.wild.push_back((mask, entry)),
+        self.queue(pattern).push_back(Ranked {
+            pattern,
+            turn,
+            receive,
+        });
+    }
+
+    /// Gives its turn to a receive that waits elsewhere.
+    pub(crate) fn rank(&mut self, pattern: Pattern, receive: R) -> Ranked<R> {
+        let turn = self.posted;
+        (self.posted, self.taken) = (turn + 1, self.taken + 1);
+        Ranked {
+            pattern,
+            turn,
+            receive,
+        }
+    }
+
+    /// Has such a receive wait here, in its turn.
+    pub(crate) fn restore(&mut self, entry: Ranked<R>) {
+        self.taken -= 1;
+        let queue = self.queue(entry.pattern);
+        queue.insert(queue.partition_point(|each| each.turn < entry.turn), entry);
+    }
+
+    /// False only if no receive here could take a message that `pattern` takes.
+    pub(crate) fn may_overlap(&self, pattern: Pattern) -> bool {
+        match pattern.mask {
+            u64::MAX => !self.wild.is_empty() || !self.exact[bucket(pattern.tag)].is_empty(),
+            _ => self.len() != 0,
         }
     }
 
@@ -67,7 +112,7 @@ impl<R> Posted<R> {
     #[inline(always)]
     pub(crate) fn take(&mut self, tag: u64) -> Option<R> {
         let exact = &mut self.exact[bucket(tag)];
-        if self.wild.is_empty() && exact.front()?.tag == tag {
+        if self.wild.is_empty() && exact.front()?.pattern.tag == tag {
             self.taken += 1;
             return exact.pop_front().map(|entry| entry.receive);
         }
@@ -77,11 +122,11 @@ impl<R> Posted<R> {
     #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<R> {
         let exact = &mut self.exact[bucket(tag)];
-        let at = exact.iter().position(|entry| entry.tag == tag);
+        let at = exact.iter().position(|entry| entry.pattern.tag == tag);
         let turn = at.map_or(u64::MAX, |at| exact[at].turn);
-        let mut older = self.wild.iter().take_while(|(_, entry)| entry.turn < turn);
-        let entry = match older.position(|(mask, entry)| matches(tag, entry.tag, *mask)) {
-            Some(wild) => self.wild.remove(wild)?.1,
+        let mut older = self.wild.iter().take_while(|entry| entry.turn < turn);
+        let entry = match older.position(|entry| entry.pattern.takes(tag)) {
+            Some(wild) => self.wild.remove(wild)?,
             None => exact.remove(at?)?,
         };
         self.taken += 1;
@@ -89,16 +134,10 @@ impl<R> Posted<R> {
     }
 
     pub(crate) fn remove(&mut self, is_it: impl Fn(&R) -> bool) -> Option<R> {
-        let entry = match self
-            .wild
-            .iter()
-            .position(|(_, entry)| is_it(&entry.receive))
-        {
-            Some(at) => self.wild.remove(at)?.1,
-            None => self.exact.iter_mut().find_map(|exact| {
-                exact.remove(exact.iter().position(|entry| is_it(&entry.receive))?)
-            })?,
-        };
+        let mut queues = std::iter::once(&mut self.wild).chain(&mut *self.exact);
+        let entry = queues.find_map(|queue| {
+            queue.remove(queue.iter().position(|entry| is_it(&entry.receive))?)
+        })?;
         self.taken += 1;
         Some(entry.receive)
     }
@@ -236,7 +275,7 @@ mod tests {
                     let expected = at.map(|at| messages.remove(at));
                     assert_eq!(unexpected.take(tag, mask), expected, "seed {seed}");
                     if at.is_none() {
-                        posted.push(tag, mask, n);
+                        posted.push(Pattern { tag, mask }, n);
                         receives.push((tag, mask, n));
                     }
                 }

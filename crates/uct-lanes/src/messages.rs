@@ -4,6 +4,7 @@ use uct::{Ep, Sender};
 use zerocopy::IntoBytes;
 
 use crate::event::Body;
+use crate::matching::Pattern;
 use crate::request::{Line, Work};
 use crate::wire::{Class, Offer, Packet, WHOLE_HEAD, charge};
 use crate::worker::Core;
@@ -11,7 +12,7 @@ use crate::{Buffer, Completion, EndpointId, Error, Event, Message, Refused, Work
 
 /// A receive that no message has matched.
 pub(crate) struct Receive {
-    token: u64,
+    pub(crate) token: u64,
     pub(crate) buffer: Buffer,
 }
 
@@ -76,7 +77,8 @@ impl Worker {
     }
 
     /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `mask`. The
-    /// completion has the message's tag as its `value`.
+    /// completion has the message's tag as its `value`. Bytes of the buffer past the message's end
+    /// may change.
     #[inline]
     pub fn recv_tag(
         &mut self,
@@ -86,10 +88,13 @@ impl Worker {
         token: u64,
     ) -> Result<(), Refused> {
         let (core, receive) = (&mut self.core, Receive { token, buffer });
-        if core.unexpected.len() != 0 || core.posted.len() >= core.config.max_requests {
+        if core.unexpected.len() != 0
+            || core.offload.iface.is_some()
+            || core.posted.len() >= core.config.max_requests
+        {
             return self.recv_slowly(tag, mask, receive);
         }
-        core.posted.push(tag, mask, receive);
+        core.posted.push(Pattern { tag, mask }, receive);
         Ok(())
     }
 
@@ -100,13 +105,12 @@ impl Worker {
     }
 
     /// Ends a receive that has this token with [`Error::Canceled`]. Returns false if there is none
-    /// that no message has matched.
+    /// that no message has matched. One that an adapter holds may still get a message instead.
     pub fn cancel_recv(&mut self, token: u64) -> bool {
-        let Some(mut receive) = self.core.posted.remove(|receive| receive.token == token) else {
-            return false;
+        let Some(receive) = self.core.posted.remove(|receive| receive.token == token) else {
+            return self.cancel_offloaded(token);
         };
-        let result = receive.buffer.fit(0).and(Err(Error::Canceled));
-        self.core.events.push_back(receive.end(result, None, 0));
+        self.core.give_up(receive, Error::Canceled);
         true
     }
 
@@ -130,8 +134,11 @@ impl Worker {
             core.release(endpoint, body.charge());
             core.take_in(receive, endpoint, tag, &body);
             self.start_fetch(endpoint, &body);
-        } else if core.posted.len() < core.config.max_requests {
-            core.posted.push(tag, mask, receive);
+        } else if core.posted.len() + core.offload.waiting() < core.config.max_requests {
+            let pattern = Pattern { tag, mask };
+            if let Some(receive) = self.offload(pattern, receive) {
+                self.core.posted.push(pattern, receive);
+            }
         } else {
             let error = Error::Busy("max_requests");
             return Err(Refused {
@@ -172,10 +179,13 @@ impl Worker {
         if let Some(ep) = self.core.endpoints.find(to.bits())
             && ep.gate.is_some()
             && data.len() < ep.link.plan.thresholds.rendezvous
-            && WHOLE_HEAD + data.len() <= ep.link.plan.lanes[0].max_am
             && let Some(credit) = ep.credit.checked_sub(charge(data.len()))
-            && let head = (Packet::Whole { class, tag }).head(ep.link.peer_id)
-            && ep.link.send(&mut self.ifaces, 0, &head, data).is_ok()
+            && (ep.link.plan.is_on_tag_lane(class)
+                || WHOLE_HEAD + data.len() <= ep.link.plan.lanes[0].max_am)
+            && ep
+                .link
+                .send_whole(&mut self.ifaces, class, tag, data)
+                .is_ok()
         {
             ep.credit = credit;
             return true;
@@ -256,6 +266,40 @@ impl Core {
         receive.buffer.write(0, data);
         let result = receive.buffer.fit(data.len());
         self.events.push_back(receive.end(result, Some(from), tag));
+    }
+
+    /// Ends a receive without a message.
+    pub(crate) fn give_up(&mut self, mut receive: Receive, error: Error) {
+        let result = receive.buffer.fit(0).and(Err(error));
+        self.events.push_back(receive.end(result, None, 0));
+    }
+
+    /// The receive of a message that has just reached software, if that can be told now.
+    pub(crate) fn claim(&mut self, tag: u64) -> Option<Receive> {
+        match self.offload.obstructs(tag) {
+            true => None,
+            false => self.posted.take(tag),
+        }
+    }
+
+    /// Gives a tagged message that is held to its receive, or has it wait for one.
+    pub(crate) fn match_tagged(&mut self, tag: u64, arrival: Arrival) {
+        let id = arrival.endpoint;
+        if self.offload.obstructs(tag) {
+            return self.defer(tag, arrival);
+        }
+        if let Some(receive) = self.posted.take(tag) {
+            self.release(id, arrival.body.charge());
+            return self.take_in(receive, id, tag, &arrival.body);
+        }
+        if let Body::Offered(offer) = &arrival.body {
+            let ep = self.endpoints.find(id.bits());
+            match ep.filter(|ep| !ep.is_over() && ep.about.closes.is_empty()) {
+                Some(ep) => ep.offers += 1,
+                None => return self.decline(id, offer),
+            }
+        }
+        self.unexpected.push(tag, arrival);
     }
 
     /// Gives a receive its message, or sets about fetching that.

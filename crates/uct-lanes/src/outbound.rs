@@ -222,9 +222,12 @@ impl Step<'_> {
                 request: self.request.id,
                 source: self.expose(),
             };
-            self.ask(Packet::Offer { class, tag, offer }, Awaits::Verdict)?
+            self.ep.link.offer(self.ifaces, class, tag, offer)?;
+            self.request.awaits = Awaits::Verdict;
+            None
         } else if len == 0 {
-            self.tell(Packet::Whole { class, tag })?
+            self.ep.link.send_whole(self.ifaces, class, tag, &[])?;
+            None
         } else {
             self.transfer(Verb::Eager { class, tag })
         };

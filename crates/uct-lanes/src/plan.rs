@@ -7,7 +7,7 @@ use uct::{Capabilities, Features, Transport};
 
 use crate::Config;
 use crate::config::MAX_LANES;
-use crate::wire::{Port, WHOLE_HEAD};
+use crate::wire::{Class, Port, WHOLE_HEAD};
 
 /// Bytes a second that the CPU copies: UCX's figure.
 pub(crate) const COPY_BANDWIDTH: f64 = 5.8e9;
@@ -75,6 +75,8 @@ pub(crate) struct Plan {
     pub(crate) atomics: Atomics,
     /// Whether a check of lane 0 shows that the peer's endpoint is there.
     pub(crate) checks: bool,
+    /// The longest eager message if lane 0 is a tag lane, whose adapters match, and otherwise 0.
+    pub(crate) max_tag: usize,
     pub(crate) thresholds: Thresholds,
     /// Seconds for an empty message.
     pub(crate) latency: f64,
@@ -147,6 +149,7 @@ impl Plan {
             },
             // Only an RC queue pair ends with its endpoint.
             checks: first.transport == Transport::Rc && !config.keepalive_by_message,
+            max_tag: ends[0].ours.max_tag.min(ends[0].theirs.max_tag) as usize,
             thresholds: Thresholds::default(),
             latency: ends[0].offer.performance.estimate(0, config.expected_peers),
             lanes,
@@ -167,7 +170,10 @@ impl Plan {
             false => usize::MAX,
         };
         // Two of the longest eager messages fit the peer's window.
-        let most = peer_window / 2 - crate::wire::charge(0);
+        let mut most = peer_window / 2 - crate::wire::charge(0);
+        if self.max_tag != 0 {
+            most = most.min(self.max_tag + 1);
+        }
         let zcopy = (ZCOPY_OVERHEAD * COPY_BANDWIDTH) as usize;
         let register = (REGISTRATION * COPY_BANDWIDTH) as usize;
         self.thresholds = Thresholds {
@@ -176,6 +182,10 @@ impl Plan {
             register: config.zcopy_threshold.unwrap_or(register).max(1),
             rendezvous: config.rendezvous_threshold.unwrap_or(break_even).min(most),
         };
+    }
+
+    pub(crate) fn is_on_tag_lane(&self, class: Class) -> bool {
+        class == Class::Tag && self.max_tag != 0
     }
 
     pub(crate) fn has_atomic(&self, op: uct::Atomic) -> bool {

@@ -50,7 +50,8 @@ pub struct LaneInfo {
     pub bandwidth: f64,
     /// Its part of a large transfer, from 0 to 1.
     pub share: f64,
-    /// What it carries: any of `am`, `tag`, `rma`, `atomics`, `keepalive`, `am_bulk` and `rma_bulk`.
+    /// What it carries: any of `am`, `tag`, `tag_offload`, `rma`, `atomics`, `keepalive`, `am_bulk`
+    /// and `rma_bulk`.
     pub roles: Vec<&'static str>,
 }
 
@@ -94,6 +95,10 @@ pub struct Usage {
     pub requests: usize,
     /// Receives that no message has matched.
     pub posted_receives: usize,
+    /// Those of them that an adapter holds.
+    pub offloaded_receives: usize,
+    /// Messages that an adapter has matched so far.
+    pub offloaded_matches: u64,
     /// What waiting messages take of [`max_unexpected`](crate::Config::max_unexpected).
     pub unexpected_bytes: usize,
     /// What copies take of [`max_copied`](crate::Config::max_copied).
@@ -108,6 +113,7 @@ fn roles(plan: &Plan, lane: usize) -> Vec<&'static str> {
     let all = [
         ("am", first),
         ("tag", first),
+        ("tag_offload", first && plan.max_tag != 0),
         ("rma", first),
         ("atomics", atomics),
         ("keepalive", first),
@@ -199,7 +205,9 @@ impl Worker {
             endpoints: core.endpoints.all.len(),
             configurations: core.plans.in_use(),
             requests: core.requests.len(),
-            posted_receives: core.posted.len(),
+            posted_receives: core.posted.len() + core.offload.waiting(),
+            offloaded_receives: core.offload.waiting(),
+            offloaded_matches: core.offload.matches,
             unexpected_bytes: held + core.orphaned,
             copied_bytes: core.copied,
             sockets: self.sockets.streams(),

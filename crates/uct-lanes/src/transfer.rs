@@ -125,6 +125,9 @@ impl Transfer {
         let Range { start, end } = self.stripes[lane];
         let room = link.plan.lanes[lane].max_am;
         let packet = match self.verb {
+            Verb::Eager { class, tag } if link.plan.is_on_tag_lane(class) => {
+                return self.post_tagged(request, link, ifaces, tag);
+            }
             Verb::Eager { .. } if start != 0 => Packet::More,
             Verb::Eager { class, tag } if WHOLE_HEAD + end <= room => Packet::Whole { class, tag },
             Verb::Eager { class, tag } => Packet::First {
@@ -182,6 +185,33 @@ impl Transfer {
             }
             (None, _) => return Err(Stop::RegionGone),
         }
+        Ok(len)
+    }
+
+    /// Posts a whole message on a tag lane.
+    fn post_tagged(
+        &self,
+        request: &mut Request,
+        link: &mut Link,
+        ifaces: &mut [AnyIface],
+        tag: u64,
+    ) -> Result<usize, Stop> {
+        let buffer = request.buffer.as_ref().ok_or(Stop::RegionGone)?;
+        let len = buffer.len();
+        if !self.in_place {
+            link.pack_tagged(ifaces, tag, len, |to| buffer.read(0, to))?;
+            return Ok(len);
+        }
+        let span = buffer
+            .registration(link.plan.lanes[0].device)
+            .span(0, len)?;
+        let (iface, ep) = link.lane(ifaces, 0);
+        let mut ep = iface.ep(ep)?;
+        // SAFETY: the request keeps its buffer, pinned and unwritten, until `in_flight` is 0, and
+        // the worker drops its interfaces before its requests.
+        unsafe { ep.tag_eager_zcopy_raw(tag, link.peer_id, &[span], request.key()) }?;
+        request.in_flight += 1;
+        link.posts += 1;
         Ok(len)
     }
 

@@ -21,12 +21,14 @@ use crate::{Address, Cause, EndpointId, Error, ErrorMode, Event, Options, Worker
 /// Letters under way, past which those that no endpoint waits for are dropped.
 const MAX_ANSWERS: usize = 1024;
 
-/// Wire-up work that came up where the interfaces were not at hand.
+/// Work that came up where the interfaces were not at hand.
 pub(crate) enum Mail {
     /// By the interface with this index.
     Received(usize, Letter),
     /// To send from that interface to a packed address, with nobody waiting for the outcome.
     Answer(usize, Vec<u8>, Letter),
+    /// A message needs the receives that the adapter holds.
+    Recall,
 }
 
 /// A letter that its interface has not taken yet. Each has a connection of its own.
@@ -428,6 +430,7 @@ impl Worker {
             count += 1;
             match mail {
                 Mail::Received(iface, letter) => self.on_letter(iface, letter),
+                Mail::Recall => self.recall(),
                 Mail::Answer(..) if self.outbox.len() >= MAX_ANSWERS => {}
                 Mail::Answer(iface, to, letter) => {
                     if let Err(error) = self.write(iface, &to, &letter, None) {
@@ -560,6 +563,9 @@ impl Core {
         let ep = &mut self.endpoints.all[id.index()];
         ep.state = State::Open;
         ep.about.peer.ports = Vec::new();
+        if ep.link.plan.max_tag != 0 {
+            self.offload.propose(ep.link.plan.lanes[0].iface);
+        }
         tracing::debug!(endpoint = %id, peer = ep.name(), "endpoint connected");
         if !mem::replace(&mut ep.about.known, true) {
             self.events.push_back(Event::Accepted(id));

@@ -13,6 +13,7 @@ use crate::inbound::Inbound;
 use crate::matching::{Posted, Unexpected};
 use crate::memory::{Domains, Regions};
 use crate::messages::{Arrival, Receive};
+use crate::offload::Offload;
 use crate::plan::{Plan, Plans};
 use crate::request::Request;
 use crate::sleep::Poller;
@@ -50,6 +51,7 @@ pub(crate) struct Core {
     pub(crate) endpoints: Endpoints,
     pub(crate) posted: Posted<Receive>,
     pub(crate) unexpected: Unexpected<Arrival>,
+    pub(crate) offload: Offload,
     pub(crate) events: VecDeque<Event>,
     pub(crate) requests: Slab<Request>,
     pub(crate) request_count: u32,
@@ -151,6 +153,7 @@ impl Worker {
                 endpoints: Endpoints::default(),
                 posted: Posted::new(),
                 unexpected: Unexpected::new(),
+                offload: Offload::default(),
                 events: VecDeque::new(),
                 requests: Slab::new(),
                 request_count: 0,

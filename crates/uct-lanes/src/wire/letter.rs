@@ -21,6 +21,8 @@ pub(crate) struct Port {
     pub(crate) bandwidth: u64,
     /// The longest active message that it receives.
     pub(crate) max_am: u32,
+    /// The longest eager message that its adapter matches, or 0 if that matches none.
+    pub(crate) max_tag: u32,
     address: Vec<u8>,
 }
 
@@ -44,6 +46,10 @@ impl Port {
             features: offer.features.bits(),
             bandwidth: (offer.performance.bandwidth as u64).max(1),
             max_am: offer.max_am_bcopy as u32,
+            max_tag: match offer.max_tag_short.min(offer.max_tag_eager) >= MAX_HEAD {
+                true => offer.max_tag_eager as u32,
+                false => 0,
+            },
             address: address.pack(),
         }
     }

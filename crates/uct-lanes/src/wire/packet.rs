@@ -1,5 +1,8 @@
 //! The active messages of a connected endpoint. The id gives the kind; the head is little-endian
 //! words, the first of which is the receiver's endpoint id; any payload follows.
+//!
+//! On a tag lane, a tagged message is its bytes with that id as the immediate, or a rendezvous
+//! request whose header is the head of an offer.
 
 use uct::{AmId, Remote, RemoteKey};
 use zerocopy::{FromBytes, IntoBytes};
@@ -241,6 +244,15 @@ impl Packet {
     /// The receiver's endpoint id, and the rest.
     pub(crate) fn addressee(mut bytes: &[u8]) -> Option<(u64, &[u8])> {
         take(&mut bytes).map(|[to]| (to, bytes))
+    }
+
+    /// The receiver's endpoint id and the offer, from the whole head of one.
+    pub(crate) fn parse_offer(bytes: &[u8]) -> Option<(u64, Offer)> {
+        let (to, rest) = Packet::addressee(bytes)?;
+        match Packet::parse(AmId::from_low_bits(OFFER), rest)? {
+            (Packet::Offer { offer, .. }, _) => Some((to, offer)),
+            _ => None,
+        }
     }
 
     /// Reads what follows the addressee, and returns the payload too.

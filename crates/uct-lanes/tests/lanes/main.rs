@@ -5,5 +5,6 @@ mod ending;
 mod futures;
 mod messages;
 mod net;
+mod offload;
 mod one_sided;
 mod sockets;
