@@ -160,6 +160,7 @@ impl Core {
         let ep = &mut self.endpoints.all[index];
         (ep.state, ep.gate, ep.heard_as) = (State::Ending, None, !ep.id.bits());
         let id = ep.id;
+        self.leaving.remove(&(ep.about.peer.uid, index));
         self.unshare(id);
         self.endpoints.schedule(index);
     }
@@ -176,6 +177,10 @@ impl Core {
         let ep = &mut self.endpoints.all[id.index()];
         if ep.farewell == Farewell::NotBegun {
             (ep.farewell, ep.gate) = (Farewell::Draining, None);
+            // Only an endpoint by address can be taken for the predecessor of another.
+            if self.by_peer.get(&ep.about.peer.uid) == Some(&id) {
+                self.leaving.insert((ep.about.peer.uid, id.index()));
+            }
         }
         // Until the peer has answered, its own request may cross ours and must find this endpoint.
         if ep.state != State::Requesting {

@@ -123,6 +123,10 @@ impl Worker {
         let letterbox = ep.about.peer.letterbox.iter().map(|(iface, _)| *iface);
         let ports = pairs.iter().map(|pair| pair.ours).chain(letterbox);
         let ends = self.lane_addresses(id)?.into_iter().zip(&pairs);
+        let mut earlier = self
+            .core
+            .leaving
+            .range((peer.uid, 0)..=(peer.uid, usize::MAX));
         Ok(Request {
             worker: peer.uid,
             from: Card {
@@ -131,6 +135,7 @@ impl Worker {
             },
             greeting: ep.greeting(),
             separate,
+            succeeds: earlier.next().is_some(),
             lanes: ends
                 .map(|(endpoint, pair)| Proposal {
                     yours: pair.theirs,
@@ -328,7 +333,11 @@ impl Worker {
                 if greeting.serial <= ep.about.peer.serial {
                     return;
                 }
-                core.fail(id.index(), Cause::Reset, "it has connected anew");
+                match request.succeeds {
+                    // The request has overtaken the news of that close.
+                    true => core.begin_succession(id),
+                    false => core.fail(id.index(), Cause::Reset, "it has connected anew"),
+                }
                 shared = None;
             } else if core.card.uid < uid {
                 let kept = ep.about.crossed.as_ref();
@@ -529,6 +538,13 @@ impl Core {
             self.adopt(id, options);
         }
         Ok(id)
+    }
+
+    /// Lets the peer finish closing an endpoint beside its new one, and finds out if it cannot.
+    fn begin_succession(&mut self, id: EndpointId) {
+        self.endpoints.all[id.index()].about.keepalive = true;
+        self.unshare(id);
+        self.keep_alive(id);
     }
 
     fn adopt(&mut self, id: EndpointId, options: &Options) {

@@ -1,6 +1,6 @@
 //! A worker: its interfaces, its progress and its timers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -65,6 +65,8 @@ pub(crate) struct Core {
     pub(crate) orphaned: usize,
     /// The endpoint that is shared with each worker.
     pub(crate) by_peer: BTreeMap<u64, EndpointId>,
+    /// Endpoints that are being closed by flush, by their peer and index.
+    pub(crate) leaving: BTreeSet<(u64, usize)>,
     /// For each interface, by the index of its endpoints, the one that each is a lane of.
     pub(crate) owners: Vec<Vec<Option<(uct::EpId, EndpointId)>>>,
     /// When wire-up times out and when probes are due, each in order of time.
@@ -164,6 +166,7 @@ impl Worker {
                 granted: 0,
                 orphaned: 0,
                 by_peer: BTreeMap::new(),
+                leaving: BTreeSet::new(),
                 owners: vec![Vec::new(); ifaces.len()],
                 wiring: VecDeque::new(),
                 probes: VecDeque::new(),

@@ -136,6 +136,8 @@ pub(crate) struct Request {
     pub(crate) greeting: Greeting,
     /// Whether it is apart from the one endpoint that two workers share.
     pub(crate) separate: bool,
+    /// Whether the sender is still closing an earlier endpoint to this worker, which is to finish.
+    pub(crate) succeeds: bool,
     pub(crate) lanes: Vec<Proposal>,
 }
 

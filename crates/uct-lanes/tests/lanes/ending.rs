@@ -52,6 +52,24 @@ fn a_close_by_flush_delivers_everything_even_from_the_middle_of_wire_up() {
 }
 
 #[test]
+fn a_connect_that_overtakes_a_close_by_flush_lets_it_finish() {
+    for transport in ALL {
+        let mut net = Net::pair(transport);
+        let (old, _) = net.join();
+        for n in 0..300 {
+            net.workers[0].send_tag(old, 1, &bytes(n, 3000)).unwrap();
+        }
+        net.workers[0].close(old, Close::Flush, 1).unwrap();
+        let (new, _) = net.join();
+        net.ok(0, 1);
+        closed(&mut net, 1);
+        net.workers[0].send_tag(new, 2, b"new").unwrap();
+        (0..300).for_each(|n| _ = net.expect(1, 1, &bytes(n, 3000)));
+        net.expect(1, 2, b"new");
+    }
+}
+
+#[test]
 fn both_sides_can_close_at_once_with_messages_that_nobody_receives() {
     for transport in ALL {
         let mut net = Net::pair(transport);
