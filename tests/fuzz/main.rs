@@ -72,3 +72,13 @@ fn dc_packets() {
 fn ud_packets() {
     run(200, edits, |input| fuzz::packets(Transport::Ud, input));
 }
+
+#[test]
+fn lanes_addresses() {
+    run(200, |rng| bytes(rng, 5), fuzz::lanes_addresses);
+}
+
+#[test]
+fn lanes_packets() {
+    run(200, edits, fuzz::lanes_packets);
+}

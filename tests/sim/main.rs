@@ -4,6 +4,7 @@
 mod actor;
 mod converge;
 mod faults;
+mod lanes;
 mod model;
 mod scenario;
 mod tally;
@@ -37,9 +38,18 @@ struct Args {
     /// Replay one seed, and print its settings and each event
     #[arg(long, conflicts_with_all = ["seeds", "first"])]
     seed: Option<u64>,
+    /// Run only the interfaces, or only the workers of uct-lanes
+    #[arg(long, value_enum)]
+    only: Option<Layer>,
     /// Threads to use [default: one for each CPU]
     #[arg(long)]
     jobs: Option<std::num::NonZero<usize>>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Layer {
+    Interfaces,
+    Lanes,
 }
 
 fn simulate(scenario: &Scenario, verbose: bool) -> Tally {
@@ -53,7 +63,8 @@ fn main() -> ExitCode {
     let (first, count) = args.seed.map_or((args.first, args.seeds), |seed| (seed, 1));
     let jobs = args.jobs.or(std::thread::available_parallelism().ok());
     let next = AtomicU64::new(0);
-    let results = Mutex::new((Totals::default(), Vec::new()));
+    let results = Mutex::new((Totals::default(), Vec::new(), lanes::Counts::default()));
+    let runs = |layer| args.only.is_none_or(|only| only == layer);
     let work = || {
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
@@ -61,18 +72,28 @@ fn main() -> ExitCode {
                 return;
             }
             let seed = first.wrapping_add(index);
-            let scenario = Scenario::new(seed);
-            if args.seed.is_some() {
+            let (scenario, verbose) = (Scenario::new(seed), args.seed.is_some());
+            if verbose && runs(Layer::Interfaces) {
                 println!("{scenario:#?}");
             }
-            let outcome = catch_unwind(|| simulate(&scenario, args.seed.is_some()));
-            let (totals, failed) = &mut *results.lock().unwrap();
-            match outcome {
-                Ok(tally) => totals.add(scenario.transport, &tally),
-                Err(_) => {
-                    eprintln!("seed {seed} failed, on {}\n", scenario.variant.name);
-                    failed.push(seed);
-                }
+            let interfaces =
+                runs(Layer::Interfaces).then(|| catch_unwind(|| simulate(&scenario, verbose)));
+            let workers =
+                runs(Layer::Lanes).then(|| catch_unwind(|| lanes::simulate(seed, verbose)));
+            let (totals, failed, counts) = &mut *results.lock().unwrap();
+            let mut fail = |on: &str| {
+                eprintln!("seed {seed} failed, on {on}\n");
+                failed.push(seed);
+            };
+            match interfaces {
+                Some(Ok(tally)) => totals.add(scenario.transport, &tally),
+                Some(Err(_)) => fail(scenario.variant.name),
+                None => {}
+            }
+            match workers {
+                Some(Ok(its)) => counts.merge(&its),
+                Some(Err(_)) => fail("uct-lanes"),
+                None => {}
             }
             if (index + 1).is_multiple_of(10_000) {
                 eprintln!("{} seeds, {} failed", index + 1, failed.len());
@@ -84,16 +105,20 @@ fn main() -> ExitCode {
             scope.spawn(work);
         }
     });
-    let (totals, failed) = results.into_inner().unwrap();
-    println!("{totals}");
+    let (totals, failed, counts) = results.into_inner().unwrap();
+    let mut gaps = Vec::new();
+    if runs(Layer::Lanes) {
+        println!("{counts}\n");
+        gaps.extend(counts.gaps());
+    }
+    if runs(Layer::Interfaces) {
+        println!("{totals}");
+        gaps.extend(totals.gaps());
+    }
     for seed in &failed {
         eprintln!("FAILED: replay with `cargo xtask sim --seed {seed}`");
     }
-    let gaps = if count >= MANY && failed.is_empty() {
-        totals.gaps()
-    } else {
-        Vec::new()
-    };
+    gaps.retain(|_| count >= MANY && failed.is_empty());
     for gap in &gaps {
         eprintln!("FAILED: {gap}");
     }
@@ -108,6 +133,10 @@ mod tests {
     fn a_seed_gives_the_same_run_every_time() {
         for seed in 1..=12 {
             let [first, second] = [(); 2].map(|()| simulate(&Scenario::new(seed), false));
+            assert_eq!(first, second, "seed {seed}");
+        }
+        for seed in 1..=4 {
+            let [first, second] = [(); 2].map(|()| lanes::simulate(seed, false));
             assert_eq!(first, second, "seed {seed}");
         }
     }

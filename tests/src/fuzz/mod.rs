@@ -3,12 +3,14 @@
 //! Each function panics if it finds a fault, and otherwise returns whether the input got past the
 //! first check, so that a test can tell that it reaches the code behind.
 
+mod lanes;
 mod packets;
 mod texts;
 
 use uct::emu::{Fabric, LinkLayer};
 use uct::{AnyIface, Config, Device, Transport};
 
+pub use lanes::{lanes_addresses, lanes_packets};
 pub use packets::packets;
 pub use texts::{addresses, keys, settings};
 

@@ -52,12 +52,21 @@ fn connect([a, b]: &mut [AnyIface; 2], by_interface: bool) -> [EpId; 2] {
     ways.iter().find_map(|way| way(a, b).ok()).unwrap()
 }
 
-/// Takes the messages that `edits` name off the wire, and returns them edited.
-fn intercept(fabric: &Fabric, edits: &[[u8; 4]]) -> mpsc::Receiver<PacketBuf> {
+/// Takes the messages that `edits` name off the wire, and returns them edited. Their numbers start
+/// after the first `skipped`.
+pub(super) fn intercept(
+    fabric: &Fabric,
+    edits: &[[u8; 4]],
+    mut skipped: u8,
+) -> mpsc::Receiver<PacketBuf> {
     let (forge, forged) = mpsc::channel();
     let (edits, mut count) = (edits.to_vec(), 0u8);
     fabric.set_filter(move |_, packet| {
         if !packet.header().op.is_send() || count == MESSAGES {
+            return Verdict::Pass;
+        }
+        if skipped > 0 {
+            skipped -= 1;
             return Verdict::Pass;
         }
         let own = edits.iter().filter(|edit| edit[0] % MESSAGES == count);
@@ -87,7 +96,7 @@ pub fn packets(transport: Transport, input: &[u8]) -> bool {
     let (fabric, mut ifaces) = open_pair(transport, *choice);
     let eps = connect(&mut ifaces, choice & 2 != 0);
     let windows = [1, 0].map(|peer| ifaces[peer].domain().window(8).unwrap());
-    let forged = intercept(&fabric, edits.as_chunks().0);
+    let forged = intercept(&fabric, edits.as_chunks().0, 0);
     let mut readers = [Reader::default(), Reader::default()];
     let mut injected = false;
     let mut run = |ifaces: &mut [AnyIface; 2], time| {
