@@ -1,11 +1,13 @@
 //! What a worker reports.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use uct::RecvBuf;
 
+use crate::ring::Ring;
 use crate::wire::{Offer, WHOLE_HEAD};
 use crate::{Buffer, ConnectionRequest, EndpointId, Error, Failure, Signal};
 
@@ -65,8 +67,83 @@ pub struct Completion {
 
 impl Completion {
     /// The buffer of an operation that succeeded; an empty one if it took none.
+    #[inline]
     pub fn into_buffer(self) -> Result<Buffer, Error> {
         self.result.map(|()| self.buffer.unwrap_or_default())
+    }
+}
+
+/// The completion of a receive that succeeded, in less than half the room of an event.
+pub(crate) struct Received {
+    pub(crate) token: u64,
+    pub(crate) buffer: Buffer,
+    pub(crate) endpoint: EndpointId,
+    pub(crate) tag: u64,
+}
+
+impl From<Received> for Event {
+    #[inline(always)]
+    fn from(received: Received) -> Event {
+        Event::Done(Completion {
+            token: received.token,
+            result: Ok(()),
+            buffer: Some(received.buffer),
+            endpoint: Some(received.endpoint),
+            value: received.tag,
+        })
+    }
+}
+
+/// The events that the user has not taken, in order.
+pub(crate) struct Events {
+    /// These are older than all of `rest`.
+    received: Ring<Received>,
+    rest: VecDeque<Event>,
+}
+
+impl Events {
+    pub(crate) fn new() -> Events {
+        Events {
+            received: Ring::new(),
+            rest: VecDeque::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.received.len() + self.rest.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.received.is_empty() && self.rest.is_empty()
+    }
+
+    pub(crate) fn has_completion(&self) -> bool {
+        let is_done = |event| matches!(event, &Event::Done(_));
+        !self.received.is_empty() || self.rest.iter().any(is_done)
+    }
+
+    pub(crate) fn push_back(&mut self, event: Event) {
+        self.rest.push_back(event);
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_received(&mut self, received: Received) {
+        match self.rest.is_empty() {
+            true => self.received.push(received),
+            false => self.push_back(received.into()),
+        }
+    }
+
+    /// The oldest event, if it came by `push_received`.
+    #[inline(always)]
+    pub(crate) fn pop_received(&mut self) -> Option<Event> {
+        self.received.pop_if(|_| true).map(Event::from)
+    }
+
+    pub(crate) fn pop_front(&mut self) -> Option<Event> {
+        self.pop_received().or_else(|| self.rest.pop_front())
     }
 }
 
@@ -78,13 +155,6 @@ pub(crate) enum Payload {
 }
 
 impl Payload {
-    pub(crate) fn take(packet: uct::Message<'_>) -> Payload {
-        match packet.keep() {
-            Ok(kept) => Payload::Kept(kept),
-            Err(packet) => Payload::Copied(packet.data()[WHOLE_HEAD..].to_vec()),
-        }
-    }
-
     pub(crate) fn bytes(&self) -> &[u8] {
         match self {
             Payload::Kept(packet) => &packet[WHOLE_HEAD..],

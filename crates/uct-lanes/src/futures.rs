@@ -152,10 +152,8 @@ impl AsyncWorker {
             |ep: &crate::endpoint::Endpoint| !ep.about.closes.is_empty() || ep.assembly.is_some();
         if has_token
             || core.posted.len() != 0
-            || core
-                .events
-                .iter()
-                .any(|event| matches!(event, Event::Done(_)))
+            || !core.offload.is_empty()
+            || core.events.has_completion()
             || core.endpoints.all.iter().any(|(_, ep)| is_claimed(ep))
         {
             let allowed = "0, by waiting for their completions first";

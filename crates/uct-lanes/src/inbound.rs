@@ -9,7 +9,7 @@ use crate::link::IGNORED;
 use crate::messages::{Arrival, Receive};
 use crate::request::{Awaits, Line, Request, Work};
 use crate::transfer::{Transfer, Verb};
-use crate::wire::{Class, LETTER, Letter, Offer, Packet, charge};
+use crate::wire::{Class, LETTER, Letter, Offer, Packet, WHOLE_HEAD, charge, charge_of};
 use crate::wireup::Mail;
 use crate::worker::Core;
 use crate::{Cause, EndpointId, Error, Event, Message};
@@ -48,13 +48,14 @@ impl uct::Handler for Inbound<'_> {
             && let Some(receive) = self.core.posted.take(tag)
         {
             let id = ep.id;
-            ep.window.owed += charge(data.len());
+            ep.window.owed += charge_of(data);
             if ep.window.is_due() {
                 self.core.endpoints.schedule(id.index());
             }
             return self.core.fill(receive, id, tag, data);
         }
-        self.core.on_packet(self.iface, packet);
+        // As a new value, so that `packet` need not be in memory on the way above.
+        self.core.on_packet((self.iface, packet));
     }
 
     fn on_complete(&mut self, _: &mut impl Sender, done: uct::Completion<'_>) {
@@ -116,7 +117,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn on_packet(&mut self, iface: usize, whole: uct::Message<'_>) {
+    fn on_packet(&mut self, (iface, whole): (usize, uct::Message<'_>)) {
         if whole.id() == LETTER {
             match Letter::open(whole.data()) {
                 Ok(letter) => self.mail.push_back(Mail::Received(iface, letter)),
@@ -143,7 +144,13 @@ impl Core {
             )),
             Some((Packet::Whole { class, tag }, data)) => {
                 let held = self.hold(id, charge(data.len())).map_err(Fault::Protocol);
-                held.map(|()| self.deliver(id, class, tag, Body::Here(Payload::take(whole))))
+                held.map(|()| {
+                    let payload = match whole.keep() {
+                        Ok(kept) => Payload::Kept(kept),
+                        Err(packet) => self.copy_payload(&packet.data()[WHOLE_HEAD..]),
+                    };
+                    self.deliver(id, class, tag, Body::Here(payload));
+                })
             }
             Some((packet, data)) => self.act_on(id, packet, data),
         };
@@ -280,6 +287,12 @@ impl Core {
         Ok(())
     }
 
+    pub(crate) fn copy_payload(&mut self, data: &[u8]) -> Payload {
+        let mut bytes = self.scrap(data.len());
+        bytes.extend_from_slice(data);
+        Payload::Copied(bytes)
+    }
+
     /// Passes on a message that is held.
     fn deliver(&mut self, endpoint: EndpointId, class: Class, tag: u64, body: Body) {
         if class == Class::Tag {
@@ -319,10 +332,7 @@ impl Core {
         }
         self.hold(id, charge(len)).map_err(Fault::Protocol)?;
         let receive = (class == Class::Tag).then(|| self.claim(tag)).flatten();
-        let sink = receive.map_or_else(
-            || Sink::Unmatched(class, Vec::with_capacity(len)),
-            Sink::Matched,
-        );
+        let sink = receive.map_or_else(|| Sink::Unmatched(class, self.scrap(len)), Sink::Matched);
         self.endpoints.all[id.index()].assembly = Some(Assembly {
             tag,
             len,

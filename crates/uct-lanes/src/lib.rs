@@ -38,6 +38,7 @@ mod outbound;
 mod plan;
 mod query;
 mod request;
+mod ring;
 mod selection;
 mod sleep;
 mod socket;

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
+use crate::ring::Ring;
+
 const BUCKETS: usize = 256;
 const NONE: usize = usize::MAX;
 
@@ -41,18 +43,18 @@ pub(crate) struct Ranked<R> {
 
 /// Receives that wait for a message.
 pub(crate) struct Posted<R> {
-    exact: Box<[VecDeque<Ranked<R>>; BUCKETS]>,
-    wild: VecDeque<Ranked<R>>,
+    exact: Box<[Ring<Ranked<R>>; BUCKETS]>,
+    wild: Ring<Ranked<R>>,
     posted: u64,
     taken: u64,
 }
 
 impl<R> Posted<R> {
     pub(crate) fn new() -> Posted<R> {
-        let exact = Box::new([const { VecDeque::new() }; BUCKETS]);
+        let exact = Box::new([const { Ring::new() }; BUCKETS]);
         Posted {
             exact,
-            wild: VecDeque::new(),
+            wild: Ring::new(),
             posted: 0,
             taken: 0,
         }
@@ -64,7 +66,7 @@ impl<R> Posted<R> {
     }
 
     #[inline(always)]
-    fn queue(&mut self, pattern: Pattern) -> &mut VecDeque<Ranked<R>> {
+    fn queue(&mut self, pattern: Pattern) -> &mut Ring<Ranked<R>> {
         match pattern.mask {
             u64::MAX => &mut self.exact[bucket(pattern.tag)],
             _ => &mut self.wild,
@@ -75,7 +77,7 @@ impl<R> Posted<R> {
     pub(crate) fn push(&mut self, pattern: Pattern, receive: R) {
         let turn = self.posted;
         self.posted += 1;
-        self.queue(pattern).push_back(Ranked {
+        self.queue(pattern).push(Ranked {
             pattern,
             turn,
             receive,
@@ -97,7 +99,11 @@ impl<R> Posted<R> {
     pub(crate) fn restore(&mut self, entry: Ranked<R>) {
         self.taken -= 1;
         let queue = self.queue(entry.pattern);
-        queue.insert(queue.partition_point(|each| each.turn < entry.turn), entry);
+        let older = queue
+            .iter()
+            .take_while(|each| each.turn < entry.turn)
+            .count();
+        queue.insert(older, entry);
     }
 
     /// False only if no receive here could take a message that `pattern` takes.
@@ -112,9 +118,11 @@ impl<R> Posted<R> {
     #[inline(always)]
     pub(crate) fn take(&mut self, tag: u64) -> Option<R> {
         let exact = &mut self.exact[bucket(tag)];
-        if self.wild.is_empty() && exact.front()?.pattern.tag == tag {
+        if self.wild.is_empty()
+            && let Some(entry) = exact.pop_if(|first| first.pattern.tag == tag)
+        {
             self.taken += 1;
-            return exact.pop_front().map(|entry| entry.receive);
+            return Some(entry.receive);
         }
         self.search(tag)
     }
@@ -123,9 +131,15 @@ impl<R> Posted<R> {
     fn search(&mut self, tag: u64) -> Option<R> {
         let exact = &mut self.exact[bucket(tag)];
         let at = exact.iter().position(|entry| entry.pattern.tag == tag);
-        let turn = at.map_or(u64::MAX, |at| exact[at].turn);
-        let mut older = self.wild.iter().take_while(|entry| entry.turn < turn);
-        let entry = match older.position(|entry| entry.pattern.takes(tag)) {
+        let turn = at
+            .and_then(|at| exact.get(at))
+            .map_or(u64::MAX, |entry| entry.turn);
+        let wild = self
+            .wild
+            .iter()
+            .take_while(|entry| entry.turn < turn)
+            .position(|entry| entry.pattern.takes(tag));
+        let entry = match wild {
             Some(wild) => self.wild.remove(wild)?,
             None => exact.remove(at?)?,
         };
@@ -136,7 +150,8 @@ impl<R> Posted<R> {
     pub(crate) fn remove(&mut self, is_it: impl Fn(&R) -> bool) -> Option<R> {
         let mut queues = std::iter::once(&mut self.wild).chain(&mut *self.exact);
         let entry = queues.find_map(|queue| {
-            queue.remove(queue.iter().position(|entry| is_it(&entry.receive))?)
+            let at = queue.iter().position(|entry| is_it(&entry.receive))?;
+            queue.remove(at)
         })?;
         self.taken += 1;
         Some(entry.receive)

@@ -1,14 +1,19 @@
 //! Sending and receiving tagged and active messages.
 
-use uct::{Ep, Sender};
+use uct::{AmId, AnyIface, Ep, EpId, Sender};
 use zerocopy::IntoBytes;
 
-use crate::event::Body;
+use crate::event::{Body, Payload, Received};
 use crate::matching::Pattern;
 use crate::request::{Line, Work};
-use crate::wire::{Class, Offer, Packet, WHOLE_HEAD, charge};
+use crate::wire::{Class, Offer, Packet, WHOLE_HEAD, charge, charge_of};
 use crate::worker::Core;
 use crate::{Buffer, Completion, EndpointId, Error, Event, Message, Refused, Worker};
+
+/// The storage of unexpected messages is used again, up to this size and this count.
+const SCRAP_SIZE: usize = 16 << 10;
+const SCRAPS: usize = 256;
+const SCRAP_SLACK: usize = 32;
 
 /// A receive that no message has matched.
 pub(crate) struct Receive {
@@ -41,9 +46,18 @@ pub(crate) struct Arrival {
     pub(crate) body: Body,
 }
 
+#[inline(always)]
+fn am_short(iface: &mut impl Sender, ep: EpId, id: AmId, head: [u64; 2], data: &[u8]) -> bool {
+    match iface.ep(ep) {
+        Ok(mut lane) => lane.am_short_iov(id, &[head.as_bytes(), data]).is_ok(),
+        Err(_) => false,
+    }
+}
+
 impl Worker {
     /// Sends a copy of `data`, of any length, to the first receive of the peer's that matches `tag`.
     /// There is no completion: if the message is lost, the endpoint fails.
+    #[inline]
     pub fn send_tag(&mut self, to: EndpointId, tag: u64, data: &[u8]) -> Result<(), Error> {
         self.send_copy(to, Class::Tag, tag, data)
     }
@@ -61,6 +75,7 @@ impl Worker {
     }
 
     /// Sends a copy of `data`, of any length, which the peer gets as [`Event::Message`] with `header`.
+    #[inline]
     pub fn send_am(&mut self, to: EndpointId, header: u64, data: &[u8]) -> Result<(), Error> {
         self.send_copy(to, Class::Am, header, data)
     }
@@ -79,7 +94,7 @@ impl Worker {
     /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `mask`. The
     /// completion has the message's tag as its `value`. Bytes of the buffer past the message's end
     /// may change.
-    #[inline]
+    #[inline(always)]
     pub fn recv_tag(
         &mut self,
         tag: u64,
@@ -134,6 +149,7 @@ impl Worker {
             core.release(endpoint, body.charge());
             core.take_in(receive, endpoint, tag, &body);
             self.start_fetch(endpoint, &body);
+            self.core.recycle(body);
         } else if core.posted.len() + core.offload.waiting() < core.config.max_requests {
             let pattern = Pattern { tag, mask };
             if let Some(receive) = self.offload(pattern, receive) {
@@ -156,17 +172,20 @@ impl Worker {
     }
 
     /// Sends a short message, if nothing stands in its way.
-    #[inline(always)]
-    fn send_short(&mut self, to: EndpointId, class: Class, tag: u64, data: &[u8]) -> bool {
+    #[inline(never)]
+    fn send_short(&mut self, to: EndpointId, id: AmId, tag: u64, data: &[u8]) -> bool {
         if let Some(ep) = self.core.endpoints.find(to.bits())
             && let Some(gate) = ep.gate
             && data.len() < gate.limit
-            && let Some(credit) = ep.credit.checked_sub(charge(data.len()))
-            && let Some(iface) = self.ifaces.get_mut(gate.iface)
-            && let Ok(mut lane) = iface.ep(gate.ep)
-            && lane
-                .am_short_iov(class.id(), &[[ep.link.peer_id, tag].as_bytes(), data])
-                .is_ok()
+            && let Some(credit) = ep.credit.checked_sub(charge_of(data))
+            && let head = [ep.link.peer_id, tag]
+            // One dispatch, where `AnyIface` has one for the endpoint and one for the call.
+            && match self.ifaces.get_mut(gate.iface) {
+                Some(AnyIface::Rc(iface)) => am_short(iface, gate.ep, id, head, data),
+                Some(AnyIface::Dc(iface)) => am_short(iface, gate.ep, id, head, data),
+                Some(AnyIface::Ud(iface)) => am_short(iface, gate.ep, id, head, data),
+                _ => false,
+            }
         {
             ep.credit = credit;
             return true;
@@ -193,7 +212,7 @@ impl Worker {
         false
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send_copy(
         &mut self,
         to: EndpointId,
@@ -201,7 +220,7 @@ impl Worker {
         tag: u64,
         data: &[u8],
     ) -> Result<(), Error> {
-        match self.send_short(to, class, tag, data) {
+        match self.send_short(to, class.id(), tag, data) {
             true => Ok(()),
             false => self.send_copy_slowly(to, class, tag, data),
         }
@@ -263,9 +282,39 @@ impl Core {
     /// Completes a receive with a message whose bytes are here.
     #[inline(always)]
     pub(crate) fn fill(&mut self, mut receive: Receive, from: EndpointId, tag: u64, data: &[u8]) {
+        if !receive.buffer.assign(data) {
+            return self.fill_slowly(receive, from, tag, data);
+        }
+        self.events.push_received(Received {
+            token: receive.token,
+            buffer: receive.buffer,
+            endpoint: from,
+            tag,
+        });
+    }
+
+    #[cold]
+    fn fill_slowly(&mut self, mut receive: Receive, from: EndpointId, tag: u64, data: &[u8]) {
         receive.buffer.write(0, data);
         let result = receive.buffer.fit(data.len());
         self.events.push_back(receive.end(result, Some(from), tag));
+    }
+
+    /// Empty storage for a message that has to wait, of no more than it is charged.
+    pub(crate) fn scrap(&mut self, len: usize) -> Vec<u8> {
+        let scrap = self.scraps.pop();
+        let suitable = scrap.filter(|it| (len..=len + SCRAP_SLACK).contains(&it.capacity()));
+        suitable.unwrap_or_else(|| Vec::with_capacity(len))
+    }
+
+    fn recycle(&mut self, body: Body) {
+        if let Body::Here(Payload::Copied(mut bytes)) = body
+            && bytes.capacity() <= SCRAP_SIZE
+            && self.scraps.len() < SCRAPS
+        {
+            bytes.clear();
+            self.scraps.push(bytes);
+        }
     }
 
     /// Ends a receive without a message.
@@ -290,7 +339,8 @@ impl Core {
         }
         if let Some(receive) = self.posted.take(tag) {
             self.release(id, arrival.body.charge());
-            return self.take_in(receive, id, tag, &arrival.body);
+            self.take_in(receive, id, tag, &arrival.body);
+            return self.recycle(arrival.body);
         }
         if let Body::Offered(offer) = &arrival.body {
             let ep = self.endpoints.find(id.bits());

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 use uct::{Content, MatchResult, ReceiveId, Sender};
 
-use crate::event::{Body, Payload};
+use crate::event::Body;
 use crate::matching::{Pattern, Ranked};
 use crate::messages::{Arrival, Receive};
 use crate::wire::{MAX_HEAD, Offer, Packet, charge};
@@ -59,6 +59,10 @@ impl Offload {
     #[inline(always)]
     pub(crate) fn waiting(&self) -> usize {
         self.waiting
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.held.is_empty()
     }
 
     /// Whether software cannot tell yet which receive a message with `tag` belongs to.
@@ -230,7 +234,8 @@ impl Core {
             self.pass(to, data.len());
             return self.fill(receive, id, tag, data);
         }
-        self.keep_tagged(id, tag, Body::Here(Payload::Copied(data.to_vec())));
+        let payload = self.copy_payload(data);
+        self.keep_tagged(id, tag, Body::Here(payload));
     }
 
     fn on_offered(&mut self, tag: u64, header: &[u8], receive: Option<Receive>) {

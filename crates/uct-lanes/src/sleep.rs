@@ -27,6 +27,8 @@ struct Shared {
     raised: AtomicBool,
     /// The offers of active messages that were dropped.
     declined: Mutex<Vec<(EndpointId, u64)>>,
+    /// Whether there may be any, so that polling takes no lock.
+    has_declined: AtomicBool,
 }
 
 impl Signal {
@@ -36,6 +38,7 @@ impl Signal {
             fd,
             raised: false.into(),
             declined: Mutex::default(),
+            has_declined: false.into(),
         })))
     }
 
@@ -61,10 +64,15 @@ impl Signal {
         declined
             .unwrap_or_else(PoisonError::into_inner)
             .push((endpoint, request));
+        self.0.has_declined.store(true, Ordering::Release);
         self.ring();
     }
 
     pub(crate) fn take_declined(&self) -> Vec<(EndpointId, u64)> {
+        let flag = &self.0.has_declined;
+        if !flag.load(Ordering::Relaxed) || !flag.swap(false, Ordering::Acquire) {
+            return Vec::new();
+        }
         std::mem::take(
             &mut self
                 .0

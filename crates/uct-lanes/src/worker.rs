@@ -9,6 +9,7 @@ use slab::Slab;
 use uct::{AnyIface, Device, Features, Iface, Sender, SetupError, Transport};
 
 use crate::endpoint::{Endpoints, State};
+use crate::event::Events;
 use crate::inbound::Inbound;
 use crate::matching::{Posted, Unexpected};
 use crate::memory::{Domains, Regions};
@@ -44,6 +45,7 @@ pub struct Worker {
     pub(crate) polls_until_tick: u32,
     /// Room for the endpoints that had their turn.
     pub(crate) served: Vec<usize>,
+    surfaced: Option<Event>,
 }
 
 /// All that the callbacks of an interface may touch.
@@ -52,7 +54,7 @@ pub(crate) struct Core {
     pub(crate) posted: Posted<Receive>,
     pub(crate) unexpected: Unexpected<Arrival>,
     pub(crate) offload: Offload,
-    pub(crate) events: VecDeque<Event>,
+    pub(crate) events: Events,
     pub(crate) requests: Slab<Request>,
     pub(crate) request_count: u32,
     pub(crate) endpoint_count: u64,
@@ -60,6 +62,8 @@ pub(crate) struct Core {
     /// Bytes in the copies that requests hold, and buffers for more.
     pub(crate) copied: usize,
     pub(crate) spares: Vec<Buffer>,
+    /// What unexpected messages were copied into, for the next ones.
+    pub(crate) scraps: Vec<Vec<u8>>,
     /// The sum of the endpoints' windows, and what is still held of those that have ended.
     pub(crate) granted: usize,
     pub(crate) orphaned: usize,
@@ -156,13 +160,14 @@ impl Worker {
                 posted: Posted::new(),
                 unexpected: Unexpected::new(),
                 offload: Offload::default(),
-                events: VecDeque::new(),
+                events: Events::new(),
                 requests: Slab::new(),
                 request_count: 0,
                 endpoint_count: 0,
                 mail: VecDeque::new(),
                 copied: 0,
                 spares: Vec::new(),
+                scraps: Vec::new(),
                 granted: 0,
                 orphaned: 0,
                 by_peer: BTreeMap::new(),
@@ -185,6 +190,7 @@ impl Worker {
             sockets: Sockets::default(),
             polls_until_tick: 1,
             served: Vec::new(),
+            surfaced: None,
         })
     }
 
@@ -214,11 +220,14 @@ impl Worker {
     }
 
     /// The oldest event that has not been taken.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
-        match self.core.events.front()? {
-            Event::Done(_) => self.core.events.pop_front(),
-            _ => self.next_other_event(),
+        match self.core.events.pop_received() {
+            None if !self.core.events.is_empty() => {
+                self.surface_event();
+                self.surfaced.take()
+            }
+            event => event,
         }
     }
 
@@ -231,11 +240,12 @@ impl Worker {
         self.next_event()
     }
 
-    fn next_other_event(&mut self) -> Option<Event> {
-        loop {
-            let event = self.core.events.pop_front()?;
+    /// Leaves the next event in `surfaced`. If it were returned, the caller's would be in memory.
+    fn surface_event(&mut self) {
+        while let Some(event) = self.core.events.pop_front() {
             if let Some(event) = self.hand_over(event) {
-                return Some(event);
+                self.surfaced = Some(event);
+                return;
             }
         }
     }

@@ -17,6 +17,8 @@ use crate::{
     clippy::large_enum_variant,
     reason = "a box would add a load to every call"
 )]
+// A plain tag, which takes fewer instructions to read than one hidden in a field.
+#[repr(u8)]
 pub enum AnyIface {
     /// `rc_mlx5`.
     Rc(RcIface),

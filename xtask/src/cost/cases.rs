@@ -41,9 +41,12 @@ const fn one_sided(case: Case) -> Case {
 /// UD with background progress, and so with a lock on each call, as UCX always has.
 const BACKGROUND: &str = "am_short_8_background";
 
+/// The operation that sets `uct-lanes` beside UCP.
+pub const TAG: &str = "tag";
+
 pub const AM_BCOPY_1K: Case = case("am_bcopy_1k", "am_bcopy", 1024, 0.65);
 
-pub const CASES: [Case; 13] = [
+pub const CASES: [Case; 14] = [
     case("am_short_8", "am_short", 8, 0.35),
     Case {
         operations: ["am_short_batched", "am_short"],
@@ -72,6 +75,7 @@ pub const CASES: [Case; 13] = [
     one_sided(case("get_zcopy_4k", "get_zcopy", 4096, 0.65)),
     one_sided(case("fadd_64", "fadd", 8, 0.65)),
     case("empty_progress", "progress", 8, 0.50),
+    case("tag_8", TAG, 8, 0.60),
 ];
 
 /// The name of the row that holds bytes, not instructions.

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::cases::{AM_BCOPY_1K, Case};
+use super::cases::{AM_BCOPY_1K, Case, TAG};
 use super::profile::{CALLGRIND_OPTIONS, Profile};
 use crate::emu::Emu;
 use crate::peers::{Peers, RdmaCore};
@@ -35,6 +35,7 @@ pub struct Harness {
     program: Cmd,
     our_driver: PathBuf,
     ucx_driver: PathBuf,
+    ucp_driver: PathBuf,
 }
 
 /// What callgrind saw.
@@ -79,6 +80,7 @@ impl Harness {
             program: peers.on_rdma_core(RdmaCore::V65, program),
             our_driver: build.product("libuct_cost.so"),
             ucx_driver: peers.compile("cost_ucx", &["-shared", "-fPIC", "-luct", "-lucs"])?,
+            ucp_driver: peers.compile("cost_ucp", &["-shared", "-fPIC", "-lucp", "-lucs"])?,
             build,
         })
     }
@@ -158,6 +160,7 @@ impl Harness {
                 Library::Ours => cmd
                     .arg(&self.our_driver)
                     .args([transport, case.operations[0]]),
+                _ if case.operations[1] == TAG => cmd.arg(&self.ucp_driver).args([transport, TAG]),
                 _ => cmd
                     .arg(&self.ucx_driver)
                     .args([transport, case.operations[1]]),

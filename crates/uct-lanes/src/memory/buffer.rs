@@ -114,6 +114,33 @@ impl Buffer {
         }
     }
 
+    /// Becomes a copy of `data`, unless it is too short or on a device.
+    #[inline(always)]
+    pub(crate) fn assign(&mut self, data: &[u8]) -> bool {
+        if data.len() > self.capacity() || self.is_on_device() {
+            return false;
+        }
+        self.0.len = data.len();
+        let to = &mut **self;
+        match (data.first_chunk(), data.last_chunk()) {
+            // Two words that may overlap, in place of a call.
+            (Some(first), Some(last)) if data.len() <= 16 => {
+                let [first, last] = [first, last].map(|word| u64::from_ne_bytes(*word));
+                let start = to.as_mut_ptr();
+                // SAFETY: `to` is as long as `data`, which has at least a word.
+                unsafe {
+                    start.cast::<u64>().write_unaligned(first);
+                    start
+                        .add(data.len() - 8)
+                        .cast::<u64>()
+                        .write_unaligned(last);
+                }
+            }
+            _ => to.copy_from_slice(data),
+        }
+        true
+    }
+
     /// Copies in as much of `data` as fits at `offset`.
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, data: &[u8]) {

@@ -19,3 +19,9 @@ pub(crate) const MAX_WINDOW: usize = 4 << 20;
 pub(crate) const fn charge(len: usize) -> usize {
     len.saturating_add(160)
 }
+
+/// [`charge`] for bytes in memory, which are too few to overflow it.
+#[inline(always)]
+pub(crate) const fn charge_of(data: &[u8]) -> usize {
+    data.len() + charge(0)
+}
