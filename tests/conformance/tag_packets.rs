@@ -127,8 +127,10 @@ fn packets_survive_fillers_and_loss(net: &mut Net<impl Iface>) {
     turn_on(net);
     (0..3).for_each(|_| _ = net.add_with(|nic| nic.filler_cqes = true));
     let links = two_senders(net);
-    let mut faults = Faults::default();
-    faults.loss = 0.01;
+    let faults = Faults {
+        loss: 0.01,
+        ..Faults::default()
+    };
     net.bed.fabric().set_faults(faults);
     exchange(net, links);
     assert!(net.bed.stats(B).filler_cqes > 80);

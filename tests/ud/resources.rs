@@ -97,7 +97,8 @@ fn settings_out_of_range_are_refused_by_name() {
 #[test]
 fn a_hundred_thousand_connections_take_three_packets_and_160_bytes_each_and_then_nothing() {
     const COUNT: usize = 100_000;
-    let mut net = net(ud!());
+    // Room for a window of requests and one of acknowledgements, so that nothing is resent.
+    let mut net = net(ud!(recv_queue_len = 1024));
     let _ = (net.add(), net.add());
     let mut last = None;
     let heap = allocation_counter::measure(|| {

@@ -22,7 +22,7 @@ pub struct Config {
     pub name: String,
     /// The transports that may carry data. UD is opened anyway, for wire-up.
     pub transports: Vec<Transport>,
-    /// The settings of the interfaces.
+    /// The settings of the interfaces. `multi_packet` is left off: long messages go by rendezvous.
     pub interfaces: uct::Config,
     /// How many peers there will be. With many, DC is chosen over RC, and windows are smaller.
     pub expected_peers: usize,

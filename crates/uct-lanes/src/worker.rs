@@ -93,13 +93,16 @@ fn open_interfaces(
     config: &Config,
 ) -> Result<(Vec<AnyIface>, Vec<Port>), SetupError> {
     let (mut ifaces, mut ports, mut missing) = (Vec::new(), Vec::new(), None);
+    let mut settings = config.interfaces.clone();
+    settings.rc.queues.multi_packet = false;
+    settings.dc.queues.multi_packet = false;
     for (n, device) in devices.iter().enumerate() {
         for transport in Port::all_transports() {
             let carries_data = config.transports.contains(&transport);
             if !carries_data && transport != Transport::Ud {
                 continue;
             }
-            match AnyIface::open(device, transport, &config.interfaces) {
+            match AnyIface::open(device, transport, &settings) {
                 Ok(iface) => {
                     ports.push(Port::new(
                         transport,

@@ -17,7 +17,8 @@ pub struct UdConfig {
     pub port: PortConfig,
     /// 64-byte blocks in the send queue, which all endpoints share. A packet takes one to four.
     pub send_queue_len: usize,
-    /// Receive buffers posted, rounded up to a power of two. A packet that finds none is lost.
+    /// Receive buffers, rounded up to a power of two. All but one are posted, and a packet that
+    /// finds none is lost.
     pub recv_queue_len: usize,
     /// Blocks sent between requests for a completion, capped at a quarter of the send queue.
     pub signal_interval: usize,

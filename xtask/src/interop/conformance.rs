@@ -20,6 +20,14 @@ const VARIANTS: [&str; 9] = [
     "dc_hybrid",
 ];
 
+/// Between them: each transport, link and release, and queues from verbs and from DEVX.
+const QUICK: [(&str, &str); 4] = [
+    ("rc", "ib"),
+    ("rc_devx", "roce"),
+    ("dc", "roce"),
+    ("ud", "ib"),
+];
+
 /// Tests mostly wait for their adapter's thread, so several run at once, each on an adapter.
 const NICS: usize = 8;
 
@@ -38,6 +46,7 @@ pub fn checks() -> Vec<Check> {
                 output.reject(" 0 passed")?;
                 stats.expect_at_least(&format!("wqes.{}.SEND", &variant[..2]), 10_000)
             });
+            let check = check.quick(QUICK.contains(&(variant, link)));
             checks.push(check.prepare(|cx| suite(cx).map(drop)));
         }
     }

@@ -86,6 +86,7 @@ pub struct Check {
     name: String,
     prepare: Option<Step>,
     body: Step,
+    quick: bool,
 }
 
 impl Check {
@@ -95,7 +96,13 @@ impl Check {
             name: name.into(),
             prepare: None,
             body: Box::new(body),
+            quick: true,
         }
+    }
+
+    /// Whether `--quick` runs it, as it does by default.
+    pub fn quick(self, quick: bool) -> Self {
+        Self { quick, ..self }
     }
 
     /// Adds a step that runs first, with the network and no time limit, such as a cargo build.

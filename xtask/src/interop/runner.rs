@@ -23,6 +23,9 @@ pub struct Args {
     /// Print the names of the checks and run nothing
     #[arg(long)]
     list: bool,
+    /// Leave out slow checks that repeat another on a different link or with other settings
+    #[arg(long)]
+    quick: bool,
     /// Use debug builds, which compile sooner and run slower
     #[arg(long)]
     debug: bool,
@@ -42,7 +45,9 @@ pub fn run(args: &Args) -> Result<()> {
         let check = all_checks().into_iter().find(|check| check.name == *name);
         return (check.context("no such check")?.body)(&serde_json::from_str(context)?);
     }
-    let checks = select(all_checks(), &args.filters)?;
+    let mut checks = all_checks();
+    checks.retain(|check| check.quick || !args.quick);
+    let checks = select(checks, &args.filters)?;
     if args.list {
         checks.iter().for_each(|check| println!("{}", check.name));
         return Ok(());

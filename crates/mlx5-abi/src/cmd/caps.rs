@@ -164,7 +164,7 @@ table! {
 }
 
 table! {
-    /// `odp_scheme_cap`. Each field is a set of [`odp_operation`](crate::cmd::caps::odp_operation) bits.
+    /// `odp_scheme_cap`. Each field is a set of `odp_operation` bits.
     odp_scheme[0x40] {
         RC: 0x80, 6;
         UD: 0xc0, 6;

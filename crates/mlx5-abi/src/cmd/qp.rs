@@ -27,7 +27,7 @@ table! {
 }
 
 table! {
-    /// `rts2rts_qp_in` with its `qpc_ext`. It starts as a [`modify_in`](crate::cmd::qp::modify_in).
+    /// `rts2rts_qp_in` with its `qpc_ext`. It starts as a `modify_in`.
     modify_ext_in[0x1d0] {
         /// The extension is present.
         QPC_EXT: 0x40, 1;

@@ -46,8 +46,8 @@ impl Port {
             features: offer.features.bits(),
             bandwidth: (offer.performance.bandwidth as u64).max(1),
             max_am: offer.max_am_bcopy as u32,
-            max_tag: match offer.max_tag_short.min(offer.max_tag_eager) >= MAX_HEAD {
-                true => offer.max_tag_eager as u32,
+            max_tag: match offer.max_tag_short.min(offer.max_tag_bcopy) >= MAX_HEAD {
+                true => offer.max_tag_bcopy as u32,
                 false => 0,
             },
             address: address.pack(),
