@@ -3,10 +3,10 @@
 use std::mem;
 use std::sync::Arc;
 
-use uct::{Ep, Sender};
+use uct::{Ep, Iface, Sender};
 
 use crate::endpoint::{Farewell, State};
-use crate::inbound::Sink;
+use crate::inbound::{Inbound, Sink};
 use crate::link::{IGNORED, discard};
 use crate::request::{Awaits, Line, Work};
 use crate::wire::{Letter, Packet, charge};
@@ -14,11 +14,15 @@ use crate::wireup::Mail;
 use crate::worker::Core;
 use crate::{Cause, Completion, EndpointId, Error, Event, Failure, Worker};
 
+/// Enough to empty the longest receive queue, and a bound if other peers keep filling it.
+const DRAINING_BURSTS: usize = 1024;
+
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Close {
     /// Lets the operations of both sides finish, which needs the peer's progress. The peer then
     /// gets [`Event::Closed`]. Its long tagged messages that match no posted receive are declined.
+    /// So are its messages that find the window full, once one is left unreceived here.
     Flush,
     /// Ends every operation now, with [`Cause::Aborted`]. The peer's endpoint fails.
     Force,
@@ -54,6 +58,10 @@ impl Worker {
                 }
                 core.decline_unexpected(id);
                 core.begin_farewell(id);
+                let holds = core.endpoints.all[id.index()].window.held != 0;
+                if holds && core.unexpected.any(|arrival| arrival.endpoint == id) {
+                    core.report_backlog(id);
+                }
             }
         }
         self.pump(id.index());
@@ -69,6 +77,22 @@ impl Worker {
     ) -> Result<Option<ErrorHandler>, Error> {
         let about = &mut self.core.endpoints.get_mut(id)?.about;
         Ok(mem::replace(&mut about.handler, handler))
+    }
+
+    /// Fails an endpoint at its peer's word. That comes by another way than its messages, so those
+    /// that the adapter has acknowledged are delivered first.
+    pub(crate) fn fail_after_arrivals(&mut self, id: EndpointId, cause: Cause, detail: &str) {
+        let ep = &self.core.endpoints.all[id.index()];
+        let first = ep.link.plan.lanes.first().map(|lane| lane.iface);
+        if let Some(iface) = first.filter(|_| !ep.is_over()) {
+            let core = &mut self.core;
+            for _ in 0..DRAINING_BURSTS {
+                if self.ifaces[iface].progress(&mut Inbound { core, iface }) == 0 {
+                    break;
+                }
+            }
+        }
+        self.core.fail(id.index(), cause, detail);
     }
 
     /// Discards the lanes of an endpoint that is over, and concludes it once they hold no buffer.
@@ -163,6 +187,19 @@ impl Core {
         self.leaving.remove(&(ep.about.peer.uid, index));
         self.unshare(id);
         self.endpoints.schedule(index);
+    }
+
+    /// A message waits for the user. If the user is closing, the peer must not wait for its room.
+    #[inline]
+    pub(crate) fn report_backlog(&mut self, id: EndpointId) {
+        if let Some(ep) = self.endpoints.find(id.bits())
+            && ep.farewell != Farewell::NotBegun
+            && !ep.about.closes.is_empty()
+            && !ep.about.peer.said_bye
+            && !mem::replace(&mut ep.about.told_of_backlog, true)
+        {
+            self.endpoints.note(id, Packet::Backlog);
+        }
     }
 
     /// Lets the next connection to this peer be a new one.

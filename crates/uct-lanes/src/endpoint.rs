@@ -147,6 +147,7 @@ pub(crate) struct About {
     pub(crate) unreported: Option<Error>,
     /// Whether a message was given up because the peer closed.
     pub(crate) lost_messages: bool,
+    pub(crate) told_of_backlog: bool,
     pub(crate) failure: Option<Arc<Failure>>,
     pub(crate) handler: Option<ErrorHandler>,
 }
@@ -163,6 +164,7 @@ pub(crate) struct Peer {
     pub(crate) serial: u64,
     pub(crate) window: usize,
     pub(crate) closing: bool,
+    pub(crate) has_backlog: bool,
     pub(crate) said_bye: bool,
 }
 

@@ -141,7 +141,8 @@ fn refusal(error: Error, buffer: Option<Buffer>) -> Completion {
 pub struct AsyncWorker(Arc<Handle>);
 
 impl AsyncWorker {
-    /// Takes over a worker that has no operation under way. No future ends unless the driver is run.
+    /// Takes over a worker that has no operation under way, and no error handler. No future ends
+    /// unless the driver is run.
     pub fn new(worker: Worker) -> Result<(AsyncWorker, Driver), Error> {
         let core = &worker.core;
         let has_token = core
@@ -163,6 +164,12 @@ impl AsyncWorker {
                 allowed,
             )
             .into());
+        }
+        // A handler could begin an operation with a token that is not a future's.
+        if (core.endpoints.all.iter()).any(|(_, ep)| ep.about.handler.is_some()) {
+            let allowed = "none: remove it, and take `Event::Failed` from `next_event`";
+            let error = uct::SetupError::invalid_setting("an error handler", "set", allowed);
+            return Err(error.into());
         }
         let fd = worker.event_fd().try_clone_to_owned();
         let fd = fd.map_err(|error| Error::io("copy the worker's descriptor", error))?;
@@ -400,7 +407,17 @@ impl AsyncWorker {
     /// See [`Worker::close`].
     pub async fn close(&self, endpoint: EndpointId, how: Close) -> Result<(), Error> {
         self.run(None, false, |worker, _, token| {
-            worker.close(endpoint, how, token)
+            worker.close(endpoint, how, token)?;
+            // Nobody may take the events that wait, while this is awaited.
+            if worker
+                .core
+                .endpoints
+                .get(endpoint)
+                .is_ok_and(|ep| ep.window.held != 0)
+            {
+                worker.core.report_backlog(endpoint);
+            }
+            Ok(())
         })
         .await
         .result
@@ -434,6 +451,9 @@ impl Driver {
         let news = !state.worker.core.events.is_empty();
         while let Some(event) = state.worker.core.events.pop_front() {
             let Event::Done(done) = event else {
+                if let Event::Message(message) = &event {
+                    state.worker.core.report_backlog(message.endpoint);
+                }
                 state.events.push_back(event);
                 continue;
             };

@@ -250,6 +250,10 @@ impl Core {
                 ep.about.peer.closing = true;
                 self.begin_farewell(id);
             }
+            Packet::Backlog => {
+                ep.about.peer.has_backlog = true;
+                self.endpoints.schedule(id.index());
+            }
             Packet::Bye => {
                 ep.about.peer.said_bye = true;
                 self.begin_farewell(id);

@@ -159,12 +159,25 @@ impl Link {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Stop> {
+        self.pack_up_to(ifaces, lane, head, |to| {
+            fill(&mut to[..len]);
+            len
+        })
+    }
+
+    /// The same, with as many bytes as `fill` returns.
+    pub(crate) fn pack_up_to(
+        &mut self,
+        ifaces: &mut [AnyIface],
+        lane: usize,
+        head: &Head,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), Stop> {
         let (iface, ep) = self.lane(ifaces, lane);
         iface.ep(ep)?.am_bcopy(head.id, |to| {
             let (start, rest) = to.split_at_mut(head.bytes().len());
             start.copy_from_slice(head.bytes());
-            fill(&mut rest[..len]);
-            start.len() + len
+            start.len() + fill(rest)
         })?;
         self.posts += 1;
         Ok(())

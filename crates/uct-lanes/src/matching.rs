@@ -236,6 +236,10 @@ impl<M> Unexpected<M> {
         keys.into_iter().map(|key| self.unlink(key).1).collect()
     }
 
+    pub(crate) fn any(&self, is_it: impl Fn(&M) -> bool) -> bool {
+        self.nodes.iter().any(|(_, node)| is_it(&node.message))
+    }
+
     fn unlink(&mut self, key: usize) -> (u64, M) {
         let Node {
             tag,

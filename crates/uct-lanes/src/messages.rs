@@ -349,6 +349,7 @@ impl Core {
                 None => return self.decline(id, offer),
             }
         }
+        self.report_backlog(id);
         self.unexpected.push(tag, arrival);
     }
 

@@ -208,13 +208,12 @@ impl Step<'_> {
             .credit
             .checked_sub(charge(if eager { len } else { 0 }));
         let Some(credit) = credit.filter(|_| !about.lost_messages) else {
-            if !about.peer.closing {
+            if !about.peer.has_backlog && !about.lost_messages {
                 return Err(Stop::Waiting);
             }
             // The peer may never make room. None after this one is sent either, so there is no gap.
             about.lost_messages = true;
-            self.request.result = Err(Error::Declined);
-            return Ok(None);
+            return Ok(self.refuse(Error::Declined));
         };
         let next = if !eager {
             let offer = Offer {

@@ -67,6 +67,8 @@ pub(crate) struct Request {
     pub(crate) offered: bool,
     /// Whether the endpoint's queue waits for it.
     pub(crate) is_fence: bool,
+    /// Whether the peer asked for it.
+    is_service: bool,
     /// The peer's request to answer when this one ends.
     pub(crate) answers: Option<u64>,
     pub(crate) value: u64,
@@ -103,7 +105,7 @@ impl Core {
 
     #[inline(always)]
     pub(crate) fn check_room(&self) -> Result<(), Error> {
-        match self.requests.len() + self.events.len() < self.config.max_requests {
+        match self.requests.len() + self.events.len() < self.max_requests {
             true => Ok(()),
             false => Err(Error::Busy("max_requests")),
         }
@@ -154,6 +156,8 @@ impl Core {
             Line::Service => ep.service.push_back(key),
         }
         ep.requests.push(key);
+        let is_service = matches!(line, Line::Service);
+        self.max_requests += usize::from(is_service);
         self.request_count = self.request_count.checked_add(1).unwrap_or(1);
         slot.insert(Request {
             id: u64::from(self.request_count) << 32 | key as u64,
@@ -170,6 +174,7 @@ impl Core {
             filled: 0,
             offered: false,
             is_fence: false,
+            is_service,
             answers: None,
             value: 0,
             result: Ok(()),
@@ -193,6 +198,7 @@ impl Core {
             mut buffer,
             offered,
             is_fence,
+            is_service,
             answers,
             value,
             result,
@@ -204,6 +210,7 @@ impl Core {
             self.requests[moved].place = place;
         }
         ep.fenced &= !is_fence;
+        self.max_requests -= usize::from(is_service);
         let leaving = ep.farewell != Farewell::NotBegun || ep.state == State::Discarded;
         if is_fence || leaving && ep.requests.is_empty() {
             self.endpoints.schedule(endpoint.index());

@@ -173,17 +173,16 @@ impl Transfer {
                 link.pack(ifaces, lane, &head, len, |to| buffer.read(start, to))?;
             }
             (Some(buffer), _) => link.send(ifaces, lane, &head, &buffer[start..start + len])?,
-            (None, Some((region, offset))) if region.covers(offset + start, len) => {
+            (None, Some((region, offset))) => {
                 let mut read = None;
-                link.pack(ifaces, lane, &head, len, |to| {
-                    read = region.read(offset + start, to).or_else(|| {
-                        to.fill(0);
-                        None
-                    });
+                // If the region has gone, the packet is empty, and completes nothing.
+                link.pack_up_to(ifaces, lane, &head, |to| {
+                    read = region.read(offset + start, &mut to[..len]);
+                    read.map_or(0, |()| len)
                 })?;
                 read.ok_or(Stop::RegionGone)?;
             }
-            (None, _) => return Err(Stop::RegionGone),
+            (None, None) => return Err(Stop::RegionGone),
         }
         Ok(len)
     }

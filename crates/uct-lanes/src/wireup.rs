@@ -336,7 +336,7 @@ impl Worker {
                 match request.succeeds {
                     // The request has overtaken the news of that close.
                     true => core.begin_succession(id),
-                    false => core.fail(id.index(), Cause::Reset, "it has connected anew"),
+                    false => self.fail_after_arrivals(id, Cause::Reset, "it has connected anew"),
                 }
                 shared = None;
             } else if core.card.uid < uid {
@@ -347,6 +347,7 @@ impl Worker {
                 return;
             }
         }
+        let core = &mut self.core;
         let id = match shared.map_or_else(|| core.add_endpoint(State::Replied, None), Ok) {
             Ok(id) => id,
             Err(error) => return core.mail.push_back(refusal(error.to_string())),
@@ -387,8 +388,8 @@ impl Worker {
                     } else {
                         Cause::Reset
                     };
-                    let index = ep.id.index();
-                    self.core.fail(index, cause, format!("it says {reason:?}"));
+                    let id = ep.id;
+                    self.fail_after_arrivals(id, cause, &format!("it says {reason:?}"));
                 }
             }
             Letter::Hello { .. } => {}
@@ -452,6 +453,10 @@ impl Worker {
             let Some(letter) = self.outbox.pop_front() else {
                 break;
             };
+            if letter.sender.is_some_and(|id| self.core.would_overtake(id)) {
+                self.outbox.push_back(letter);
+                continue;
+            }
             let iface = &mut self.ifaces[letter.iface];
             let sender = letter
                 .sender
@@ -538,6 +543,21 @@ impl Core {
             self.adopt(id, options);
         }
         Ok(id)
+    }
+
+    /// Whether a closing endpoint's request to the same peer is unanswered. The peer would take it
+    /// for a stale one if this endpoint's came first.
+    fn would_overtake(&self, id: EndpointId) -> bool {
+        let requesting = |ep: &&Endpoint| ep.state == State::Requesting;
+        let Some(ep) = self.endpoints.get(id).ok().filter(requesting) else {
+            return false;
+        };
+        let uid = ep.about.peer.uid;
+        let leaving = self.leaving.range((uid, 0)..=(uid, usize::MAX));
+        let leaving = leaving.map(|&(_, index)| &self.endpoints.all[index]);
+        leaving
+            .filter(requesting)
+            .any(|other| other.about.serial < ep.about.serial)
     }
 
     /// Lets the peer finish closing an endpoint beside its new one, and finds out if it cannot.

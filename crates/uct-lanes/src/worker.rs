@@ -27,6 +27,8 @@ use crate::{Address, Buffer, Cause, Config, EndpointId, Error, Event, Signal};
 const POLLS_PER_TICK: u32 = 1024;
 /// The same, while a socket is in mid-conversation.
 const POLLS_PER_EAGER_TICK: u32 = 16;
+/// A worker whose looks are further apart is polled seldom, and looks on every call.
+const LATE_TICK: Duration = Duration::from_millis(100);
 /// Endpoints, letters or timers that one `progress` call serves.
 const TURNS: usize = 64;
 
@@ -43,6 +45,8 @@ pub struct Worker {
     pub(crate) sockets: Sockets,
     pub(crate) poller: Poller,
     pub(crate) polls_until_tick: u32,
+    polls_per_tick: u32,
+    last_tick: Duration,
     /// Room for the endpoints that had their turn.
     pub(crate) served: Vec<usize>,
     surfaced: Option<Event>,
@@ -56,6 +60,8 @@ pub(crate) struct Core {
     pub(crate) offload: Offload,
     pub(crate) events: Events,
     pub(crate) requests: Slab<Request>,
+    /// The setting, and room for those that peers have asked for, which must not crowd out the user's.
+    pub(crate) max_requests: usize,
     pub(crate) request_count: u32,
     pub(crate) endpoint_count: u64,
     pub(crate) mail: VecDeque<Mail>,
@@ -165,6 +171,7 @@ impl Worker {
                 offload: Offload::default(),
                 events: Events::new(),
                 requests: Slab::new(),
+                max_requests: config.max_requests,
                 request_count: 0,
                 endpoint_count: 0,
                 mail: VecDeque::new(),
@@ -192,6 +199,8 @@ impl Worker {
             outbox: VecDeque::new(),
             sockets: Sockets::default(),
             polls_until_tick: 1,
+            last_tick: Duration::ZERO,
+            polls_per_tick: 1,
             served: Vec::new(),
             surfaced: None,
         })
@@ -339,11 +348,14 @@ impl Worker {
             count += self.serve_sockets(now);
         }
         let eager = count != 0 || self.sockets.streams() != 0;
-        self.polls_until_tick = if eager {
-            POLLS_PER_EAGER_TICK
-        } else {
-            POLLS_PER_TICK
+        let late = now.saturating_sub(std::mem::replace(&mut self.last_tick, now)) > LATE_TICK;
+        let most = match (late, eager) {
+            (true, _) => 1,
+            (false, true) => POLLS_PER_EAGER_TICK,
+            (false, false) => POLLS_PER_TICK,
         };
+        self.polls_per_tick = most.min(2 * self.polls_per_tick);
+        self.polls_until_tick = self.polls_per_tick;
         count
     }
 

@@ -28,6 +28,7 @@ const READY: u8 = 14;
 const CLOSING: u8 = 15;
 const BYE: u8 = 16;
 const PING: u8 = 17;
+const BACKLOG: u8 = 18;
 /// A wire-up letter, which has no head.
 pub(crate) const LETTER: AmId = AmId::from_low_bits(31);
 
@@ -144,6 +145,8 @@ pub(crate) enum Packet {
     Ready,
     /// The sender's user has closed the endpoint.
     Closing,
+    /// It has done so with messages left unreceived, so credit may never come.
+    Backlog,
     /// All of the sender's operations have ended, and it will begin no more.
     Bye,
     /// A probe, whose payload is the address to answer to if the receiver's endpoint is gone.
@@ -230,6 +233,7 @@ impl Packet {
             Packet::Sync { request } => head(SYNC, &[request]),
             Packet::Ready => head(READY, &[]),
             Packet::Closing => head(CLOSING, &[]),
+            Packet::Backlog => head(BACKLOG, &[]),
             Packet::Bye => head(BYE, &[]),
             Packet::Ping { from } => head(PING, &[from]),
         }
@@ -339,6 +343,7 @@ impl Packet {
             SYNC => take(rest).map(|[request]| Packet::Sync { request })?,
             READY => Packet::Ready,
             CLOSING => Packet::Closing,
+            BACKLOG => Packet::Backlog,
             BYE => Packet::Bye,
             PING => take(rest).map(|[from]| Packet::Ping { from })?,
             _ => return None,

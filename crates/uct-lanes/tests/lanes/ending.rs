@@ -254,3 +254,102 @@ fn the_loss_of_one_rail_fails_the_transfer_at_both_ends() {
         net.failure(n);
     }
 }
+
+/// More messages of 3,000 bytes than a window holds.
+const OVER_A_WINDOW: u64 = 3000;
+
+#[test]
+fn a_close_by_flush_waits_for_credit_while_receives_are_posted() {
+    for transport in ALL {
+        let mut net = Net::pair(transport);
+        let eps: [_; 2] = net.join().into();
+        for (worker, ep) in net.workers.iter_mut().zip(eps) {
+            for n in 0..OVER_A_WINDOW {
+                worker.recv_tag(0, 0, Buffer::zeroed(3000), n).unwrap();
+                worker.send_tag(ep, n, &[7; 3000]).unwrap();
+            }
+            worker.close(ep, Close::Flush, OVER_A_WINDOW).unwrap();
+        }
+        for worker in 0..2 {
+            net.done(worker, OVER_A_WINDOW).result.unwrap();
+            (0..OVER_A_WINDOW).for_each(|n| assert_eq!(net.done(worker, n).value, n));
+        }
+    }
+}
+
+#[test]
+fn a_flush_behind_messages_that_a_closing_peer_has_no_room_for_fails() {
+    let mut net = Net::pair(Transport::Rc);
+    let (there, back) = net.join();
+    for n in 0..OVER_A_WINDOW {
+        net.workers[0].send_tag(there, n, &[7; 3000]).unwrap();
+    }
+    net.workers[0].flush(there, 1).unwrap();
+    net.workers[1].close(back, Close::Flush, 1).unwrap();
+    net.done(1, 1).result.unwrap();
+    assert!(matches!(net.done(0, 1).result, Err(Error::Declined)));
+    assert!(net.failure(0).detail.contains("without receiving"));
+    while net.workers[1].usage().unexpected_bytes != 0 {
+        net.workers[1]
+            .recv_tag(0, 0, Buffer::zeroed(3000), 2)
+            .unwrap();
+        net.ok(1, 2);
+    }
+}
+
+#[test]
+fn flushed_messages_survive_a_close_by_force_that_the_peer_sees_first() {
+    for transport in [Transport::Rc, Transport::Dc] {
+        let mut net = Net::pair(transport);
+        let (there, _) = net.join();
+        net.settle();
+        let sender = &mut net.workers[0];
+        (0..100).for_each(|n| sender.send_tag(there, n, b"kept").unwrap());
+        sender.flush(there, 1).unwrap();
+        let finish = |sender: &mut uct_lanes::Worker| {
+            while sender.progress() != 0 || net.fabric.step() {}
+            assert!(matches!(sender.next_event(), Some(Event::Done(done)) if done.result.is_ok()));
+        };
+        finish(sender);
+        sender.close(there, Close::Force, 2).unwrap();
+        finish(sender);
+        net.failure(1);
+        (0..100).for_each(|n| _ = net.expect(1, n, b"kept"));
+    }
+}
+
+#[test]
+fn a_connect_waits_for_the_lost_request_of_an_endpoint_that_is_closing() {
+    let mut net = Net::pair(Transport::Rc);
+    let old = net.connect(0, 1);
+    net.workers[0].send_tag(old, 1, b"old").unwrap();
+    net.workers[0].close(old, Close::Flush, 1).unwrap();
+    let lossy = uct::emu::Faults {
+        loss: 1.0,
+        ..Default::default()
+    };
+    net.fabric.set_faults(lossy);
+    (0..10).for_each(|_| _ = net.turn());
+    net.fabric.set_faults(Default::default());
+    let new = net.connect(0, 1);
+    net.workers[0].send_tag(new, 2, b"new").unwrap();
+    net.done(0, 1).result.unwrap();
+    let _ = (net.accepted(1), net.accepted(1));
+    closed(&mut net, 1);
+    net.expect(1, 1, b"old");
+    net.expect(1, 2, b"new");
+}
+
+#[test]
+fn timers_are_on_time_for_a_worker_that_is_polled_once_a_second() {
+    let mut net = Net::new(2, 1, |_, config| {
+        config.connect_timeout = Duration::from_secs(5)
+    });
+    net.connect(0, 1);
+    net.workers.truncate(1);
+    let failed = (0..8).any(|_| {
+        net.fabric.advance(Duration::from_secs(1));
+        matches!(net.workers[0].poll(), Some(Event::Failed { .. }))
+    });
+    assert!(failed);
+}

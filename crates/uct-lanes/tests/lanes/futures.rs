@@ -117,9 +117,7 @@ fn drivers_on_threads_wake_every_future_and_end_with_the_last_handle() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "tokio"), ignore = "needs --features tokio")]
 fn drivers_run_as_tokio_tasks() {
-    #[cfg(feature = "tokio")]
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -185,4 +183,17 @@ fn a_wait_ends_by_its_timeout_or_by_the_signal() {
     let sleeper = thread::spawn(move || worker.wait(None).unwrap().is_none());
     signal.raise();
     assert!(sleeper.join().unwrap());
+}
+
+#[test]
+fn a_worker_with_an_error_handler_is_refused() {
+    let fabric = Fabric::builder(1).build().unwrap();
+    let mut worker = open(&fabric, 0);
+    let myself = worker.connect(&worker.address(), &Options::default());
+    let handler = Box::new(|_: &mut Worker, _, _: &_| {});
+    worker
+        .set_error_handler(myself.unwrap(), Some(handler))
+        .unwrap();
+    let error = AsyncWorker::new(worker).map(drop).unwrap_err();
+    assert!(error.to_string().contains("error handler"), "{error}");
 }

@@ -195,3 +195,23 @@ fn the_key_of_a_dropped_region_fails_both_ends() {
         net.failure(1);
     }
 }
+
+#[test]
+fn a_peers_gets_leave_room_for_the_targets_own_operations() {
+    let mut net = Net::new(2, 1, |n, config| {
+        config.transports = vec![Transport::Ud];
+        config.max_requests = [64, 2][n];
+    });
+    let (there, back) = net.join();
+    let region = net.workers[1].region(1 << 20).unwrap();
+    for token in 0..8 {
+        let to = Buffer::zeroed(1 << 20);
+        net.workers[0]
+            .get(there, to, region.key(), 0, token)
+            .unwrap();
+    }
+    net.until(|net| net.workers[1].usage().requests > 2);
+    net.workers[1].flush(back, 0).unwrap();
+    net.done(1, 0).result.unwrap();
+    (0..8).for_each(|token| _ = net.ok(0, token));
+}
