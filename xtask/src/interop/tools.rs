@@ -259,6 +259,8 @@ fn benchmarks(cx: &Context) -> Result<()> {
 
 /// UCX is the judge of which variable reaches which setting, and of the defaults.
 fn settings(cx: &Context) -> Result<()> {
+    // UCX signals every WQE of a DCI.
+    const OURS_ALONE: &str = "UCX_DC_MLX5_TX_CQ_MODERATION";
     let ours = Cmd::new(cx.build.product("uct-info")).arg("--config");
     let theirs = cx.peers.program("ucx_info").arg("-c");
     let with = |cmd: &Cmd, vars: &BTreeMap<String, String>| {
@@ -272,7 +274,7 @@ fn settings(cx: &Context) -> Result<()> {
         // UCX prints each setting under its longest name, so this leaves only the spelling to us.
         let resolved = with(&theirs, vars)?;
         let (expected, found) = (with(&ours, &resolved)?, with(&ours, vars)?);
-        for (name, value) in &found {
+        for (name, value) in found.iter().filter(|(name, _)| *name != OURS_ALONE) {
             ensure!(resolved.contains_key(name), "UCX has no {name}");
             let wanted = &expected[name];
             ensure!(
