@@ -261,7 +261,9 @@ const OVER_A_WINDOW: u64 = 3000;
 #[test]
 fn a_close_by_flush_waits_for_credit_while_receives_are_posted() {
     for transport in ALL {
-        let mut net = Net::pair(transport);
+        let mut net = Net::new(2, 1, |_, config| {
+            (config.transports, config.max_unexpected) = (vec![transport], 64 << 10);
+        });
         let eps: [_; 2] = net.join().into();
         for (worker, ep) in net.workers.iter_mut().zip(eps) {
             for n in 0..OVER_A_WINDOW {
@@ -300,11 +302,15 @@ fn a_flush_behind_messages_that_a_closing_peer_has_no_room_for_fails() {
 #[test]
 fn flushed_messages_survive_a_close_by_force_that_the_peer_sees_first() {
     for transport in [Transport::Rc, Transport::Dc] {
-        let mut net = Net::pair(transport);
+        let mut net = Net::new(2, 1, |_, config| {
+            config.transports = vec![transport];
+            let all = &mut config.interfaces;
+            (all.rc.queues.recv_queue_len, all.dc.queues.recv_queue_len) = (1023, 1023);
+        });
         let (there, _) = net.join();
         net.settle();
         let sender = &mut net.workers[0];
-        (0..100).for_each(|n| sender.send_tag(there, n, b"kept").unwrap());
+        (0..400).for_each(|n| sender.send_tag(there, n, b"kept").unwrap());
         sender.flush(there, 1).unwrap();
         let finish = |sender: &mut uct_lanes::Worker| {
             while sender.progress() != 0 || net.fabric.step() {}
@@ -314,7 +320,7 @@ fn flushed_messages_survive_a_close_by_force_that_the_peer_sees_first() {
         sender.close(there, Close::Force, 2).unwrap();
         finish(sender);
         net.failure(1);
-        (0..100).for_each(|n| _ = net.expect(1, n, b"kept"));
+        (0..400).for_each(|n| _ = net.expect(1, n, b"kept"));
     }
 }
 
