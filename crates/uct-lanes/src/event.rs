@@ -138,12 +138,12 @@ impl Events {
 
     /// The oldest event, if it came by `push_received`.
     #[inline(always)]
-    pub(crate) fn pop_received(&mut self) -> Option<Event> {
-        self.received.pop_if(|_| true).map(Event::from)
+    pub(crate) fn pop_received(&mut self) -> Option<Received> {
+        self.received.pop_if(|_| true)
     }
 
     pub(crate) fn pop_front(&mut self) -> Option<Event> {
-        self.pop_received().or_else(|| self.rest.pop_front())
+        self.pop_received().map(Event::from).or_else(|| self.rest.pop_front())
     }
 }
 

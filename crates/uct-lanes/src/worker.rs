@@ -234,13 +234,14 @@ impl Worker {
     /// The oldest event that has not been taken.
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
-        match self.core.events.pop_received() {
-            None if !self.core.events.is_empty() => {
-                self.surface_event();
-                self.surfaced.take()
-            }
-            event => event,
+        if let Some(received) = self.core.events.pop_received() {
+            return Some(received.into());
         }
+        if self.core.events.is_empty() {
+            return None;
+        }
+        self.surface_event();
+        self.surfaced.take()
     }
 
     /// [`next_event`](Worker::next_event), after [`progress`](Worker::progress) if none is waiting.

@@ -30,7 +30,11 @@ impl<R: Route> Ep for Operations<R> {
 
     #[inline(always)]
     fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
-        self.send_short(id, parts)
+        match *parts {
+            // By value, a header's length stays a constant.
+            [header, payload] => self.send_short(id, [header, payload]),
+            _ => self.send_short(id, parts),
+        }
     }
 
     #[inline(always)]

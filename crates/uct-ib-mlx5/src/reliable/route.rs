@@ -96,8 +96,8 @@ impl Post<'_> {
             if self.permit.contiguous {
                 wqe.assume_contiguous();
             }
-            if let Some(base) = &self.destination.base {
-                wqe.push(base);
+            if let Some(base) = self.destination.base {
+                wqe.push_words(base);
             }
             if let Some(grh) = self.destination.grh {
                 wqe.push(grh);

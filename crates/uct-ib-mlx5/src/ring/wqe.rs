@@ -116,12 +116,21 @@ impl<'a> Wqe<'a> {
     /// As for [`Wqe::push`].
     #[inline(always)]
     pub unsafe fn push_target(&mut self, target: RemoteAddrSeg) {
-        let [addr, key]: [u64; 2] = zerocopy::transmute!(target);
+        // SAFETY: the caller's promise.
+        unsafe { self.push_words(zerocopy::transmute!(target)) };
+    }
+
+    /// [`push`](Wqe::push) in two stores, however the compiler has split up the value.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push`].
+    #[inline(always)]
+    pub unsafe fn push_words(&mut self, [first, second]: [u64; 2]) {
         // SAFETY: the caller's promise.
         unsafe {
             let words = self.next().cast::<u64>();
-            words.write(addr);
-            words.add(1).write(key);
+            words.write(first);
+            words.add(1).write(second);
         }
         self.size += SEG_SIZE;
     }
