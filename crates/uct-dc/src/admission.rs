@@ -27,6 +27,33 @@ pub(crate) enum Precedence {
 }
 
 impl Shared {
+    /// [`admit`](Shared::admit) where nothing but the gate of the endpoint's own DCI is in the way,
+    /// as it is whenever a signal is due.
+    #[inline(always)]
+    pub(crate) fn reopen(&mut self, id: EpId, ep: &mut Endpoint, need: Need) -> Option<Permit> {
+        if ep.cause.is_some()
+            || !ep.waiters.is_empty()
+            || !ep.is_plain(need.kind)
+            || self.initiators.is_contended(ep.pool)
+        {
+            return None;
+        }
+        let dci = self.initiators.dcis.get_mut(usize::from(ep.dci))?;
+        if dci.holder_index != id.index() || dci.health != Health::Ready {
+            return None;
+        }
+        let resources = &mut self.resources;
+        let mut permit = dci.queue.reserve(resources, need.blocks, true, true).ok()?;
+        dci.note_next(id, Load::Data, need.blocks);
+        ep.last = dci.last;
+        if need.kind == Kind::Am {
+            ep.window.take_plain();
+        }
+        ep.fence
+            .apply(resources.fence_epoch(), need.kind, &mut permit);
+        Some(permit)
+    }
+
     /// Reserves room for a WQE on the DCI that [`Endpoint::dci`] then names, or for a probe on
     /// [`KEEPALIVE`].
     #[inline(never)]

@@ -181,7 +181,10 @@ impl Route for DcRoute<'_> {
     #[inline(always)]
     fn admit(&mut self, need: Need) -> Result<Post<'_>, Error> {
         let DcRoute { ep, shared, .. } = self;
-        let permit = shared.admit(self.id, ep, need)?;
+        let permit = match shared.reopen(self.id, ep, need) {
+            Some(permit) => permit,
+            None => shared.admit(self.id, ep, need)?,
+        };
         let (dci, stream) = match need.kind {
             Kind::Check => (KEEPALIVE, 0),
             _ => (ep.dci, ep.stream),

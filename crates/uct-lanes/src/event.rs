@@ -143,7 +143,9 @@ impl Events {
     }
 
     pub(crate) fn pop_front(&mut self) -> Option<Event> {
-        self.pop_received().map(Event::from).or_else(|| self.rest.pop_front())
+        self.pop_received()
+            .map(Event::from)
+            .or_else(|| self.rest.pop_front())
     }
 }
 

@@ -84,7 +84,7 @@ pub const HEAP: &str = "heap_per_endpoint";
 /// The connections that [`HEAP`] is averaged over.
 pub fn heap_case(transport: &str) -> Case {
     Case {
-        round: if transport == "rc_mlx5" { 500 } else { 10_000 },
+        round: if transport == "rc_mlx5" { 500 } else { 100_000 },
         ..case(HEAP, "am_short", 8, 1.0)
     }
 }

@@ -32,6 +32,13 @@ impl Arena {
             .map_addr(|start| start.saturating_add(index as usize * self.stride))
     }
 
+    /// [`buffer`](Arena::buffer), without the cost of showing that it is not null.
+    #[inline(always)]
+    pub fn buffer_ptr(&self, index: u32) -> *mut u8 {
+        let start = self.region.start().as_ptr();
+        start.wrapping_add(index as usize * self.stride)
+    }
+
     /// The key by which the adapter reaches every buffer.
     #[inline(always)]
     pub fn local_key(&self) -> u32 {

@@ -1,5 +1,6 @@
 //! Many peers, and many endpoints.
 
+use mlx5_emu::{Fabric, LinkLayer};
 use uct_api::{Cause, EpId, Iface, Sender};
 use uct_dc::DciPolicy;
 
@@ -76,4 +77,21 @@ fn a_hundred_thousand_endpoints_wait_for_the_same_few_dcis() {
     );
     assert_eq!(cluster.nodes[0].pool().created, 32);
     cluster.assert_at_rest();
+}
+
+#[test]
+fn an_endpoint_takes_at_most_48_bytes_and_its_grh() {
+    const COUNT: usize = 100_000;
+    for (link, most) in [(LinkLayer::InfiniBand, 48), (LinkLayer::Roce, 96)] {
+        let fabric = Fabric::builder(2).link(link);
+        let mut cluster = Cluster::on(fabric, &config(DciPolicy::DcsQuota, 4));
+        let peer = cluster.nodes[1].iface.address().clone();
+        let iface = &mut cluster.nodes[0].iface;
+        let heap = allocation_counter::measure(|| {
+            (0..COUNT).for_each(|_| _ = iface.connect(&peer).unwrap());
+        });
+        let each = heap.bytes_current as usize / COUNT;
+        println!("{link:?}: {each} bytes for each endpoint");
+        assert!(each <= most, "{link:?}: {each} bytes");
+    }
 }

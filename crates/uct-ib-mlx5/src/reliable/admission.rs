@@ -33,25 +33,22 @@ impl<R: Route> Operations<R> {
         has_shared: bool,
         write: impl FnOnce(Result<Post<'_>, Error>) -> T,
     ) -> T {
-        self.admit_either(has_shared, need, need, has_shared, write)
+        if likely(has_shared)
+            && let Some(post) = self.0.admit_plainly(need)
+        {
+            return write(Ok(post));
+        }
+        self.admit_slowly(need, has_shared, write)
     }
 
-    /// [`admit`](Self::admit), where the plain way is tried only if it `may_be_plain`, and with
-    /// a need of its own.
+    /// [`admit`](Self::admit), without trying the plain way.
     #[inline(always)]
-    pub(super) fn admit_either<T>(
+    pub(super) fn admit_slowly<T>(
         &mut self,
-        may_be_plain: bool,
-        plain: Need,
         need: Need,
         has_shared: bool,
         write: impl FnOnce(Result<Post<'_>, Error>) -> T,
     ) -> T {
-        if likely(may_be_plain)
-            && let Some(post) = self.0.admit_plainly(plain)
-        {
-            return write(Ok(post));
-        }
         let mut call = SlowCall {
             write: Some(write),
             result: None,

@@ -122,20 +122,26 @@ impl<R: Route> Operations<R> {
         need: Need,
         write: impl FnOnce(&mut Post<'_>),
     ) -> Result<(), Error> {
-        let signaled = self.0.resources().is_bounce_low();
-        self.admit_either(
-            !signaled,
-            need,
-            Need { signaled, ..need },
-            true,
+        let write = std::convert::identity(
             #[inline(always)]
-            move |post| {
+            move |post: Result<Post<'_>, Error>| {
                 let mut post = post?;
                 write(&mut post);
                 post.queue.hold_bounce(post.resources);
                 Ok(())
             },
-        )
+        );
+        match self.0.resources().is_bounce_low() {
+            true => self.admit_slowly(
+                Need {
+                    signaled: true,
+                    ..need
+                },
+                true,
+                write,
+            ),
+            false => self.admit(need, true, write),
+        }
     }
 
     #[inline(always)]

@@ -325,7 +325,7 @@ impl Resources {
     /// The bounce buffer that is taken next, if there is one.
     #[inline(always)]
     pub(super) fn next_bounce(&self) -> *mut u8 {
-        self.bounce.buffer(self.bounce_ends.next_index()).as_ptr()
+        self.bounce.buffer_ptr(self.bounce_ends.next_index())
     }
 
     #[inline(always)]

@@ -1,12 +1,12 @@
 //! Operations on memory that the adapter uses in place.
 
 use mlx5_abi::Opcode;
-use mlx5_abi::wqe::{SEG_SIZE, flags};
-use uct_api::transport::Held;
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
+use uct_api::transport::{Held, passes};
 use uct_api::{AmId, Error, Limit, Refused, Remote, Span};
 
 use super::ops::{Ending, Op};
-use super::{AM_HEADER, Kind, Operations, Route};
+use super::{AM_HEADER, Kind, Need, Operations, Route};
 use crate::ring::Wqe;
 
 /// # Safety
@@ -131,12 +131,38 @@ impl<R: Route> Operations<R> {
         hold: impl FnOnce(B) -> Held,
     ) -> Result<(), Refused<B>> {
         let (len, size) = or_refuse!(self.measure_transfer(kind, spans.as_ref()), buf);
+        let room = BLOCK_SIZE - 2 * SEG_SIZE;
+        let address = self.0.address_size();
+        let need = self.need(kind, SEG_SIZE + size, true);
+        // SAFETY: either need counts the blocks, and the caller answers for the spans.
+        unsafe {
+            // A leaf of its own, where the size is a constant.
+            if passes(address <= room) && size <= room - address {
+                let need = Need { blocks: 1, ..need };
+                return self.post_transfer(need, (spans, len), at, token, buf, hold);
+            }
+            self.post_transfer(need, (spans, len), at, token, buf, hold)
+        }
+    }
+
+    /// # Safety
+    /// As for [`transfer`](Self::transfer), and `need` must have the blocks of these spans.
+    #[inline(always)]
+    unsafe fn post_transfer<B>(
+        &mut self,
+        need: Need,
+        (spans, len): (impl AsRef<[Span]>, usize),
+        at: Remote,
+        token: u64,
+        buf: B,
+        hold: impl FnOnce(B) -> Held,
+    ) -> Result<(), Refused<B>> {
         let (ep, resources) = (self.0.id(), self.0.resources());
-        let is_get = kind == Kind::Read;
+        let is_get = need.kind == Kind::Read;
         let has_shared =
             resources.ops.has_room() && (!is_get || resources.reading < resources.max_reading);
         self.admit(
-            self.need(kind, SEG_SIZE + size, true),
+            need,
             has_shared,
             #[inline(always)]
             move |post| {
@@ -150,7 +176,7 @@ impl<R: Route> Operations<R> {
                     post.resources.counters.puts += 1;
                     Opcode::RDMA_WRITE
                 };
-                // SAFETY: the blocks were counted above, and the caller answers for the spans.
+                // SAFETY: the caller answers for the blocks and the spans.
                 unsafe {
                     post.write(
                         opcode,
