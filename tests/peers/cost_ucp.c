@@ -8,6 +8,7 @@
 #include <string.h>
 #include <time.h>
 #include <ucp/api/ucp.h>
+#include <unistd.h>
 
 #include "cost_driver.h"
 #include "require.h"
@@ -108,11 +109,17 @@ static void wire_up(struct bench *b)
     UCX(ucp_ep_create(b->sender, &params, &b->ep));
     ucs_status_ptr_t flush = ucp_ep_flush_nbx(b->ep, &(ucp_request_param_t){0});
     REQUIRE(!UCS_PTR_IS_ERR(flush), "the flush failed");
-    for (time_t start = time(NULL); flush && ucp_request_check_status(flush) == UCS_INPROGRESS; step_nic()) {
+    /* UCP polls an interface only once its background thread has seen a message arrive there. */
+    post(b, 1);
+    time_t start = time(NULL);
+    while (!b->seen || (flush && ucp_request_check_status(flush) == UCS_INPROGRESS)) {
         REQUIRE(time(NULL) - start < WIRE_UP_SECONDS, "wire-up stands still");
         drain_sender(b);
         drain_receiver(b);
+        step_nic();
+        usleep(100);
     }
+    b->seen = 0;
 }
 
 struct cost_driver cost_open(const struct cost_case *c)
