@@ -63,7 +63,8 @@ impl<'a> Message<'a> {
             return Err(self);
         };
         let arena = &self.pool.shared.arena;
-        let spare_start = arena.buffer(spare);
+        // SAFETY: a spare is one of the arena's buffers, which lie inside its mapping.
+        let spare_start = unsafe { NonNull::new_unchecked(arena.buffer(spare)) };
         let (index, data) = if let Origin::Posted(address) = self.origin {
             *address = (spare_start.as_ptr().expose_provenance() as u64).to_be_bytes();
             (arena.index_of(self.data.cast()), self.data)

@@ -45,16 +45,7 @@ impl Worker {
         offset: usize,
         token: u64,
     ) -> Result<(), Refused> {
-        if let Err(error) = self.admit_access(to, region, offset, buffer.len()) {
-            return Err(Refused { error, buffer });
-        }
-        self.submit(
-            to,
-            Work::Put(region.clone(), offset),
-            Some(buffer),
-            Some(token),
-        );
-        Ok(())
+        self.access(Work::Put, to, buffer, region, offset, token)
     }
 
     /// Fills `buffer`, to its length, from `offset` of the peer's region.
@@ -66,15 +57,23 @@ impl Worker {
         offset: usize,
         token: u64,
     ) -> Result<(), Refused> {
-        if let Err(error) = self.admit_access(from, region, offset, buffer.len()) {
+        self.access(Work::Get, from, buffer, region, offset, token)
+    }
+
+    fn access(
+        &mut self,
+        work: impl FnOnce(RegionKey, usize) -> Work,
+        peer: EndpointId,
+        buffer: Buffer,
+        region: &RegionKey,
+        offset: usize,
+        token: u64,
+    ) -> Result<(), Refused> {
+        if let Err(error) = self.admit_access(peer, region, offset, buffer.len()) {
             return Err(Refused { error, buffer });
         }
-        self.submit(
-            from,
-            Work::Get(region.clone(), offset),
-            Some(buffer),
-            Some(token),
-        );
+        let work = work(region.clone(), offset);
+        self.submit(peer, work, Some(buffer), Some(token));
         Ok(())
     }
 

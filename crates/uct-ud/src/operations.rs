@@ -63,17 +63,6 @@ impl Endpoint {
         self.send_am(shared, id, &[part])
     }
 
-    /// The same for a header and a payload. Inlined, the header's length is a constant.
-    #[inline(always)]
-    fn send_two_parts(
-        &mut self,
-        shared: &mut Shared,
-        id: AmId,
-        parts: &[&[u8]; 2],
-    ) -> Result<(), Error> {
-        self.send_am(shared, id, parts)
-    }
-
     #[inline(always)]
     fn send_am(&mut self, shared: &mut Shared, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
         let (flags, len) = (wire::am_flags(id), total_len(parts));
@@ -242,8 +231,8 @@ impl Ep for Operations<'_> {
         }
         match *parts {
             [part] => ep.send_one_part(shared, id, part),
-            // Copied, so that the caller's array need not be in memory either.
-            [first, second] => ep.send_two_parts(shared, id, &[first, second]),
+            // Inlined, so that a header's length stays a constant.
+            [first, second] => ep.send_am(shared, id, &[first, second]),
             _ => ep.send_parts(shared, id, parts),
         }
     }

@@ -361,7 +361,7 @@ impl Packets {
             Kind::Tracked(size) => size.into(),
             Kind::Bounced(buffer, len) => {
                 let size = segments.write(segments.header(), &[], 0);
-                let payload = self.buffers.buffer_ptr(buffer).wrapping_add(HEADER);
+                let payload = self.buffers.buffer(buffer).wrapping_add(HEADER);
                 segments.point(size, payload, len.into(), self.buffers.local_key())
             }
         };
@@ -372,7 +372,7 @@ impl Packets {
     #[inline(always)]
     pub(crate) fn next_buffer(&mut self) -> Option<(u32, &mut [u8])> {
         let index = *self.free_buffers.last()?;
-        let start = self.buffers.buffer_ptr(index);
+        let start = self.buffers.buffer(index);
         // SAFETY: the buffer is in the arena, and no WQE that has yet to run points at a free one.
         Some((index, unsafe {
             std::slice::from_raw_parts_mut(start, self.buffer_size)

@@ -68,7 +68,7 @@ impl Receiver {
         // SAFETY: the caller's promise; each WQE is one data segment, and has a buffer of its own.
         let (cq, mut record) = unsafe {
             for n in 0..memory.entries {
-                let buffer = arena.buffer_ptr(n).expose_provenance() as u64;
+                let buffer = arena.buffer(n).expose_provenance() as u64;
                 let segment = DataSeg::new(buffer, BUFFER as u32, arena.local_key());
                 ring.add(n as usize).write(segment);
             }

@@ -26,15 +26,7 @@ impl Arena {
 
     /// The start of buffer `index`, which is valid if `index` is below the count.
     #[inline(always)]
-    pub fn buffer(&self, index: u32) -> NonNull<u8> {
-        self.region
-            .start()
-            .map_addr(|start| start.saturating_add(index as usize * self.stride))
-    }
-
-    /// [`buffer`](Arena::buffer), without the cost of showing that it is not null.
-    #[inline(always)]
-    pub fn buffer_ptr(&self, index: u32) -> *mut u8 {
+    pub fn buffer(&self, index: u32) -> *mut u8 {
         let start = self.region.start().as_ptr();
         start.wrapping_add(index as usize * self.stride)
     }

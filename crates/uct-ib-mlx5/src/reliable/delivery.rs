@@ -64,7 +64,7 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
                 Output::None
             }
             Ending::LendBounce => {
-                let start = resources.bounce.buffer_ptr(op.bounce);
+                let start = resources.bounce.buffer(op.bounce);
                 // SAFETY: the get is over, and its buffer is not free until the callback has ended.
                 let bytes = unsafe { std::slice::from_raw_parts(start, op.read_len as usize) };
                 let tx = Finally(&mut *tx.0, |tx: &mut T| {

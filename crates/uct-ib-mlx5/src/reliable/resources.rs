@@ -325,16 +325,12 @@ impl Resources {
     /// The bounce buffer that is taken next, if there is one.
     #[inline(always)]
     pub(super) fn next_bounce(&self) -> *mut u8 {
-        self.bounce.buffer_ptr(self.bounce_ends.next_index())
+        self.bounce.buffer(self.bounce_ends.next_index())
     }
 
     #[inline(always)]
     pub(super) fn reply_slot(&self, record: usize) -> *mut u64 {
-        self.replies
-            .buffer(0)
-            .as_ptr()
-            .cast::<u64>()
-            .wrapping_add(record)
+        self.replies.buffer(0).cast::<u64>().wrapping_add(record)
     }
 
     pub(super) fn gauges(&self) -> Vec<Gauge> {

@@ -70,7 +70,7 @@ impl SharedReceiveRing {
                     .write(SrqNextSeg::new(n.wrapping_add(1) & mask));
                 for slot in 0..buffers {
                     let buffer = arena.buffer((usize::from(n) * buffers + slot) as u32);
-                    let address = buffer.as_ptr().expose_provenance() as u64;
+                    let address = buffer.expose_provenance() as u64;
                     let data = DataSeg::new(address, size, arena.local_key());
                     entry.cast().add(1 + slot).write(data);
                 }
