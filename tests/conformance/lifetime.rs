@@ -17,6 +17,7 @@ uct_tests::cases! {
     a_forgotten_message_costs_only_its_buffer,
     a_panic_in_on_am_consumes_one_message,
     a_panic_in_on_complete_consumes_one_completion[Form::transfers().filter(|form| form.completes())],
+    a_panic_in_on_complete_still_passes_its_buffer_to_a_waiter: GET,
     a_panic_in_on_turn_consumes_one_waiter,
     a_panic_in_on_error_or_on_turn_lost_loses_no_other_event,
     a_panic_in_pack_sends_nothing,
@@ -209,6 +210,17 @@ fn a_panic_in_on_complete_consumes_one_completion(net: &mut Net<impl Iface>, for
     script_panics(net, A, Callback::Complete, 10);
     survive_panics(net, A, 10);
     net.until("the others", |net| net[A].log.done.len() == 20);
+}
+
+fn a_panic_in_on_complete_still_passes_its_buffer_to_a_waiter(net: &mut Net<impl Iface>) {
+    net.settings.queues.bounce_buffers = 1;
+    let (link, _) = net.pair();
+    let window = net.window(B, 100);
+    for _ in 0..3 {
+        net.queue(link, Form::GetBcopy.of(100).at(window.remote()));
+    }
+    script_panics(net, A, Callback::Complete, 3);
+    survive_panics(net, A, 3);
 }
 
 fn a_panic_in_on_turn_consumes_one_waiter(net: &mut Net<impl Iface>) {

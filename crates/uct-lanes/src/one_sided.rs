@@ -110,7 +110,7 @@ impl Worker {
 
     /// Completes once wire-up is over, the endpoint's earlier puts, gets and atomics have taken
     /// effect, and its messages have reached the peer. It does not wait for the peer to fetch long
-    /// messages.
+    /// messages. It ends with the error of an earlier operation that had no token, if there is one.
     pub fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<(), Error> {
         self.core.admit(endpoint)?;
         self.submit(endpoint, Work::Flush(0), None, Some(token));

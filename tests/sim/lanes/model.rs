@@ -374,6 +374,10 @@ impl Model {
                 self.excuse(life, failure);
             }
             (Expect::Nothing, Ok(())) => {}
+            // A flush answers for the sends that had no token.
+            (Expect::Nothing, Err(Error::Declined)) => {
+                assert!(operation.stream.is_some_and(is_closing), "flush {token}")
+            }
             (Expect::Bytes(expected), Ok(())) => {
                 assert!(data == expected, "operation {token} has wrong bytes")
             }

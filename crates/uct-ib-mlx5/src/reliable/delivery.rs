@@ -91,12 +91,18 @@ pub(super) fn completions_among_starved<T: Transport>(
     handler: &mut impl Handler,
 ) -> usize {
     let served = turns(tx, handler);
+    if tx.resources().done.is_empty() {
+        return served;
+    }
     // The bytes of gets come back only with their callbacks.
     let limit = tx.resources().max_reading;
     if limit != usize::MAX && tx.resources().arbiter.has_starved() {
         tx.resources().max_reading = 0;
     }
-    let tx = Finally(tx, |tx: &mut T| tx.resources().max_reading = limit);
+    let tx = Finally(tx, |tx: &mut T| {
+        tx.resources().max_reading = limit;
+        tx.resources().arbiter.release();
+    });
     served + completions(tx.0, handler)
 }
 

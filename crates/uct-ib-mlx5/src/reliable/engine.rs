@@ -234,9 +234,6 @@ impl<T: Transport> Engine<T> {
             true => delivery::completions_among_starved(tx.0, handler),
             false => delivery::completions(tx.0, handler),
         };
-        if completed != 0 {
-            tx.0.resources().arbiter.release();
-        }
         completed
             + delivery::notices(tx.0, handler)
             + delivery::turns(tx.0, handler)
