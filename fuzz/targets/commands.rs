@@ -8,4 +8,6 @@ use mlx5_emu::*;
 #[path = "../../crates/mlx5-emu/src/firmware/tests.rs"]
 mod rig;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = rig::run_corrupted(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    rig::run_corrupted(input);
+});

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = uct_tests::fuzz::packets(uct::Transport::Rc, input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    uct_tests::fuzz::packets(uct::Transport::Rc, input);
+});

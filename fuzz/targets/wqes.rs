@@ -8,4 +8,6 @@ mod rig;
 #[path = "../../crates/mlx5-emu/tests/nic/wqe.rs"]
 mod wqe;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = corruption::post_corrupted(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    corruption::post_corrupted(input);
+});

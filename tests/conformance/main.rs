@@ -4,6 +4,7 @@ mod atomics;
 mod connecting;
 mod counters;
 mod credits;
+mod dma;
 mod events;
 mod failure;
 mod fence;
@@ -18,6 +19,7 @@ mod pending;
 mod queues_and_paths;
 mod refusals;
 mod rma;
+mod sequence;
 mod tag_packets;
 mod tags;
 
@@ -44,6 +46,8 @@ fn main() -> ExitCode {
         events::cases(),
         counters::cases(),
         queues_and_paths::cases(),
+        sequence::cases(),
+        dma::cases(),
         hardware::cases(),
     ];
     let cases: Vec<_> = groups.into_iter().flatten().collect();

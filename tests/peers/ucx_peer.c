@@ -49,7 +49,7 @@ struct description {
     const uint8_t *device_address, *address;
     size_t device_address_length, address_length, ep_address_length;
     uint8_t *window;
-    uint8_t key[8];
+    uint8_t key[16];
     bool has_check;
 };
 
@@ -175,7 +175,7 @@ struct peer *peer_open(const char *device, const char *transport, size_t window_
         p->slots[i] = (struct slot){.peer = p, .buffer = buffers + i * longest};
 
     uct_mem_h memh;
-    uint8_t key[256];
+    uint8_t key[256] = {0};
     uint8_t *window = mmap((void *)next_window, window_length, PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
     REQUIRE(window != MAP_FAILED, "cannot map the window");

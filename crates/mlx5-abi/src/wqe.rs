@@ -10,6 +10,8 @@ use crate::{Be16, Be32, Be64};
 pub const BLOCK_SIZE: usize = 64;
 /// Bytes in a segment, the unit of a WQE's `ds` field.
 pub const SEG_SIZE: usize = 16;
+/// The modifier that makes an [`Opcode::MMO`] a copy.
+pub const OPMOD_DMA: u8 = 1;
 /// The largest `ds` that the field's six bits hold.
 pub const MAX_DS: u8 = 0x3f;
 /// The key that ends a receive WQE's scatter list early (`MLX5_INVALID_LKEY`).

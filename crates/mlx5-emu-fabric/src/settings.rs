@@ -21,6 +21,10 @@ pub struct Settings {
     pub bond: u8,
     /// Whether the odd service levels route adaptively, and writes are placed out of order.
     pub adaptive_routing: bool,
+    /// Whether a queue can ask for sends to be placed out of order too.
+    pub out_of_order_sends: bool,
+    /// Whether keys can be exported to other processes, for the DMA engine.
+    pub exported_keys: bool,
     /// Whether a context can be opened for DEVX.
     pub devx: bool,
     /// The bytes that each process may pin, if there is a limit.
@@ -63,6 +67,8 @@ impl Settings {
         config.port = Port::new(self.link(), index as u16, self.lmc);
         config.bonded_ports = self.bond.max(1);
         config.out_of_order_writes = self.adaptive_routing;
+        config.out_of_order_sends = self.out_of_order_sends;
+        config.exported_keys = self.exported_keys;
         config.adaptive_service_levels = if self.adaptive_routing { 0xaaaa } else { 0 };
         config
     }

@@ -105,6 +105,12 @@ pub struct NicConfig {
     /// Whether a one-packet RDMA write that overtakes earlier packets is placed at once, as with
     /// adaptive routing, unless its WQE asks for strong ordering.
     pub out_of_order_writes: bool,
+    /// Whether a queue can ask that sends take their receive buffers out of order too, as on a
+    /// ConnectX-8. It needs `out_of_order_writes`.
+    pub out_of_order_sends: bool,
+    /// Whether keys can be exported to the adapter's other functions, as on a BlueField. A QP must
+    /// then be set up for the DMA engine before it posts copies.
+    pub exported_keys: bool,
     /// Whether keys may have [`Access::ON_DEMAND`](crate::Access::ON_DEMAND).
     pub on_demand_paging: bool,
     /// How long a peer's write through a relaxed key may linger on its way to memory, after it is
@@ -147,6 +153,8 @@ impl NicConfig {
             masked_atomics: true,
             big_endian_atomic_replies: false,
             out_of_order_writes: false,
+            out_of_order_sends: false,
+            exported_keys: false,
             on_demand_paging: true,
             relaxed_write_delay: Duration::ZERO,
             adaptive_service_levels: 0,

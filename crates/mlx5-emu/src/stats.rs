@@ -104,6 +104,10 @@ stats! {
     lag_spread_bursts,
     /// Writes placed before earlier packets.
     out_of_order_writes,
+    /// Sends that took a receive buffer before earlier packets had come.
+    out_of_order_sends,
+    /// Copies by the DMA engine to or from an imported key.
+    imported_copies,
     /// QPs and DCTs that were given an ECE option.
     ece_queues,
     /// QPs and DCTs that overrode the adapter's ordering.

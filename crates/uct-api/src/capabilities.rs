@@ -28,6 +28,10 @@ bitflags::bitflags! {
         const PUT_LIST = 1 << 24;
         /// Tagged messages, which the adapter matches with receives.
         const TAG_MATCHING = 1 << 18;
+        /// `dma_put` and `dma_get`.
+        const DMA = 1 << 19;
+        /// `next_psn`.
+        const PSN = 1 << 20;
     }
 }
 
@@ -65,6 +69,8 @@ pub struct Capabilities {
     pub max_get_bcopy: usize,
     /// Bytes in `get_zcopy`.
     pub max_get_zcopy: usize,
+    /// Bytes in `dma_put` and `dma_get`.
+    pub max_dma: usize,
     /// The shortest get into memory that the CPU cannot write. Host memory has no minimum.
     pub min_device_get: usize,
     /// Spans in `put_zcopy_raw` and `get_zcopy_raw`.

@@ -4,11 +4,17 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
 
-use crate::{AmId, Atomic, Buf, Error, Remote, RendezvousId, Source, Span};
+use crate::{AmId, Atomic, Buf, Error, Import, Remote, RendezvousId, Source, Span};
 
 /// The answer of an interface that does not match tags.
 pub const NO_TAGS: Error =
     Error::Unsupported("tagged messages, which need RC or DC with the tag_matching setting");
+
+/// The answer of an interface that does not use the DMA engine.
+pub const NO_DMA: Error =
+    Error::Unsupported("DMA copies, which need RC with the dma_engine setting");
+/// The answer of an interface that does not count packets.
+pub const NO_PSN: Error = Error::Unsupported("next_psn, which needs RC with the track_psn setting");
 
 /// An endpoint, borrowed from its interface with [`Sender::ep`](crate::Sender::ep).
 ///
@@ -150,6 +156,29 @@ pub trait Ep {
         Err(Error::Unsupported("get_zcopy"))
     }
 
+    /// Has the adapter's DMA engine copy `buf`, of one byte or more, to `addr` in imported memory.
+    /// A [`Buf`] comes back in the completion. Only a [`fence`](Ep::fence) orders copies.
+    fn dma_put<B: Source>(
+        &mut self,
+        buf: B,
+        _to: &Import,
+        _addr: u64,
+        _token: u64,
+    ) -> Result<(), Refused<B>> {
+        Err(Refused { error: NO_DMA, buf })
+    }
+
+    /// The same the other way: it fills `buf`.
+    fn dma_get(
+        &mut self,
+        buf: Buf,
+        _from: &Import,
+        _addr: u64,
+        _token: u64,
+    ) -> Result<(), Refused<Buf>> {
+        Err(Refused { error: NO_DMA, buf })
+    }
+
     /// Applies `op` to a word of the peer's memory, and discards the old value.
     fn atomic(&mut self, _op: Atomic, _at: Remote) -> Result<(), Error> {
         Err(Error::Unsupported("atomics"))
@@ -248,6 +277,12 @@ pub trait Ep {
     /// Probes the peer without involving its application. `token` completes when it has answered;
     /// if it does not, the endpoint fails.
     fn check(&mut self, token: u64) -> Result<(), Error>;
+
+    /// The 24-bit sequence number of the next work request's first packet, by which it can be found
+    /// in a capture or in the QP's state. Grants and checks take numbers too.
+    fn next_psn(&mut self) -> Result<u32, Error> {
+        Err(NO_PSN)
+    }
 
     /// Fails the endpoint as a fault would, with [`Cause::Invalidated`](crate::Cause::Invalidated).
     fn invalidate(&mut self);

@@ -126,6 +126,8 @@ pub enum Limit {
     GetBcopy,
     /// Bytes in `get_zcopy`.
     GetZcopy,
+    /// Bytes in `dma_put` or `dma_get`.
+    Dma,
     /// Spans in one operation.
     Spans,
     /// Bytes in `tag_eager_short`.
@@ -151,7 +153,7 @@ impl Limit {
             Limit::TagEager => "use tag_rendezvous",
             Limit::RendezvousHeader => "shorten the header",
             Limit::Rendezvous => "split the message",
-            Limit::PutZcopy | Limit::GetZcopy | Limit::Spans => "split the operation",
+            Limit::PutZcopy | Limit::GetZcopy | Limit::Dma | Limit::Spans => "split the operation",
         }
     }
 }
@@ -168,6 +170,7 @@ impl fmt::Display for Limit {
             Limit::PutZcopy => "the length of put_zcopy",
             Limit::GetBcopy => "the length of get_bcopy",
             Limit::GetZcopy => "the length of get_zcopy",
+            Limit::Dma => "the length of a DMA copy",
             Limit::Spans => "the number of spans",
             Limit::TagShort => "the length of tag_eager_short",
             Limit::TagEager => "the length of an eager tagged message",

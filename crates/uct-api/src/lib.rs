@@ -29,8 +29,8 @@ pub use handler::{Completion, Handler, Output, Turn};
 pub use id::{AmId, EpId};
 pub use iface::{Armed, Iface, Sender, Wake};
 pub use memory::{
-    Access, Buf, Domain, Lease, MemoryFeatures, Registration, Remote, RemoteKey, SharedBuf, Source,
-    Span, Window,
+    Access, Buf, Domain, Export, Import, Lease, MemoryFeatures, Registration, Remote, RemoteKey,
+    SharedBuf, Source, Span, Window,
 };
 pub use message::{Message, RecvBuf};
 pub use setup_error::SetupError;

@@ -53,6 +53,18 @@ impl Link {
         self.connect(1, Some(&eps[0]))
     }
 
+    /// Connects each side's endpoint to itself, and has it import the other's window.
+    pub fn connect_by_exports(&mut self) -> Result<()> {
+        for from in 0..2 {
+            let (addr, key) = self.ends[1 - from].side.export()?;
+            let side = &mut self.ends[from].side;
+            let ep = side.create_ep()?;
+            side.connect(&side.address(), Some(&ep), side.window())?;
+            side.import(addr, key)?;
+        }
+        Ok(())
+    }
+
     /// Connects side `from` to the other's endpoint, or without that to its interface.
     pub fn connect(&mut self, from: usize, ep: Option<&[u8]>) -> Result<()> {
         let to = &self.ends[1 - from].side;

@@ -26,7 +26,7 @@ use side::Side;
 struct Args {
     /// `tests/peers/ucx_peer.c`, as a shared library
     peer: PathBuf,
-    /// `rc_mlx5`, `dc_mlx5` or `ud_mlx5`
+    /// `rc_mlx5`, `dc_mlx5`, `ud_mlx5` or `gga_mlx5`
     transport: String,
     connect: Connect,
     /// Make UCX the subject too, instead of this library
@@ -51,6 +51,8 @@ enum Connect {
     SubjectFirst,
     /// The same, but the subject only after UCX has sent to it
     UcxFirst,
+    /// Both on `mlx5_0`, each with the other's exported window
+    Exports,
 }
 
 #[derive(Subcommand)]
@@ -63,12 +65,17 @@ enum Script {
     Tags,
     /// The same, where they turn multi-packet receive on too
     TagPackets,
+    /// Put and get by the DMA engine, both ways
+    Copies,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     let ucx = |device| ucx::Ucx::open(&args.peer, device, &args.transport, args.special_keys);
-    let judge = Box::new(ucx("mlx5_1:1")?);
+    let judge = Box::new(ucx(match args.connect {
+        Connect::Exports => "mlx5_0:1",
+        _ => "mlx5_1:1",
+    })?);
     let subject: Box<dyn Side> = match args.ucx {
         true => Box::new(ucx("mlx5_0:1")?),
         false => Box::new(ours::Ours::open(
@@ -94,6 +101,10 @@ fn main() -> Result<()> {
             println!("{messages} tagged messages checked");
             Ok(())
         }
+        Script::Copies => {
+            println!("{} copies checked", scripts::copies(&mut link)?);
+            Ok(())
+        }
         Script::Shapes { trace } => shapes(&mut link, trace),
     });
     outcome.with_context(|| format!("with seed {}", args.seed))
@@ -111,6 +122,7 @@ fn connect(link: &mut Link, how: Connect) -> Result<()> {
     let first = match how {
         Connect::Endpoints => return link.connect_endpoints(),
         Connect::Interfaces => return link.connect(0, None).and_then(|()| link.connect(1, None)),
+        Connect::Exports => return link.connect_by_exports(),
         Connect::SubjectFirst => 0,
         Connect::UcxFirst => 1,
     };

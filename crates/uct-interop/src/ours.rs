@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 use uct::{
-    Access, Address, AmId, AnyIface, Atomic, Buf, Completion, Content, Ep, EpId, Error, Failure,
-    Features, Handler, Iface, Lease, MatchResult, Message, Output, Receive, Refused, Remote,
-    Sender, Span, Unexpected, Window,
+    Access, Address, AmId, AnyIface, Atomic, Buf, Completion, Content, Ep, EpId, Error, Export,
+    Failure, Features, Handler, Iface, Import, Lease, MatchResult, Message, Output, Receive,
+    Refused, Remote, Sender, Span, Unexpected, Window,
 };
 
 use crate::side::{AtomicOp, Event, LONGEST, Limits, Operation, Request, Side, Tagged, WINDOW};
@@ -17,6 +17,7 @@ pub struct Ours {
     iface: AnyIface,
     window: Window,
     lease: Option<Lease>,
+    export: Option<Export>,
     ep: Option<EpId>,
     remote: Option<Remote>,
     ledger: Ledger,
@@ -31,6 +32,7 @@ struct Ledger {
     in_flight: HashMap<u64, (Request, Option<Window>)>,
     /// The tag and the start of a message whose other packets are to come.
     unfinished: Option<(u64, uct::Unfinished, Vec<u8>)>,
+    import: Option<Import>,
     events: Vec<Event>,
     failure: Option<String>,
 }
@@ -215,10 +217,14 @@ impl Ledger {
         buf.set_len(r.len - r.header_len)?;
         let (header, body) = data.split_at(r.header_len);
         buf[..body.len()].copy_from_slice(body);
-        let posted = match r.operation {
-            Operation::AmZcopy => ep.am_zcopy(AmId::from_low_bits(r.am_id), header, buf, r.token),
-            Operation::PutZcopy => ep.put_zcopy(buf, at, r.token),
-            Operation::TagZcopy => ep.tag_eager_zcopy(r.operand, r.compare, buf, r.token),
+        let posted = match (r.operation, &self.import) {
+            (Operation::PutZcopy, Some(to)) => ep.dma_put(buf, to, at.addr(), r.token),
+            (_, Some(from)) => ep.dma_get(buf, from, at.addr(), r.token),
+            (Operation::AmZcopy, _) => {
+                ep.am_zcopy(AmId::from_low_bits(r.am_id), header, buf, r.token)
+            }
+            (Operation::PutZcopy, _) => ep.put_zcopy(buf, at, r.token),
+            (Operation::TagZcopy, _) => ep.tag_eager_zcopy(r.operand, r.compare, buf, r.token),
             _ => ep.get_zcopy(buf, at, r.token),
         };
         posted.map_err(|Refused { error, buf }| {
@@ -256,7 +262,10 @@ impl Ours {
     pub fn open(device: &str, transport: &str, special_keys: bool) -> Result<Ours> {
         // UCX, at the other end, reads the same variables.
         let (device, environment) = (uct::Device::open(device)?, uct::Environment::read()?);
-        let iface = uct::AnyIface::open(&device, transport.parse()?, environment.config())?;
+        let mut config = environment.config().clone();
+        config.rc.queues.dma_engine = transport == "gga_mlx5";
+        let transport = transport.replace("gga", "rc").parse()?;
+        let iface = uct::AnyIface::open(&device, transport, &config)?;
         let domain = iface.domain();
         let scratch = (0..BUFFERS).map(|_| domain.window(LONGEST));
         let mut access = Access::REMOTE;
@@ -273,6 +282,7 @@ impl Ours {
                 ..Ledger::default()
             },
             iface,
+            export: None,
             ep: None,
             remote: None,
         })
@@ -331,6 +341,17 @@ impl Side for Ours {
             Some((ep, peer_ep)) => self.iface.connect_ep(ep, peer, peer_ep)?,
             None => self.ep = Some(self.iface.connect(peer)?),
         }
+        Ok(())
+    }
+
+    fn export(&mut self) -> Result<(u64, [u8; 14])> {
+        let export = self.export.insert(self.window.registration().export()?);
+        Ok((export.addr(), export.pack()))
+    }
+
+    fn import(&mut self, addr: u64, key: [u8; 14]) -> Result<()> {
+        self.ledger.import = Some(self.iface.domain().import(&key)?);
+        self.remote = self.remote.map(|old| Remote::new(addr, old.key()));
         Ok(())
     }
 

@@ -123,3 +123,19 @@ pub fn mixed(link: &mut Link, passes: usize) -> Result<usize> {
     link.check_windows()?;
     Ok(plan.len())
 }
+
+/// Each side puts to the other's window and, behind a fence, gets the same bytes back.
+pub fn copies(link: &mut Link) -> Result<usize> {
+    const LENGTHS: [usize; 4] = [1, 64, 5000, LONGEST];
+    for from in 0..2 {
+        for len in LENGTHS {
+            for operation in [Operation::PutZcopy, Operation::Fence, Operation::GetZcopy] {
+                let mut request = Request::new(operation, len);
+                request.offset = len + 3;
+                link.post(from, request)?;
+            }
+            link.settle()?;
+        }
+    }
+    link.check_windows().map(|()| 4 * LENGTHS.len())
+}

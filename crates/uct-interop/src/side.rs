@@ -144,6 +144,10 @@ pub trait Side {
     fn create_ep(&mut self) -> Result<Vec<u8>>;
     /// Connects the endpoint to `ep`, or without that creates one to the interface.
     fn connect(&mut self, peer: &Address, ep: Option<&[u8]>, window: Remote) -> Result<()>;
+    /// The window's address, and its exported key.
+    fn export(&mut self) -> Result<(u64, [u8; 14])>;
+    /// Has the DMA engine do its zero-copy puts and gets from now on, on an exported window.
+    fn import(&mut self, addr: u64, key: [u8; 14]) -> Result<()>;
     /// Returns false for want of resources.
     fn post(&mut self, request: &Request, data: &[u8]) -> Result<bool>;
     fn progress(&mut self) -> Result<Vec<Event>>;

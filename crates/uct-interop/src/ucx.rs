@@ -26,7 +26,7 @@ struct Description {
     address_len: usize,
     ep_address_len: usize,
     window: *const u8,
-    key: [u8; 8],
+    key: [u8; 16],
     has_check: bool,
 }
 
@@ -123,7 +123,7 @@ impl Side for Ucx {
     }
 
     fn window(&self) -> Remote {
-        let key = RemoteKey::unpack(&self.description.key).expect("a key has eight bytes");
+        let key = RemoteKey::unpack(&self.description.key[..8]).expect("a key has eight bytes");
         Remote::new(self.description.window as u64, key)
     }
 
@@ -142,16 +142,28 @@ impl Side for Ucx {
     }
 
     fn connect(&mut self, peer: &Address, ep: Option<&[u8]>, window: Remote) -> Result<()> {
-        let key = window.key().pack();
+        let mut key = [0; 14];
+        key[..8].copy_from_slice(&window.key().pack());
         // SAFETY: those are the functions' types. The addresses are whole, and say their lengths.
         unsafe {
             call!(self.library, peer_connect(
                 self.peer => Peer, peer.device().as_ptr() => *const u8,
                 peer.iface().as_ptr() => *const u8, ep.map_or(null(), <[u8]>::as_ptr) => *const u8
             ));
-            call!(self.library, peer_aim(
-                self.peer => Peer, window.addr() => u64, key.as_ptr() => *const u8
-            ));
+        }
+        self.import(window.addr(), key)
+    }
+
+    /// `gga_mlx5` exports every key that it packs.
+    fn export(&mut self) -> Result<(u64, [u8; 14])> {
+        let Description { window, key, .. } = self.description;
+        Ok((window as u64, key[..14].try_into()?))
+    }
+
+    fn import(&mut self, addr: u64, key: [u8; 14]) -> Result<()> {
+        // SAFETY: that is the function's type, and no key is longer.
+        unsafe {
+            call!(self.library, peer_aim(self.peer => Peer, addr => u64, key.as_ptr() => *const u8));
         }
         Ok(())
     }

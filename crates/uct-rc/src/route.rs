@@ -1,6 +1,6 @@
 //! Whether an RC endpoint may post.
 
-use uct_api::transport::Blocked;
+use uct_api::transport::{Blocked, NO_PSN};
 use uct_api::{Cause, EpId, EpState, Error};
 use uct_ib_mlx5::PeerKeys;
 use uct_ib_mlx5::reliable::{Destination, GRANT, Kind, Need, Permit, Post, Resources, Route};
@@ -185,6 +185,11 @@ impl Route for RcRoute<'_> {
         ep.stop(shared, Cause::Canceled);
         ep.queue.flush(&mut shared.resources, ep.id, token, true);
         Ok(())
+    }
+
+    fn next_psn(&mut self) -> Result<u32, Error> {
+        self.ep.check_connected()?;
+        self.ep.queue.next_psn().ok_or(NO_PSN)
     }
 
     fn invalidate(&mut self) {

@@ -194,6 +194,9 @@ impl Sender for RcSender {
         ep.connect(&path, &remote, &self.retry)?;
         tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
         (ep.state, ep.keys) = (EpState::Connected, remote.keys);
+        if self.queues.track_psn {
+            ep.queue.track_psn(path.mtu());
+        }
         ep.path = Some(Box::new(path));
         Ok(())
     }

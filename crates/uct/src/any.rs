@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 
 use crate::{
     Address, AmId, Armed, Atomic, Buf, Capabilities, Config, DcIface, Device, Domain, Ep, EpId,
-    Error, Handler, Iface, RcIface, ReceiveId, Refused, Remote, RendezvousId, Sender, SetupError,
-    Snapshot, Source, Span, Transport, UdIface, View, Wake,
+    Error, Handler, Iface, Import, RcIface, ReceiveId, Refused, Remote, RendezvousId, Sender,
+    SetupError, Snapshot, Source, Span, Transport, UdIface, View, Wake,
 };
 
 /// Any of the transports. Each call costs one branch more than on the transport's own type, and a
@@ -155,6 +155,9 @@ impl<R: Ep, D: Ep, U: Ep> Ep for AnyEp<R, D, U> {
         fn put_list<B: Source>(&mut self, buf: B, pieces: &[(Range<usize>, Remote)], token: u64) -> Result<(), Refused<B>>;
         fn get_bcopy(&mut self, len: usize, from: Remote, token: u64) -> Result<(), Error>;
         fn get_zcopy(&mut self, buf: Buf, from: Remote, token: u64) -> Result<(), Refused<Buf>>;
+        fn dma_put<B: Source>(&mut self, buf: B, to: &Import, addr: u64, token: u64) -> Result<(), Refused<B>>;
+        fn dma_get(&mut self, buf: Buf, from: &Import, addr: u64, token: u64) -> Result<(), Refused<Buf>>;
+        fn next_psn(&mut self) -> Result<u32, Error>;
         fn atomic(&mut self, op: Atomic, at: Remote) -> Result<(), Error>;
         fn fetch_atomic(&mut self, op: Atomic, at: Remote, token: u64) -> Result<(), Error>;
         fn tag_eager_short(&mut self, tag: u64, data: &[u8]) -> Result<(), Error>;

@@ -15,10 +15,10 @@ pub use env::{BadVariable, Environment, Setting};
 pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Content, Counters,
-    Domain, End, Ep, EpId, EpSnapshot, EpState, Error, Failure, Features, Gauge, Handler, Iface,
-    Lease, Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Part, Performance,
-    PoolSnapshot, Receive, ReceiveId, RecvBuf, Refused, Registration, Remote, RemoteKey,
-    RendezvousId, Sender, SenderId, SetupError, SharedBuf, Snapshot, Source, Span, Turn,
+    Domain, End, Ep, EpId, EpSnapshot, EpState, Error, Export, Failure, Features, Gauge, Handler,
+    Iface, Import, Lease, Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Part,
+    Performance, PoolSnapshot, Receive, ReceiveId, RecvBuf, Refused, Registration, Remote,
+    RemoteKey, RendezvousId, Sender, SenderId, SetupError, SharedBuf, Snapshot, Source, Span, Turn,
     Unexpected, Unfinished, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};

@@ -5,6 +5,7 @@
 mod bindings;
 mod conformance;
 mod differences;
+mod dma;
 mod keys;
 mod launcher;
 mod mpi;
@@ -49,6 +50,7 @@ fn all_checks() -> Vec<Check> {
         transports::checks,
         queues_and_paths::checks,
         keys::checks,
+        dma::checks,
         tags::checks,
         mpi::checks,
         plugin::checks,

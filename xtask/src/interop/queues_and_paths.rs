@@ -65,6 +65,11 @@ const FEATURES: &[Feature] = &[
         ..feature("ordering", ["UCX_IB_AR_ENABLE", "no", "auto"], "forced_ordering_queues")
     },
     Feature {
+        launcher: "--adaptive-routing --out-of-order-sends --reorder 2%",
+        at_server: true,
+        ..feature("ddp", ["UCX_IB_DDP_ENABLE", "y", "n"], "out_of_order_sends")
+    },
+    Feature {
         transports: &["dc_mlx5"],
         ..feature("handshake/dci", ["UCX_DC_DCI_FULL_HANDSHAKE", "y", "n"], "dc_full_handshakes")
     },

@@ -106,6 +106,8 @@ table! {
         RNDV_OFFLOAD_DC: 0x5f2, 1;
         LOG_TAG_MATCHING_LIST_SZ: 0x5f3, 5;
         LOG_MAX_XRQ: 0x5fb, 5;
+        /// A QP can post copies to the DMA engine once `INIT2INIT_QP` has turned that on.
+        DMA_MMO_QP: 0x748, 1;
     }
 }
 
@@ -114,6 +116,10 @@ table! {
     general_2[0x100] {
         /// A context can override the administrator's choice of ordering.
         DP_ORDERING_FORCE: 0x88, 1;
+        /// The bit of `cross_vhca_object_to_object_supported` for an alias of a key.
+        KEY_ALIASES: 0xf7, 1;
+        /// The bit of `allowed_object_for_other_vhca_access` for a key.
+        KEY_EXPORTS: 0x13d, 1;
     }
 }
 

@@ -33,6 +33,7 @@ const COMMANDS: &[(u16, &str, &[Table])] = &[
         (qp::qpc::FIELDS, &[qp::create_in::QPC]),
     ]),
     (opcode::RST2INIT_QP, "RST2INIT_QP", TRANSITION),
+    (opcode::INIT2INIT_QP, "INIT2INIT_QP", &[(qp::modify_ext_in::FIELDS, &[])]),
     (opcode::INIT2RTR_QP, "INIT2RTR_QP", TRANSITION),
     (opcode::RTR2RTS_QP, "RTR2RTS_QP", TRANSITION),
 ];

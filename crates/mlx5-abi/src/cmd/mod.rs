@@ -59,6 +59,7 @@ macro_rules! values {
     };
 }
 
+pub mod alias;
 pub mod caps;
 pub mod cq;
 pub mod dct;
@@ -120,6 +121,8 @@ values! {
         QUERY_HCA_VPORT_CONTEXT = 0x762;
         QUERY_LAG = 0x842;
         CREATE_RMP = 0x90c;
+        CREATE_GENERAL_OBJECT = 0xa00;
+        ALLOW_OTHER_VHCA_ACCESS = 0xb16;
     }
 }
 

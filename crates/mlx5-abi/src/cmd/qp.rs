@@ -31,8 +31,12 @@ table! {
     modify_ext_in[0x1d0] {
         /// The extension is present.
         QPC_EXT: 0x40, 1;
+        /// The bit of `opt_param_mask_95_32` that applies [`MMO`].
+        SET_MMO: 0x87c, 1;
         /// The bit of `opt_param_mask_95_32` that resets a stream channel.
         RESET_STREAM: 0x87f, 1;
+        /// The QP may post copies to the DMA engine.
+        MMO: 0x882, 1;
         DCI_STREAM_CHANNEL_ID: 0x890, 16;
     }
 }

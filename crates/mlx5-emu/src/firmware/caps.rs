@@ -16,10 +16,14 @@ pub fn query(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result 
     let fields = match command.u16(header::OP_MOD) >> 1 {
         page::GENERAL => general_page(config),
         page::ODP if config.on_demand_paging => odp_page(),
-        page::GENERAL_2 => vec![(
-            general_2::DP_ORDERING_FORCE,
-            config.out_of_order_writes.into(),
-        )],
+        page::GENERAL_2 => vec![
+            (
+                general_2::DP_ORDERING_FORCE,
+                config.out_of_order_writes.into(),
+            ),
+            (general_2::KEY_ALIASES, config.exported_keys.into()),
+            (general_2::KEY_EXPORTS, config.exported_keys.into()),
+        ],
         page::ATOMIC => atomic_page(config),
         page::ROCE if config.port.link == LinkLayer::Roce => {
             vec![(roce::SW_R_ROCE_SRC_UDP_PORT, 1)]
@@ -43,6 +47,7 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
     let is_roce = config.port.link == LinkLayer::Roce;
     let is_bonded = u32::from(config.bonded_ports > 1);
     let has_tags = u32::from(limits.log_tags != 0);
+    let copies = limits.copy_size != 0;
     let log_rd_atomic = log(limits.rd_atomic.into());
     vec![
         (general::VHCA_ID, config.guid as u32),
@@ -81,6 +86,14 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
             general::DP_ORDERING_OOO_RW_DC,
             config.out_of_order_writes.into(),
         ),
+        (
+            general::DP_ORDERING_OOO_ALL_RC,
+            config.out_of_order_sends.into(),
+        ),
+        (
+            general::DP_ORDERING_OOO_ALL_DC,
+            config.out_of_order_sends.into(),
+        ),
         (general::NUM_PORTS, 1),
         (general::PORT_TYPE, is_roce.into()),
         (general::ROCE, is_roce.into()),
@@ -102,7 +115,11 @@ fn general_page(config: &NicConfig) -> Vec<(Field, u32)> {
         ),
         (general::CQE_COMPRESSION, config.cqe_compression.into()),
         (general::CQE_COMPRESSION_128B, config.cqe_compression.into()),
-        (general::DMA_MMO_SQ, (limits.copy_size != 0).into()),
+        (
+            general::DMA_MMO_SQ,
+            (copies && !config.exported_keys).into(),
+        ),
+        (general::DMA_MMO_QP, (copies && config.exported_keys).into()),
         (general::LOG_DMA_MMO_MAX_SIZE, log(limits.copy_size)),
         (general::TAG_MATCHING, has_tags),
         (general::RNDV_OFFLOAD_RC, has_tags),

@@ -4,6 +4,7 @@
 //! are safe to pass. A refused command changes nothing and leaves its status in the output; a
 //! field that turns on a feature the model lacks is refused, never ignored.
 
+mod alias;
 mod caps;
 mod key;
 mod mailbox;
@@ -140,6 +141,7 @@ impl UserContext {
             let mut memory = self.umems.claims();
             let object = match command.opcode() {
                 opcode::CREATE_MKEY => Object::Key(key::create(nic, command)?),
+                opcode::CREATE_GENERAL_OBJECT => Object::Key(alias::create(nic, command, output)?),
                 opcode::CREATE_CQ => Object::Cq(queues::create_cq(nic, command, &mut memory)?),
                 opcode::CREATE_RMP => Object::Rmp(queues::create_rmp(nic, command, &mut memory)?),
                 opcode::CREATE_XRQ => Object::Xrq(queues::create_xrq(nic, command, &mut memory)?),
@@ -175,12 +177,13 @@ impl UserContext {
 }
 
 /// Carries out a command that concerns the adapter as a whole.
-pub fn general(nic: &Nic, input: &[u8], output: &mut [u8]) -> Result {
+pub fn general(nic: &mut Nic, input: &[u8], output: &mut [u8]) -> Result {
     answer(input, output, |command, output| match command.opcode() {
         opcode::QUERY_HCA_CAP => {
             room(output, cmd::caps::query_out::SIZE)?;
             caps::query(nic.config(), command, output)
         }
+        opcode::ALLOW_OTHER_VHCA_ACCESS => alias::allow(nic, command),
         opcode::QUERY_LAG => path_options::query_lag(nic.config(), output),
         opcode::QUERY_HCA_VPORT_CONTEXT => path_options::query_vport(nic.config(), command, output),
         _ => command.unknown(),

@@ -5,19 +5,25 @@ use mlx5_abi::cmd::port::{lag_out, vport_in, vport_out};
 
 use super::Result;
 use super::mailbox::{Mailbox, room};
-use crate::NicConfig;
+use crate::{NicConfig, PathOptions};
 
-/// The forced ordering in a context's `dp_ordering_0`, `dp_ordering_1` and `dp_ordering_force`.
-pub fn ordering(
+/// Takes the ordering from a context's `dp_ordering_0`, `dp_ordering_1` and `dp_ordering_force`.
+pub fn read_ordering(
+    options: &mut PathOptions,
     config: &NicConfig,
     context: Mailbox,
     [writes, sends, force]: [Field; 3],
-) -> Result<Option<bool>> {
-    context.unsupported(&[sends])?;
+) -> Result {
+    if !config.out_of_order_sends || context.flag(writes) {
+        context.unsupported(&[sends])?;
+    }
     if !config.out_of_order_writes {
         context.unsupported(&[writes, force])?;
     }
-    Ok(context.flag(force).then(|| context.flag(writes)))
+    options.out_of_order_sends = context.flag(sends);
+    let is_loose = context.flag(writes) || options.out_of_order_sends;
+    options.out_of_order = context.flag(force).then_some(is_loose);
+    Ok(())
 }
 
 pub fn query_lag(config: &NicConfig, output: &mut [u8]) -> Result {

@@ -116,10 +116,10 @@ pub fn create_dct(nic: &mut Nic, command: Mailbox) -> Result<u32> {
         dctc::DP_ORDERING_FORCE,
     ];
     let mut options = PathOptions {
-        out_of_order: path_options::ordering(nic.config(), context, ordering)?,
         full_handshake: context.flag(dctc::FORCE_FULL_HANDSHAKE),
         ..PathOptions::default()
     };
+    path_options::read_ordering(&mut options, nic.config(), context, ordering)?;
     options.set_ece(context.u32(dctc::ECE), nic.config());
     context.require(
         dctc::PORT,

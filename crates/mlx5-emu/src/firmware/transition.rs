@@ -30,10 +30,14 @@ pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
         let reason = format!("QP {qpn:#x} is in state {:?}, not {from:?}", qp.state);
         return refuse(Status::BAD_QP_STATE, reason);
     }
-    if from == Rts && command.flag(modify_ext_in::QPC_EXT) {
+    let mut options = nic.path_options(qpn)?;
+    if from == to && command.flag(modify_ext_in::QPC_EXT) {
         let command = command.sized(modify_ext_in::SIZE)?;
-        if command.flag(modify_ext_in::RESET_STREAM) {
+        if to == Rts && command.flag(modify_ext_in::RESET_STREAM) {
             nic.reset_stream(qpn, command.u16(modify_ext_in::DCI_STREAM_CHANNEL_ID))?;
+        }
+        if to == Init && command.flag(modify_ext_in::SET_MMO) {
+            options.dma_engine = command.flag(modify_ext_in::MMO);
         }
     }
     let mut change = match (from, to) {
@@ -43,14 +47,13 @@ pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {
         _ => QpChange::default(),
     };
     change.access = change.access.or(optional_access(&qp, command, context)?);
-    let mut options = nic.path_options(qpn)?;
     if (from, to) == (Init, Rtr) {
         let ordering = [
             qpc::DP_ORDERING_0,
             qpc::DP_ORDERING_1,
             qpc::DP_ORDERING_FORCE,
         ];
-        options.out_of_order = path_options::ordering(nic.config(), context, ordering)?;
+        path_options::read_ordering(&mut options, nic.config(), context, ordering)?;
         options.set_ece(command.u32(modify_in::ECE), nic.config());
     }
     if command.u32(modify_in::OPT_PARAM_MASK) & optional::LAG_TX_AFFINITY != 0 {

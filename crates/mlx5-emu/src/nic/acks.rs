@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use mlx5_abi::{MASK_24, Syndrome};
+use mlx5_abi::{MASK_24, Opcode, Syndrome};
 
 use super::cq::scatter_format;
 use super::engine::Engine;
@@ -121,7 +121,7 @@ impl Requester {
     /// The format in which a WQE's reply arrives in its CQE, if it does.
     fn reply_format(&self, layout: &Layout) -> Option<u8> {
         scatter_format(self.attr.send_scatter, layout.len as usize)
-            .filter(|_| layout.ctrl.is_signaled())
+            .filter(|_| layout.ctrl.is_signaled() && layout.ctrl.opcode() != Opcode::MMO)
     }
 
     /// Takes the reply with the PSN `acked`.

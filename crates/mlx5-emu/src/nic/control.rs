@@ -171,18 +171,8 @@ impl Nic {
         // SAFETY: the caller's promise. Every write needs a right that implies `LOCAL_WRITE`, and
         // regions resolved from a key are not kept.
         let backing = Backing::Direct(unsafe { Region::new(addr, len) });
-        self.add_key(
-            tag,
-            Key {
-                tag: 0,
-                pd,
-                iova,
-                len: len as u64,
-                access,
-                backing,
-                pinned,
-            },
-        )
+        let key = Key::new(pd, iova, len as u64, access, backing);
+        self.add_key(tag, Key { pinned, ..key })
     }
 
     /// Takes `len` bytes of the adapter's memory, which the caller provides and gives keys with
@@ -234,18 +224,7 @@ impl Nic {
             log_entity_size,
             entries: entries.clone(),
         };
-        let key = self.add_key(
-            tag,
-            Key {
-                tag: 0,
-                pd,
-                iova,
-                len,
-                access,
-                backing,
-                pinned: 0,
-            },
-        )?;
+        let key = self.add_key(tag, Key::new(pd, iova, len, access, backing))?;
         self.engine.report.trace(|| Record::IndirectKeyCreated {
             key,
             attr: attr.clone(),
@@ -253,7 +232,7 @@ impl Nic {
         Ok(key)
     }
 
-    fn add_key(&mut self, tag: Option<u8>, key: Key) -> Result<u32> {
+    pub(super) fn add_key(&mut self, tag: Option<u8>, key: Key) -> Result<u32> {
         self.pds.find(key.pd)?;
         let index = self.engine.keys.vacancy(self.config().limits.keys)?;
         self.pin(key.pinned)?;

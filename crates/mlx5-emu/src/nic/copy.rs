@@ -2,16 +2,15 @@
 
 #![forbid(unsafe_code)]
 
-use mlx5_abi::wqe::SEG_SIZE;
-use mlx5_abi::{CtrlSeg, DataSeg, Syndrome};
-use zerocopy::FromBytes;
+use mlx5_abi::wqe::{OPMOD_DMA, SEG_SIZE};
+use mlx5_abi::{CtrlSeg, DataSeg, RemoteAddrSeg, Syndrome};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::engine::Engine;
-use super::keys::Span;
-use super::wqe::Flaw;
+use super::keys::{Backing, Span};
+use super::wqe::{Flaw, Verb};
 use crate::{Access, NicConfig, QpKind};
 
-const OPMOD_DMA: u8 = 1;
 /// The engine's scratch memory, which the WQE's first segment names.
 const OPAQUE_SIZE: u64 = 64;
 const CHUNK: usize = 4096;
@@ -52,6 +51,24 @@ pub(super) fn check(
             "an MMO must be a copy of four segments, on RC or DC",
         )),
     }
+}
+
+/// Takes a WQE that has passed [`check`]. If it names another process's memory, it is rewritten as
+/// a write or a read, with the remote address third and the local memory last.
+#[cold]
+pub(super) fn divert(pd: u32, bytes: &mut [u8], engine: &mut Engine) -> Option<(Verb, u32)> {
+    let [_, from, to] = spans(bytes)?;
+    let backing = |span: &Span| engine.keys.get(span.key >> 8).map(|key| &key.backing);
+    let is_alias = |span| matches!(backing(span), Some(Backing::Alias { .. }));
+    engine.report.stats.imported_copies += u64::from([from, to].iter().any(is_alias));
+    let ways = [(Verb::Write, from, to), (Verb::Read, to, from)];
+    ways.into_iter().find_map(|(verb, own, other)| {
+        let remote = RemoteAddrSeg::new(other.addr, engine.keys.foreign(pd, other.key)?);
+        let own = DataSeg::new(own.addr, own.len as u32, own.key);
+        let segments = [remote.as_bytes(), own.as_bytes()].concat();
+        bytes[2 * SEG_SIZE..4 * SEG_SIZE].copy_from_slice(&segments);
+        Some((verb, from.len as u32))
+    })
 }
 
 /// Carries out a WQE that has passed [`check`].

@@ -31,7 +31,7 @@ struct Connection {
 impl Connection {
     fn abort(&mut self, target: &Target, engine: &mut Engine) {
         self.deadline = None;
-        if let Some(wqe) = self.responder.abandon(target, engine) {
+        for wqe in self.responder.abandon(target, engine).into_iter().flatten() {
             engine.fail_receive(
                 target.owner,
                 wqe,

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::alias::ANY_FUNCTION;
 use super::table::Table;
 use crate::dma::Region;
 use crate::{Access, KeyFault};
@@ -15,6 +16,10 @@ pub(super) enum Backing {
         log_entity_size: u8,
         entries: Vec<(u32, u64)>,
     },
+    Alias {
+        key: u32,
+        is_foreign: bool,
+    },
 }
 
 pub(super) struct Key {
@@ -25,6 +30,37 @@ pub(super) struct Key {
     pub access: Access,
     pub backing: Backing,
     pub pinned: u64,
+    /// What an alias must say, once the key is exported.
+    pub password: Option<Box<[u8; 32]>>,
+}
+
+impl Key {
+    pub fn new(pd: u32, iova: u64, len: u64, access: Access, backing: Backing) -> Key {
+        Key {
+            tag: 0,
+            pd,
+            iova,
+            len,
+            access,
+            backing,
+            pinned: 0,
+            password: None,
+        }
+    }
+
+    /// UCX gives an alias whichever tag it used last.
+    #[cold]
+    fn check_other_name(&self, pd: u32, tag: u8) -> Result<(), KeyFault> {
+        if tag == ANY_FUNCTION && self.password.is_some() {
+            Ok(())
+        } else if tag != self.tag && !matches!(self.backing, Backing::Alias { .. }) {
+            Err(KeyFault::Unknown)
+        } else if pd != self.pd {
+            Err(KeyFault::WrongPd)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// Some bytes, as a WQE or a packet names them.
@@ -117,12 +153,10 @@ impl Keys {
         if span.len == 0 {
             return Ok(());
         }
-        let key = self
-            .get(span.key >> 8)
-            .filter(|key| key.tag == span.key as u8 && depth > 0);
+        let key = self.get(span.key >> 8).filter(|_| depth > 0);
         let key = key.ok_or(KeyFault::Unknown)?;
-        if key.pd != pd {
-            return Err(KeyFault::WrongPd);
+        if key.tag != span.key as u8 || key.pd != pd {
+            key.check_other_name(pd, span.key as u8)?;
         }
         if !key.access.contains(need) {
             return Err(KeyFault::Denied(need - key.access));
@@ -145,6 +179,10 @@ impl Keys {
                 }
                 visit(region)
             }
+            // No domain has the number 0, so only an exported key passes.
+            &Backing::Alias { key, .. } => {
+                self.walk(0, Span { key, ..span }, need, depth - 1, visit)?
+            }
             Backing::Indirect {
                 log_entity_size,
                 entries,
@@ -155,7 +193,7 @@ impl Keys {
                 } else {
                     Access::empty()
                 };
-                let entity = 1 << log_entity_size;
+                let (entity, its_pd) = (1 << log_entity_size, key.pd);
                 while offset < end {
                     let &(key, base) = entries
                         .get((offset / entity) as usize)
@@ -166,7 +204,7 @@ impl Keys {
                         addr: base.wrapping_add(offset % entity),
                         len,
                     };
-                    self.walk(pd, piece, need, depth - 1, visit)?;
+                    self.walk(its_pd, piece, need, depth - 1, visit)?;
                     offset += len;
                 }
             }

@@ -1,10 +1,12 @@
 //! One adapter.
 
 mod acks;
+mod alias;
 mod control;
 mod copy;
 mod cq;
 mod dct;
+mod early;
 mod engine;
 mod keys;
 mod path_options;

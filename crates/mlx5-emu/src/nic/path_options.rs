@@ -22,6 +22,10 @@ pub struct PathOptions {
     pub lag_port: u8,
     /// Whether it may place writes out of order, if it overrides [`NicConfig::out_of_order_writes`].
     pub out_of_order: Option<bool>,
+    /// Whether a send may take its receive buffer out of order.
+    pub out_of_order_sends: bool,
+    /// Whether a QP is set up for the DMA engine, as [`NicConfig::exported_keys`] demands.
+    pub dma_engine: bool,
     /// Whether a DC connection starts with a full handshake, which takes no packets in the model.
     pub full_handshake: bool,
 }
@@ -39,7 +43,9 @@ impl PathOptions {
 
     /// Refuses what an adapter with `config` cannot do.
     pub fn check(&self, config: &NicConfig) -> Result<()> {
-        if self.out_of_order.is_some() && !config.out_of_order_writes {
+        if self.out_of_order.is_some() && !config.out_of_order_writes
+            || self.out_of_order_sends && !config.out_of_order_sends
+        {
             return Err(Error::Unsupported("out-of-order placement"));
         }
         let (port, ports) = (self.lag_port, config.bonded_ports);

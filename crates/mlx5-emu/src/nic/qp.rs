@@ -240,7 +240,12 @@ impl Qp {
 
     fn flush_all(&mut self, engine: &mut Engine) {
         self.fetch(engine);
-        if let Some(wqe) = self.responder.abandon(&self.target, engine) {
+        for wqe in self
+            .responder
+            .abandon(&self.target, engine)
+            .into_iter()
+            .flatten()
+        {
             engine.fail_receive(self.target.owner, wqe, Syndrome::FLUSHED, 0);
         }
         self.flush_receives(engine);

@@ -206,6 +206,10 @@ impl Requester {
     fn run_locally(&self, wqe: &Wqe, engine: &mut Engine) -> Result<(), Syndrome> {
         let (owner, bytes) = (self.queue.owner, self.queue.bytes(wqe));
         if wqe.layout.ctrl.opcode() == Opcode::MMO {
+            if engine.config.exported_keys && !self.options.dma_engine {
+                let flaw = Flaw::Malformed("its QP is not set up for the DMA engine");
+                return Err(self.queue.refuse(wqe.index, flaw, engine));
+            }
             return super::copy::run(owner.qpn, self.attr.pd, bytes, engine);
         }
         tags::run(owner, &self.attr, (wqe.index, bytes), engine)
@@ -304,7 +308,7 @@ impl Requester {
         let mut end = self.next + 1;
         if layout.expects_reply() {
             header.reads_in_flight = (self.reads.len() as u16 + 1).into();
-            header.op = request_op(layout.ctrl.opcode(), true, true);
+            header.op = request_op(layout.opcode(), true, true);
             if layout.verb == Verb::Read {
                 // A repeated request must not reach past the one that it repeats.
                 end = wqe
@@ -318,7 +322,7 @@ impl Requester {
             self.reads.push_back(end);
         } else {
             let last = end == wqe.end_psn;
-            header.op = request_op(layout.ctrl.opcode(), number == 0, last);
+            header.op = request_op(layout.opcode(), number == 0, last);
             header.imm = layout.ctrl.imm.to_bytes();
             header.flags = self.packet_flags(wqe, last);
             let pd = self.attr.pd;

@@ -11,6 +11,7 @@ use mlx5_abi::{CqeOpcode, MASK_24, Opcode, Syndrome};
 use zerocopy::FromBytes;
 
 use super::cq::{Completion, Owner, scatter_format};
+use super::early::EarlySend;
 use super::engine::Engine;
 use super::keys::Span;
 use super::recv::{RecvWqe, Source};
@@ -83,6 +84,7 @@ pub(super) struct Responder {
     /// A gap is reported once; what follows it is dropped in silence.
     nak_sent: bool,
     partial: Option<Partial>,
+    early: EarlySend,
     /// The PSN and result of the latest atomics, which must not run twice.
     atomics: VecDeque<(u32, u64)>,
 }
@@ -99,11 +101,18 @@ impl Responder {
         matches!(
             self.partial,
             Some(Partial::Send { .. } | Partial::Tagged(_))
-        )
+        ) || self.early.holds_receive()
     }
 
-    /// Gives up the message in progress, and returns its receive WQE.
-    pub fn abandon(&mut self, target: &Target, engine: &mut Engine) -> Option<RecvWqe> {
+    /// Gives up the messages in progress, and returns their receive WQEs.
+    pub fn abandon(&mut self, target: &Target, engine: &mut Engine) -> [Option<RecvWqe>; 2] {
+        [
+            self.end_partial(target, engine),
+            self.early.give_up(target, engine),
+        ]
+    }
+
+    fn end_partial(&mut self, target: &Target, engine: &mut Engine) -> Option<RecvWqe> {
         match self.partial.take()? {
             Partial::Send { wqe, outcome, .. } => {
                 engine.set_filling(&target.source, wqe, false);
@@ -194,8 +203,12 @@ impl Responder {
         }
     }
 
-    fn on_early(&mut self, packet: Packet<'_>, target: &Target, engine: &mut Engine) {
+    fn on_early(&mut self, packet: Packet<'_>, target: &mut Target, engine: &mut Engine) {
         let header = packet.header();
+        let op = header.op;
+        if target.options.out_of_order_sends && op.is_send() && op.is_first() && op.is_last() {
+            self.early.place(packet, target, engine);
+        }
         if target
             .options
             .out_of_order
@@ -304,7 +317,7 @@ impl Responder {
                     Some(Sorted::Plain(outcome)) => Some(outcome),
                     None => None,
                 };
-                let wqe = engine.take_receive(&mut target.source);
+                let wqe = self.early.receive(self.expected, target, engine);
                 (wqe.ok_or(Refusal::NotReady)?, 0, outcome)
             }
         };
@@ -341,7 +354,7 @@ impl Responder {
             });
             return Ok(());
         }
-        self.abandon(target, engine);
+        self.end_partial(target, engine);
         if let Err(syndrome) = placed {
             engine.fail_receive(target.owner, wqe, syndrome, 0);
             return Err(Refusal::Receive(syndrome));
@@ -392,11 +405,10 @@ impl Responder {
         let left = left.ok_or(Refusal::Invalid)?;
         let wqe = match header.op.has_imm() {
             true if engine.strides(&target.source).is_some() => return Err(Refusal::Invalid),
-            true => Some(
-                engine
-                    .take_receive(&mut target.source)
-                    .ok_or(Refusal::NotReady)?,
-            ),
+            true => {
+                let wqe = self.early.receive(self.expected, target, engine);
+                Some(wqe.ok_or(Refusal::NotReady)?)
+            }
             false => None,
         };
         if engine.write_for_peer(target.pd, span, data).is_err() {

@@ -143,6 +143,13 @@ impl SendQueue {
         if let (Err(flaw), false) = (decoded, flushing) {
             wqe.fault = Some(self.refuse(index, flaw, engine));
         }
+        if ctrl.opcode() == Opcode::MMO && decoded.is_ok() && attr.kind == crate::QpKind::Rc {
+            let start = self.copy.len() - BLOCK_SIZE;
+            let bytes = &mut self.copy.bytes_mut()[start..];
+            if let Some((verb, len)) = super::copy::divert(attr.pd, bytes, engine) {
+                (wqe.layout, wqe.must_run) = (Layout::diverted(ctrl, verb, len), false);
+            }
+        }
         wqe
     }
 

@@ -176,6 +176,28 @@ impl Layout {
         })
     }
 
+    /// Stands for a copy that [`divert`](super::copy::divert) has rewritten.
+    pub fn diverted(ctrl: CtrlSeg, verb: Verb, len: u32) -> Self {
+        let (remote_at, data_at) = (2 * SEG_SIZE as u16, 3 * SEG_SIZE as u16);
+        Self {
+            ctrl,
+            verb,
+            remote_at,
+            data_at,
+            len,
+        }
+    }
+
+    /// What its packets ask for.
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        match (self.ctrl.opcode(), self.verb) {
+            (Opcode::MMO, Verb::Read) => Opcode::RDMA_READ,
+            (Opcode::MMO, _) => Opcode::RDMA_WRITE,
+            (opcode, _) => opcode,
+        }
+    }
+
     pub fn expects_reply(&self) -> bool {
         matches!(self.verb, Verb::Read | Verb::Atomic)
     }

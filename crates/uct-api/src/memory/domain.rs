@@ -5,9 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::export::ExportedKey;
 use super::region::Region;
+use super::remote::exactly;
 use super::writable::Writable;
-use crate::{Buf, Registration, SetupError, Window};
+use crate::{Buf, Import, Registration, SetupError, Window};
 
 bitflags::bitflags! {
     /// What the adapter may do to registered memory besides reading it.
@@ -46,6 +48,8 @@ bitflags::bitflags! {
         const LEASES = 1 << 2;
         /// [`Domain::register_dmabuf`].
         const DMABUF = 1 << 3;
+        /// [`Registration::export`] and [`Domain::import`].
+        const EXPORTS = 1 << 4;
     }
 }
 
@@ -73,6 +77,9 @@ pub trait Registrar: Send + Sync {
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<Pinned, SetupError>;
 
+    /// Makes a local key for another function's, and what keeps that key alive.
+    fn import(&self, key: ExportedKey) -> Result<(u32, Arc<dyn Send + Sync>), SetupError>;
+
     /// What it offers.
     fn features(&self) -> MemoryFeatures;
 
@@ -96,6 +103,9 @@ pub struct Pinned {
 pub trait Guard: Send + Sync {
     /// Makes more remote keys for the same memory. They must be dropped before this is.
     fn lease(&self) -> Result<Pinned, SetupError>;
+
+    /// A lease that other functions can import, and the number of this one.
+    fn export(&self) -> Result<(Pinned, u16), SetupError>;
 }
 
 /// Gives memory that a device can use. Clones share it, across interfaces and threads.
@@ -166,6 +176,18 @@ impl Domain {
     pub fn window_with(&self, len: usize, access: Access) -> Result<Window, SetupError> {
         let access = (access - Access::DEVICE_MEMORY) | Access::LOCAL_WRITE;
         Ok(Window::new(Region::new(self, len, access)?))
+    }
+
+    /// Takes up a key that another function of the same adapter has
+    /// [exported](Registration::export) and packed, with this library or with UCX.
+    pub fn import(&self, packed: &[u8]) -> Result<Import, SetupError> {
+        let [name @ .., _, _, _, _, _, _, _, _] = exactly::<14>("exported key", packed)?;
+        let (key, _alias) = self.registrar.import(ExportedKey::from_packed(name))?;
+        Ok(Import {
+            key,
+            domain: self.id,
+            _alias,
+        })
     }
 
     /// Registers memory that the caller manages.

@@ -3,6 +3,7 @@
 pub(crate) mod arena;
 pub(crate) mod buf;
 pub(crate) mod domain;
+pub(crate) mod export;
 mod lease;
 mod region;
 mod registration;
@@ -12,6 +13,7 @@ pub(crate) mod writable;
 
 pub use buf::{Buf, SharedBuf, Source};
 pub use domain::{Access, Domain, MemoryFeatures};
+pub use export::{Export, Import};
 pub use lease::Lease;
 pub use registration::{Registration, Span};
 pub use remote::{Remote, RemoteKey};

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::domain::{DomainId, Guard, Pinned};
 use super::lease::Leases;
 use super::writable::Grant;
-use crate::{Access, Error, Lease, Remote, RemoteKey, SetupError};
+use crate::{Access, Error, Export, Lease, Remote, RemoteKey, SetupError};
 
 /// The keys of a registered range. Dropping it deregisters the range.
 pub struct Registration {
@@ -59,10 +59,26 @@ impl Registration {
     /// A key with the same rights that can be revoked by itself, without the cost of registering
     /// again. It needs [`MemoryFeatures::LEASES`](crate::MemoryFeatures::LEASES).
     pub fn lease(&self) -> Result<Lease, SetupError> {
-        let empty = || SetupError::invalid_setting("the length of leased memory", 0, "1 or more");
-        let keys = self.guard.as_ref().ok_or_else(empty)?.lease()?;
+        Ok(self.lend(self.guard()?.lease()?))
+    }
+
+    /// A key with which the adapter's other functions can get, and put if peers may. It needs
+    /// [`Access::REMOTE_READ`] and [`MemoryFeatures::EXPORTS`](crate::MemoryFeatures::EXPORTS).
+    pub fn export(&self) -> Result<Export, SetupError> {
+        let (keys, function) = self.guard()?.export()?;
+        let lease = self.lend(keys);
+        Ok(Export { lease, function })
+    }
+
+    fn guard(&self) -> Result<&dyn Guard, SetupError> {
+        let name = "the length of leased or exported memory";
+        let empty = || SetupError::invalid_setting(name, 0, "1 or more");
+        self.guard.as_deref().ok_or_else(empty)
+    }
+
+    fn lend(&self, keys: Pinned) -> Lease {
         let leases = self.leases.get_or_init(Leases::default);
-        Ok(leases.add(self.whole.addr as u64, keys))
+        leases.add(self.whole.addr as u64, keys)
     }
 
     #[inline]

@@ -110,7 +110,10 @@ impl Remote {
     }
 }
 
-fn exactly<const N: usize>(what: &'static str, bytes: &[u8]) -> Result<[u8; N], SetupError> {
+pub(super) fn exactly<const N: usize>(
+    what: &'static str,
+    bytes: &[u8],
+) -> Result<[u8; N], SetupError> {
     let problem = |_| format!("it has {} bytes instead of {N}", bytes.len());
     bytes
         .try_into()

@@ -6,11 +6,12 @@ mod forward;
 mod hint;
 mod table;
 
-pub use crate::ep::NO_TAGS;
+pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS};
 pub use crate::forward_sender;
 pub use crate::memory::arena::Arena;
 pub use crate::memory::buf::{Held, Lend};
 pub use crate::memory::domain::{DmaBuf, DomainId, Guard, Pinned, Registrar, new_domain};
+pub use crate::memory::export::ExportedKey;
 pub use crate::memory::writable::write_for_peer;
 pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};

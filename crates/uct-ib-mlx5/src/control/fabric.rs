@@ -94,6 +94,15 @@ impl Port {
         let out_of_order = config
             .adaptive_routing
             .filter(|&on| on || offloads.out_of_order);
+        let out_of_order_sends = config.out_of_order_sends;
+        if out_of_order_sends && config.adaptive_routing == Some(false) {
+            let remedy = "true or its default, where out_of_order_sends is set";
+            return Err(SetupError::invalid_setting(
+                "adaptive_routing",
+                false,
+                remedy,
+            ));
+        }
         let spreads =
             self.is_roce() && offloads.port_affinity && offloads.devx_queues && self.paths() > 1;
         let settings = [
@@ -102,6 +111,12 @@ impl Port {
                 out_of_order.is_some(),
                 offloads.forced_ordering,
                 "choice of ordering",
+            ),
+            (
+                "out_of_order_sends",
+                out_of_order_sends,
+                offloads.out_of_order_sends && offloads.forced_ordering,
+                "out-of-order placement of sends",
             ),
             (
                 "ece",
@@ -126,7 +141,9 @@ impl Port {
         let options = Options {
             roce: self.is_roce(),
             masked_atomics: offloads.masked_atomics,
-            out_of_order,
+            out_of_order: out_of_order.or(out_of_order_sends.then_some(true)),
+            out_of_order_sends,
+            dma_engine: false,
             ece: config.ece.unwrap_or(0),
             bonded_ports: if spreads { offloads.bonded_ports } else { 0 },
             initiator_handshake: config.initiator_handshake,

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use uct_api::transport::{DmaBuf, Guard, Pinned, Registrar, new_domain};
+use uct_api::transport::{DmaBuf, ExportedKey, Guard, Pinned, Registrar, new_domain};
 use uct_api::{Access, MemoryFeatures, SetupError, Window};
 
 use super::PeerKeys;
 use super::adapter::{Adapter, Subject};
+use super::alias;
 use super::fork::ProcessOwned;
 use super::indirect::{ENTRY_SIZE, View};
 use crate::driver::{ForkState, Object};
@@ -82,6 +83,9 @@ impl Keys {
             MemoryFeatures::DMABUF => {
                 "dma-bufs need Linux 5.12 and rdma-core 34; upgrade, or register the device pointer with a peer-memory module loaded"
             }
+            MemoryFeatures::EXPORTS => {
+                "exported keys need DEVX and an adapter with several functions, such as a BlueField; use a remote key"
+            }
             _ => {
                 "relaxed ordering and leases need DEVX and an adapter with indirect keys; see domain().features(), and register without them"
             }
@@ -152,6 +156,30 @@ impl Guard for Held {
         let key = memory.show(memory.main, 0, &mut objects)?;
         memory.pinned(key, objects)
     }
+
+    fn export(&self) -> Result<(Pinned, u16), SetupError> {
+        let (mut memory, mut objects) = (self.0.1.clone(), Vec::new());
+        memory.keys.require(MemoryFeatures::EXPORTS)?;
+        // An alias is a local key, and every local key can read.
+        if !memory.access.contains(Access::REMOTE_READ) {
+            let (name, access) = ("the access of exported memory", memory.access);
+            return Err(SetupError::invalid_setting(
+                name,
+                format!("{access:?}"),
+                "one with REMOTE_READ",
+            ));
+        }
+        memory.access &= match memory.access.contains(Access::REMOTE_WRITE) {
+            true => Access::REMOTE_READ | Access::REMOTE_WRITE | Access::LOCAL_WRITE,
+            false => Access::REMOTE_READ,
+        };
+        memory.strict = None;
+        let key = memory.show(memory.main, 0, &mut objects)?;
+        let adapter = &memory.keys.0.adapter;
+        alias::export(adapter, key)?;
+        let function = adapter.info().limits.offloads.function;
+        Ok((memory.pinned(key, objects)?, function))
+    }
 }
 
 impl Registrar for Keys {
@@ -200,11 +228,19 @@ impl Registrar for Keys {
         memory.pinned(main.remote, objects.collect())
     }
 
+    fn import(&self, key: ExportedKey) -> Result<(u32, Arc<dyn Send + Sync>), SetupError> {
+        self.require(MemoryFeatures::EXPORTS)?;
+        let (alias, key) = alias::import(&self.0.adapter, key)?;
+        Ok((key, Arc::new(ProcessOwned::new((alias, self.clone())))))
+    }
+
     fn features(&self) -> MemoryFeatures {
         let offloads = self.0.adapter.info().limits.offloads;
         let mut features = MemoryFeatures::empty();
         let indirect = MemoryFeatures::RELAXED_ORDERING | MemoryFeatures::LEASES;
         features.set(indirect, self.advertised().flush_key().is_some());
+        let exports = offloads.exported_keys && features.contains(indirect);
+        features.set(MemoryFeatures::EXPORTS, exports);
         features.set(MemoryFeatures::ON_DEMAND, offloads.on_demand);
         features.set(MemoryFeatures::DMABUF, offloads.dmabuf);
         features

@@ -1,6 +1,7 @@
 //! The control path: devices, ports, queues and their events, over whichever driver.
 
 mod adapter;
+mod alias;
 mod device;
 mod discovery;
 #[cfg(feature = "emu")]

@@ -68,7 +68,7 @@ impl Port {
         &self.0.device
     }
 
-    pub(super) fn config(&self) -> &PortConfig {
+    pub(crate) fn config(&self) -> &PortConfig {
         &self.0.config
     }
 

@@ -13,6 +13,7 @@ use super::fork::ProcessOwned;
 use super::{Events, Port, lock, wake};
 use crate::driver::devx::{Devx, Notice, Options, TagRequest};
 use crate::driver::{self, CqMemory, Driver, Object, QueueId, SrqMemory};
+use crate::reliable::QueueConfig;
 
 /// Creates the queues of one interface, and tells it of their events.
 pub struct Queues(pub(super) Arc<Shared>);
@@ -90,11 +91,16 @@ impl Queues {
         Self::open(port, thread_domain, None)
     }
 
-    /// Queues for RC or DC. Firmware commands make them if `devx` is set, or if the port's settings
-    /// need that.
-    pub fn reliable(port: &Port, thread_domain: bool, devx: bool) -> Result<Queues, SetupError> {
-        let (options, needed) = port.devx_options()?;
-        Self::open(port, thread_domain, (devx || needed).then_some(options))
+    /// Queues for RC or DC. Firmware commands make them if their settings or the port's need that.
+    pub fn reliable(port: &Port, config: &QueueConfig) -> Result<Queues, SetupError> {
+        let devx = config.needs_devx(port)?;
+        let (mut options, needed) = port.devx_options()?;
+        options.dma_engine = config.dma_engine;
+        Self::open(
+            port,
+            config.thread_domain,
+            (devx || needed).then_some(options),
+        )
     }
 
     fn open(port: &Port, thread_domain: bool, devx: Option<Options>) -> Result<Queues, SetupError> {

@@ -60,6 +60,12 @@ pub struct Offloads {
     pub indirect_keys: bool,
     /// Whether RC or DC may place data out of order, so that a fence needs strong ordering.
     pub out_of_order: bool,
+    /// Whether both can place sends out of order too (DDP).
+    pub out_of_order_sends: bool,
+    /// Keys that the adapter's other functions can import.
+    pub exported_keys: bool,
+    /// An engine that copies between keys.
+    pub dma_engine: bool,
     /// On-demand paging.
     pub on_demand: bool,
     /// Registration of dma-bufs.
@@ -86,9 +92,16 @@ pub struct Offloads {
     pub port_affinity: bool,
     /// Whether the firmware tells which service levels route adaptively.
     pub(crate) tells_adaptive_levels: bool,
+    /// This function's number on its adapter.
+    pub(crate) function: u16,
+    /// Bytes in one copy by the DMA engine.
+    pub(crate) max_dma: usize,
     /// What the length of an indirect key must be a multiple of: the widest atomic.
     pub(crate) atomic_alignment: u64,
 }
+
+/// The longest copy that UCX asks of the DMA engine.
+const MAX_DMA: usize = 2 << 20;
 
 /// The current values of a capability page, if the firmware gives them.
 fn capabilities(page: u16, command: impl Fn(&[u8], &mut [u8]) -> Result<()>) -> Option<Vec<u8>> {
@@ -136,9 +149,20 @@ impl Offloads {
             ]);
         self.ece = has(&[general::ECE]);
         self.tells_adaptive_levels = has(&[general::OOO_SL_MASK]);
-        self.forced_ordering = self.out_of_order
-            && capabilities(page::GENERAL_2, &command)
-                .is_some_and(|caps| general_2::DP_ORDERING_FORCE.is_set(&caps));
+        let more = capabilities(page::GENERAL_2, &command);
+        let has_more = |field: Field| more.as_ref().is_some_and(|caps| field.is_set(caps));
+        self.forced_ordering = self.out_of_order && has_more(general_2::DP_ORDERING_FORCE);
+        self.out_of_order_sends = has(&[
+            general::DP_ORDERING_OOO_ALL_RC,
+            general::DP_ORDERING_OOO_ALL_DC,
+        ]);
+        self.exported_keys = has_more(general_2::KEY_EXPORTS) && has_more(general_2::KEY_ALIASES);
+        self.function = general::VHCA_ID.get(caps) as u16;
+        self.dma_engine = self.exported_keys && has(&[general::DMA_MMO_QP]);
+        self.max_dma = match general::LOG_DMA_MMO_MAX_SIZE.get(caps) {
+            0 => MAX_DMA,
+            log => MAX_DMA.min(1 << log),
+        };
 
         let (mut input, mut bond) = ([0; header::SIZE], [0; lag_out::SIZE]);
         header::OPCODE.set(&mut input, opcode::QUERY_LAG);
@@ -179,6 +203,8 @@ impl Limits {
         ];
         self.offloads.out_of_order = orderings.iter().any(|field| field.is_set(&caps));
         self.offloads.read_queues_and_paths(&caps, &command);
+        // UCX has found that the two do not work together.
+        self.offloads.on_demand &= !self.offloads.out_of_order_sends;
         // Verbs does not speak for DC.
         if self.offloads.on_demand && general::DCT.is_set(&caps) {
             let caps = capabilities(page::ODP, &command);

@@ -42,6 +42,9 @@ pub struct PortConfig {
     /// Whether RC and DC packets take any route and are placed as they come; `None` leaves that
     /// to the administrator. On InfiniBand a `service_level` of 0 becomes the first that routes so.
     pub adaptive_routing: Option<bool>,
+    /// Whether sends too are placed as they come (DDP). They still reach the handler in order.
+    /// Peers must say the same, and `adaptive_routing` must not be off.
+    pub out_of_order_sends: bool,
     /// The vendor's options for RC and DC connections (ECE), such as congestion control. The
     /// adapter takes those that it has.
     pub ece: Option<u32>,
@@ -66,6 +69,7 @@ impl Default for PortConfig {
             roce_path_factor: 1,
             roce_prefix_len: None,
             adaptive_routing: None,
+            out_of_order_sends: false,
             ece: None,
             initiator_handshake: false,
             target_handshake: false,

@@ -61,6 +61,10 @@ pub struct QueueConfig {
     /// With tag matching, whether each packet takes a buffer of its own, so that an unexpected
     /// message can have any length. `segment_size` becomes the MTU. Peers must say the same.
     pub multi_packet: bool,
+    /// Whether RC endpoints can post copies to the adapter's DMA engine.
+    pub dma_engine: bool,
+    /// Whether RC endpoints count their packets, for `next_psn`. It needs no DEVX.
+    pub track_psn: bool,
 }
 
 impl Default for QueueConfig {
@@ -88,6 +92,8 @@ impl Default for QueueConfig {
             tag_matching: false,
             tag_list_len: 1024,
             multi_packet: false,
+            dma_engine: false,
+            track_psn: false,
         }
     }
 }
@@ -98,11 +104,21 @@ const LARGEST_POOL: usize = 1 << 20;
 
 impl QueueConfig {
     /// Whether a setting needs DEVX queues. One that the adapter cannot meet is an error.
-    pub(super) fn needs_devx(&self, port: &Port) -> Result<bool, SetupError> {
+    pub(crate) fn needs_devx(&self, port: &Port) -> Result<bool, SetupError> {
+        if self.cyclic_srq && port.config().out_of_order_sends {
+            let remedy = "false, where out_of_order_sends is set";
+            return Err(SetupError::invalid_setting("cyclic_srq", true, remedy));
+        }
         let offloads = port.limits().offloads;
         let settings = [
             ("devx", self.devx, true, "DEVX queues"),
             ("cyclic_srq", self.cyclic_srq, true, "DEVX queues"),
+            (
+                "dma_engine",
+                self.dma_engine,
+                offloads.dma_engine,
+                "DMA engine for exported keys",
+            ),
             (
                 "tag_matching",
                 self.tag_matching,
@@ -131,7 +147,19 @@ impl QueueConfig {
         port.device().needs_devx(&settings)
     }
 
-    pub(super) fn validate(&self, device: &Limits) -> Result<(), SetupError> {
+    pub(super) fn validate(&self, device: &Limits, is_dc: bool) -> Result<(), SetupError> {
+        for (name, is_set) in [
+            ("dma_engine", self.dma_engine),
+            ("track_psn", self.track_psn),
+        ] {
+            if is_dc && is_set {
+                return Err(SetupError::invalid_setting(
+                    name,
+                    true,
+                    "false on DC; use RC",
+                ));
+            }
+        }
         let check = SetupError::check_setting;
         check("segment_size", self.segment_size, 256..=LARGEST_POOL)?;
         check(

@@ -43,6 +43,12 @@ pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) 
                 ManuallyDrop::into_inner(held).into_output()
             }
             Ending::Notify | Ending::Probe => Output::None,
+            Ending::Copy => {
+                if let Some(copies) = &mut resources.copies {
+                    copies.imports[record as usize] = None;
+                }
+                ManuallyDrop::into_inner(held).into_output()
+            }
             Ending::Fetch if result.is_ok() => {
                 // SAFETY: the slot is in the arena, and its atomic is over.
                 Output::Value(unsafe { resources.reply_slot(record as usize).read_volatile() })

@@ -111,7 +111,7 @@ impl<T: Transport> Engine<T> {
         make: impl FnOnce(Resources, Capabilities) -> Result<T, SetupError>,
     ) -> Result<Engine<T>, SetupError> {
         let is_dc = max_address != 0;
-        config.validate(port.limits())?;
+        config.validate(port.limits(), is_dc)?;
         let config = &config.fitted_to_packets(&port, is_dc)?;
         let mut resources = Resources::new(port, config, is_dc)?;
         // SAFETY: the queues are new, and only this engine polls them.

@@ -5,7 +5,6 @@
 use mlx5_abi::wqe::flags;
 
 use super::{Kind, Permit};
-use crate::Offloads;
 
 /// Remembers a fence until the operations that must carry it are posted.
 ///
@@ -25,8 +24,8 @@ impl Fence {
     pub(super) const EPOCH: u32 = 8;
 
     /// An interface's count before its first fence.
-    pub(super) fn first_epoch(offloads: &Offloads) -> u32 {
-        if offloads.out_of_order { STRONG } else { 0 }
+    pub(super) fn first_epoch(out_of_order: bool) -> u32 {
+        if out_of_order { STRONG } else { 0 }
     }
 
     /// No fence pending, at the interface's [`fence_epoch`](super::Resources::fence_epoch).

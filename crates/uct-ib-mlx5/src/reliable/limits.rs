@@ -18,6 +18,7 @@ pub struct SizeLimits {
     /// Bytes in a slot of device memory that a bounce buffer could stand in for; 0 without slots.
     pub(super) longest_short: usize,
     pub(super) max_put_list: usize,
+    pub(super) max_dma: usize,
     pub(super) min_device_get: usize,
     pub(super) atomics: Atomics,
 }
@@ -58,6 +59,7 @@ impl SizeLimits {
             },
             // A list must not fill a queue, nor wait for CQ credits before they count as short.
             max_put_list: (config.send_queue_len / 2).min(config.send_cq_len / 8),
+            max_dma: port.limits().offloads.max_dma * usize::from(config.dma_engine),
             min_device_get: config.inline_reply + 1,
             atomics: Atomics::new(port.limits()),
         }
@@ -92,6 +94,9 @@ impl SizeLimits {
             all.features |= Features::PUT_LIST;
             all.max_put_list = self.max_put_list;
         }
+        all.features.set(Features::DMA, config.dma_engine);
+        all.features.set(Features::PSN, config.track_psn);
+        all.max_dma = self.max_dma;
         all.max_put_bcopy = self.segment;
         all.max_put_zcopy = self.max_message;
         all.max_get_bcopy = self.segment;

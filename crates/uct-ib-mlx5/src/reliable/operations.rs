@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use mlx5_abi::wqe::SEG_SIZE;
 use uct_api::transport::{Held, Lend};
-use uct_api::{AmId, Atomic, Buf, Ep, Error, Refused, Remote, RendezvousId, Source, Span};
+use uct_api::{AmId, Atomic, Buf, Ep, Error, Import, Refused, Remote, RendezvousId, Source, Span};
 
+use super::dma::Direction;
 use super::ops::{Ending, Op};
 use super::{Kind, Route};
 
@@ -124,6 +125,32 @@ impl<R: Route> Ep for Operations<R> {
     unsafe fn put_list_raw(&mut self, pieces: &[(Span, Remote)], token: u64) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe { self.write_list(pieces.iter().copied().map(Ok), token, Held::default) }
+    }
+
+    fn dma_put<B: Source>(
+        &mut self,
+        buf: B,
+        to: &Import,
+        addr: u64,
+        token: u64,
+    ) -> Result<(), Refused<B>> {
+        // SAFETY: it is no get.
+        unsafe { self.copy(Direction::Put, buf, (to, addr), token) }
+    }
+
+    fn dma_get(
+        &mut self,
+        buf: Buf,
+        from: &Import,
+        addr: u64,
+        token: u64,
+    ) -> Result<(), Refused<Buf>> {
+        // SAFETY: a `Buf` has no other user.
+        unsafe { self.copy(Direction::Get, buf, (from, addr), token) }
+    }
+
+    fn next_psn(&mut self) -> Result<u32, Error> {
+        self.0.next_psn()
     }
 
     #[inline]

@@ -18,6 +18,8 @@ pub(super) enum Ending {
     Notify,
     /// The same, for a keepalive check.
     Probe,
+    /// The same, for a copy by the DMA engine, which holds an import too.
+    Copy,
     /// A completion that lends the bounce buffer.
     LendBounce,
     /// A completion with the word in the record's reply slot.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use uct_api::transport::{Arbiter, Arena, Blocked, DomainId, Waiters};
 use uct_api::{Cause, Counters, EpId, Error, Failure, Gauge, SetupError};
 
+use super::dma::Copies;
 use super::limits::SizeLimits;
 use super::ops::{Ending, Op};
 use super::pool::{List, Pool};
@@ -67,6 +68,7 @@ pub struct Resources {
     pub(super) marked_queues: usize,
     pub(super) slots: Option<DeviceSlots>,
     pub(super) tags: Option<Box<Tags>>,
+    pub(super) copies: Option<Box<Copies>>,
     /// The port.
     pub port: Port,
     /// Creates this interface's QPs.
@@ -87,7 +89,7 @@ impl Resources {
     ) -> Result<Resources, SetupError> {
         use super::config::cqe_size;
         let domain = port.device().domain();
-        let queues = Queues::reliable(&port, config.thread_domain, config.needs_devx(&port)?)?;
+        let queues = Queues::reliable(&port, config)?;
         let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
         let bounce = Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?;
         // Verbs promises one entry fewer than the ring has.
@@ -118,14 +120,18 @@ impl Resources {
             multi_packet: config.multi_packet,
         });
         let srq = queues.create_srq_with(receives, config.cyclic_srq, tags)?;
+        let copies = config
+            .dma_engine
+            .then(|| Copies::new(domain, ops.capacity()));
         Ok(Resources {
+            copies: copies.transpose()?,
             doorbell: Doorbell::new(config.doorbell),
             spare_credits: cq_len as i32 - low_water,
             low_water,
             cq_len,
             counters: Counters::default(),
             attention: false,
-            fence_epoch: Fence::first_epoch(&port.limits().offloads),
+            fence_epoch: Fence::first_epoch(limits.offloads.out_of_order || config.dma_engine),
             domain: DomainId::of(domain),
             sizes: SizeLimits::new(&port, config, slots.is_some()),
             slots,

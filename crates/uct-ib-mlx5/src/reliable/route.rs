@@ -2,7 +2,7 @@
 
 use mlx5_abi::wqe::{SEG_SIZE, flags};
 use mlx5_abi::{GrhAv, Opcode, RemoteAddrSeg};
-use uct_api::transport::Blocked;
+use uct_api::transport::{Blocked, NO_PSN};
 use uct_api::{AmId, EpId, Error, Remote};
 
 use super::ops::Op;
@@ -246,6 +246,11 @@ pub trait Route {
 
     /// See [`Ep::cancel`](uct_api::Ep::cancel).
     fn cancel(&mut self, token: u64) -> Result<(), Error>;
+
+    /// See [`Ep::next_psn`](uct_api::Ep::next_psn).
+    fn next_psn(&mut self) -> Result<u32, Error> {
+        Err(NO_PSN)
+    }
 
     /// See [`Ep::invalidate`](uct_api::Ep::invalidate).
     fn invalidate(&mut self);

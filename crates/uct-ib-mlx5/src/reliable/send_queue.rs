@@ -8,6 +8,7 @@ use uct_api::{Cause, EpId, SetupError};
 use super::atomics::Atomics;
 use super::ops::{Ending, Op};
 use super::pool::List;
+use super::psn::PsnCounter;
 use super::{Destination, Need, Post, QueueConfig, Resources};
 use crate::ring::{Cqe, CqeRun, SendRing, Wqe};
 use crate::{Qp, QpKind, QpSpec};
@@ -62,6 +63,7 @@ pub struct SendQueue {
     ops: List,
     /// The bounce buffers that its WQEs read.
     bounces: List,
+    psn: Option<Box<PsnCounter>>,
     qp: Qp,
 }
 
@@ -100,6 +102,7 @@ impl SendQueue {
             has_address,
             ops: List::default(),
             bounces: List::default(),
+            psn: None,
             qp,
         })
     }
@@ -107,6 +110,17 @@ impl SendQueue {
     /// Never takes the last `credits` of the CQ, which must be at most 4.
     pub fn leave_credits(&mut self, credits: u16) {
         self.headroom = credits;
+    }
+
+    /// Starts counting the packets of an RC QP that has just been connected.
+    pub fn track_psn(&mut self, mtu: usize) {
+        self.psn = Some(Box::new(PsnCounter::new(&self.ring, mtu)));
+    }
+
+    /// The sequence number of the next WQE's first packet, if they are counted.
+    #[inline(always)]
+    pub fn next_psn(&mut self) -> Option<u32> {
+        Some(self.psn.as_mut()?.catch_up(&self.ring))
     }
 
     /// The QP.
@@ -232,6 +246,8 @@ impl SendQueue {
         open: bool,
     ) -> Result<Permit, Blocked> {
         self.check_room(resources, blocks)?;
+        // Before any WQE that is not counted yet can be overwritten.
+        self.next_psn();
         let end = self.produced().wrapping_add(blocks);
         let low = resources.spare_credits <= 0;
         if low && !self.has_unsignaled_tail() {
@@ -468,6 +484,7 @@ impl SendQueue {
         if reset.is_ok() {
             self.ring.rewind();
         }
+        self.psn = None;
         let start = self.produced();
         (self.limit, self.completed, self.signaled) = (start, start, start);
         resources.arbiter.release();

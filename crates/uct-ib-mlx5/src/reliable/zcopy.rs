@@ -28,6 +28,7 @@ macro_rules! or_refuse {
         }
     };
 }
+pub(super) use or_refuse;
 
 impl<R: Route> Operations<R> {
     /// The bytes and the data segments of `spans`.

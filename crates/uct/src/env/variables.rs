@@ -167,6 +167,8 @@ fn connections(scope: &mut Scope<'_>, queues: &mut QueueConfig, port: &mut PortC
         &mut queues.multi_packet, Offload);
     scope.read("TM_LIST_SIZE", "Tagged receives posted at once, capped at what the adapter holds",
         &mut queues.tag_list_len, Number(1..=LONGEST_QUEUE));
+    scope.read("DDP_ENABLE", "Whether sends too are placed as they come; the same at both ends",
+        &mut port.out_of_order_sends, Offload);
     scope.read("ECE", "The vendor's options for connections",
         &mut port.ece, Auto(Number(0..=u32::MAX).or("inf", u32::MAX)));
 }

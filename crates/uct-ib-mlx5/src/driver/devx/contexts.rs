@@ -6,7 +6,9 @@ use std::io;
 
 use mlx5_abi::cmd::cq::{self, cqc};
 use mlx5_abi::cmd::dct::{self, dctc};
-use mlx5_abi::cmd::qp::{self, ads, atomic_mode, cs_req, cs_res, modify_in, optional, qpc};
+use mlx5_abi::cmd::qp::{
+    self, ads, atomic_mode, cs_req, cs_res, modify_ext_in, modify_in, optional, qpc,
+};
 use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
 use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
 use mlx5_abi::cmd::{Field, header, opcode};
@@ -203,7 +205,8 @@ impl Devx {
             dctc::TCLASS => traffic_class,
             dctc::DSCP => if options.roce { traffic_class >> 2 } else { 0 },
             dctc::FORCE_FULL_HANDSHAKE => options.target_handshake,
-            dctc::DP_ORDERING_0 => options.out_of_order == Some(true),
+            dctc::DP_ORDERING_0 => options.out_of_order == Some(true) && !options.out_of_order_sends,
+            dctc::DP_ORDERING_1 => options.out_of_order_sends,
             dctc::DP_ORDERING_FORCE => options.out_of_order.is_some(),
             dctc::ECE => options.ece,
         );
@@ -239,7 +242,8 @@ impl Devx {
             qpc::LOG_MSG_MAX => driver.info().limits.max_message.clamp(1, 1 << 30).ilog2(),
             qpc::ATOMIC_MODE => self.atomic_mode(),
             qpc::RAE => true,
-            qpc::DP_ORDERING_0 => options.out_of_order == Some(true),
+            qpc::DP_ORDERING_0 => options.out_of_order == Some(true) && !options.out_of_order_sends,
+            qpc::DP_ORDERING_1 => options.out_of_order_sends,
             qpc::DP_ORDERING_FORCE => options.out_of_order.is_some(),
             if options.roce { ads::ETH_PRIO } else { ads::SL }.within(qpc::PRIMARY_ADDRESS_PATH) => path.service_level,
         );
@@ -297,6 +301,18 @@ fn to_init(qp: &Queue, change: &QpChange) -> Vec<u8> {
     fill!(qpc::PRIMARY_ADDRESS_PATH.of_mut(context);
         ads::VHCA_PORT_NUM => change.port.unwrap_or(0),
         ads::PKEY_INDEX => change.pkey_index.unwrap_or(0),
+    );
+    input
+}
+
+/// Lets a QP in the state `Init` post copies to the DMA engine.
+pub(super) fn dma_command(qpn: u32) -> Vec<u8> {
+    let mut input = command(opcode::INIT2INIT_QP, modify_ext_in::SIZE);
+    fill!(&mut input;
+        header::OBJECT => qpn,
+        modify_ext_in::QPC_EXT => true,
+        modify_ext_in::SET_MMO => true,
+        modify_ext_in::MMO => true,
     );
     input
 }

@@ -29,6 +29,9 @@ pub struct Options {
     pub masked_atomics: bool,
     /// Overrides the administrator's choice of whether data is placed out of order.
     pub out_of_order: Option<bool>,
+    /// With `out_of_order`, whether that goes for sends too.
+    pub out_of_order_sends: bool,
+    pub dma_engine: bool,
     pub ece: u32,
     /// The bonded ports among which paths are dealt out, or 0 to leave that to a hash.
     pub bonded_ports: u8,
@@ -230,6 +233,10 @@ impl Devx {
         let qp = downcast::<Queue>(qp)?;
         let command = self.transition(driver, qp, state, change)?;
         driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
+        if state == QpState::Init && self.options.dma_engine {
+            let command = contexts::dma_command(qp.number);
+            driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
+        }
         if let (QpState::Reset, Some(memory)) = (state, &qp.memory) {
             memory.clear_record();
         }

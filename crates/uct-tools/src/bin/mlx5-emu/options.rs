@@ -39,6 +39,12 @@ pub struct Run {
     /// Place writes that arrive early at once, and route the odd service levels adaptively
     #[arg(long)]
     adaptive_routing: bool,
+    /// Let queues place sends that arrive early too (DDP), as a ConnectX-8 does
+    #[arg(long, requires = "adaptive_routing")]
+    out_of_order_sends: bool,
+    /// Let keys be exported to other processes, for the DMA engine, as a BlueField does
+    #[arg(long)]
+    exported_keys: bool,
     /// Refuse DEVX, as an old kernel or firmware does
     #[arg(long)]
     no_devx: bool,
@@ -113,6 +119,8 @@ impl Run {
             lmc: self.lmc,
             bond: self.bond,
             adaptive_routing: self.adaptive_routing,
+            out_of_order_sends: self.out_of_order_sends,
+            exported_keys: self.exported_keys,
             devx: !self.no_devx,
             memlock: Some(self.memlock).filter(|bytes| *bytes != UNLIMITED),
             loss: self.loss,
