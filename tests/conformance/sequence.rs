@@ -1,6 +1,7 @@
 //! Packet sequence numbers, and sends that are placed out of order.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use uct::emu::{NicConfig, Verdict};
 use uct::{Ep, Features, Iface, Mtu};
@@ -10,6 +11,7 @@ uct_tests::cases! {
     each_operation_starts_at_the_psn_that_was_foretold: RC | STEPPED,
     psns_are_counted_over_many_laps_of_the_ring: RC | STEPPED,
     psns_are_not_counted_unasked,
+    a_late_packet_of_an_old_connection_is_not_taken_for_a_new_one: RC | STEPPED,
     sends_that_are_placed_early_arrive_in_order: RELIABLE | STEPPED,
     an_early_send_gives_its_buffer_back_when_its_peer_dies: RELIABLE | STEPPED,
     out_of_order_sends_refuse_what_needs_order: RELIABLE | STEPPED,
@@ -70,6 +72,30 @@ fn psns_are_not_counted_unasked(net: &mut Net<impl Iface>) {
     assert!(refusal.contains("track_psn"), "{refusal}");
 }
 
+fn a_late_packet_of_an_old_connection_is_not_taken_for_a_new_one(net: &mut Net<impl Iface>) {
+    let (link, back) = net.pair();
+    let (capture, captured) = std::sync::mpsc::channel();
+    net.bed.set_filter(move |packet| {
+        _ = capture.send(packet.to_buf());
+        Verdict::Pass
+    });
+    net.post(link, Op::am(0));
+    net.expect(B, [0]);
+    [link, back].into_iter().for_each(|old| net.close(old));
+    net.run_for(Duration::from_secs(1));
+    let late = captured.try_iter().next().unwrap();
+
+    let (link, _) = net.connect(A, B);
+    net.bed.fabric().inject(&late);
+    net.post(link, Op::am(1));
+    net.expect(B, [1]);
+    let sent = captured
+        .try_iter()
+        .find(|it| it.header.op.is_send() && it.payload != late.payload);
+    let reused = sent.unwrap().header.dest_qpn == late.header.dest_qpn;
+    assert!(reused, "the new connection has another QP");
+}
+
 fn ddp(nic: &mut NicConfig) {
     (nic.out_of_order_writes, nic.out_of_order_sends) = (true, true);
 }
@@ -102,12 +128,14 @@ fn an_early_send_gives_its_buffer_back_when_its_peer_dies(net: &mut Net<impl Ifa
     net.settings.flow.enabled = false;
     let [a, b, c] = [(); 3].map(|()| net.add_with(ddp));
     let ((link, back), (other, _)) = (net.connect(a, b), net.connect(c, b));
-    net.bed.set_filter(
-        |packet| match packet.header().op.is_send() && packet.header().psn == 0 {
+    let mut first = None;
+    net.bed.set_filter(move |packet| {
+        let header = packet.header();
+        match header.op.is_send() && *first.get_or_insert(header.psn) == header.psn {
             true => Verdict::Drop,
             false => Verdict::Pass,
-        },
-    );
+        }
+    });
     (0..2).for_each(|number| _ = net.post(link, Op::am(number)));
     net.until("the early send", |net| {
         net.bed.stats(B).out_of_order_sends == 1

@@ -12,8 +12,8 @@ pub mod reliable;
 pub mod ring;
 
 pub use control::{
-    Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, Events, Path, PeerKeys, Port, Qp, QpKind,
-    QpSpec, Queues, RetryConfig, Srq, TagSpec, devices, protect_from_fork,
+    Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, Events, Path, PeerKeys, Port, Psns, Qp,
+    QpKind, QpSpec, Queues, RetryConfig, Srq, TagSpec, devices, protect_from_fork,
 };
 pub use driver::{
     AdapterInfo, CqMemory, ForkState, Limits, Offloads, RqMemory, SqMemory, SrqMemory,

@@ -124,14 +124,14 @@ pub fn mixed(link: &mut Link, passes: usize) -> Result<usize> {
     Ok(plan.len())
 }
 
-/// Each side puts to the other's window and, behind a fence, gets the same bytes back.
+/// Each side gets what it last put to the other's window and, behind a fence, puts more.
 pub fn copies(link: &mut Link) -> Result<usize> {
     const LENGTHS: [usize; 4] = [1, 64, 5000, LONGEST];
     for from in 0..2 {
         for len in LENGTHS {
-            for operation in [Operation::PutZcopy, Operation::Fence, Operation::GetZcopy] {
+            for operation in [Operation::GetZcopy, Operation::Fence, Operation::PutZcopy] {
                 let mut request = Request::new(operation, len);
-                request.offset = len + 3;
+                request.offset = 3;
                 link.post(from, request)?;
             }
             link.settle()?;

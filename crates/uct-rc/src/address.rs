@@ -1,4 +1,4 @@
-//! UCX's packed RC addresses.
+//! UCX's packed RC addresses, and three bytes after an endpoint's that UCX does not read.
 
 use uct_api::SetupError;
 use uct_ib_mlx5::PeerKeys;
@@ -28,27 +28,45 @@ pub(crate) struct EpAddress {
     /// The QP that receives, with tag matching.
     pub(crate) target_qpn: u32,
     pub(crate) keys: PeerKeys,
+    /// The first PSN that it expects. A connection with UCX, which has none, starts at 0 both ways.
+    pub(crate) psn: Option<u32>,
 }
 
 impl EpAddress {
-    /// The long form if there is a flush key, and otherwise the short one.
     pub(crate) fn pack(&self) -> Vec<u8> {
         let [low, middle, high, _] = self.qpn.to_le_bytes();
         let target = self.target_qpn.to_le_bytes();
         let mut bytes = [&[low, middle, high], &target[..3], &[self.keys.id()]].concat();
-        if let Some([low, high]) = self.keys.upper() {
-            bytes.extend([HAS_FLUSH_KEY, low, high]);
+        match self.keys.upper() {
+            Some([low, high]) => bytes.extend([HAS_FLUSH_KEY, low, high]),
+            None => bytes.extend([0; 3]),
         }
+        bytes.extend(
+            self.psn
+                .iter()
+                .flat_map(|psn| psn.to_le_bytes().into_iter().take(3)),
+        );
         bytes
     }
 
     pub(crate) fn unpack(bytes: &[u8]) -> Result<EpAddress, SetupError> {
         let malformed = |problem| Err(SetupError::malformed("rc_mlx5 endpoint address", problem));
+        let (bytes, psn) = match bytes.split_at_checked(10) {
+            Some((ucx, &[low, middle, high])) => {
+                (ucx, Some(u32::from_le_bytes([low, middle, high, 0])))
+            }
+            _ => (bytes, None),
+        };
         let (id, flags, upper) = match *bytes {
             [_, _, _, _, _, _, id] => (id, 0, None),
             [_, _, _, _, _, _, id, flags] if flags & HAS_FLUSH_KEY == 0 => (id, flags, None),
             [_, _, _, _, _, _, id, flags, low, high] => (id, flags, Some([low, high])),
-            _ => return malformed(format!("it has {} bytes instead of 7 or 10", bytes.len())),
+            _ => {
+                return malformed(format!(
+                    "it has {} bytes instead of 7, 10 or 13",
+                    bytes.len()
+                ));
+            }
         };
         let qpn = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], 0]);
         if qpn <= 1 {
@@ -61,6 +79,7 @@ impl EpAddress {
             qpn,
             target_qpn,
             keys,
+            psn,
         })
     }
 }
@@ -70,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_forms_of_ucx_are_read() {
+    fn both_forms_of_ucx_and_ours_are_read() {
         let read = |bytes: &[u8]| {
             EpAddress::unpack(bytes)
                 .map(|ep| (ep.qpn, ep.keys.atomic_offset()))
@@ -79,12 +98,14 @@ mod tests {
         for bytes in [
             &[0x56, 0x34, 0x12, 0, 0, 0, 0][..],
             &[2, 0, 0, 0, 0, 0, 3, 0x01, 4, 5],
+            &[2, 0, 0, 0, 0, 0, 3, 0x01, 4, 5, 6, 7, 8],
         ] {
             let address = EpAddress::unpack(bytes).unwrap();
-            assert_eq!(address.pack(), bytes);
+            assert!(address.pack().starts_with(bytes));
+            assert_eq!(address.psn, (bytes.len() == 13).then_some(0x08_0706));
             assert_eq!(
                 address.keys.flush_key(),
-                (bytes.len() == 10).then_some(0x0504_0300)
+                (bytes.len() >= 10).then_some(0x0504_0300)
             );
         }
         assert_eq!(read(&[0x56, 0x34, 0x12, 9, 9, 9, 3]), Some((0x12_3456, 24)));

@@ -6,7 +6,7 @@ use uct_api::transport::{Blocked, Waiters};
 use uct_api::{Cause, EpId, EpState, Failure, SetupError};
 use uct_ib_mlx5::reliable::{Destination, Fence, PURE_GRANT, Post, Resources, SendQueue};
 use uct_ib_mlx5::ring::CqeRun;
-use uct_ib_mlx5::{Path, PeerKeys, Qp, RetryConfig};
+use uct_ib_mlx5::{Path, PeerKeys, Psns, Qp, RetryConfig};
 
 use crate::address::EpAddress;
 use crate::sender::Shared;
@@ -46,6 +46,8 @@ pub(crate) struct Endpoint {
     pub(crate) in_starving: bool,
     /// When to probe the peer, if the window stays empty.
     pub(crate) probe_at: Option<Duration>,
+    /// The first PSN that it expects of a peer that can be told.
+    pub(crate) psn: u32,
     pub(crate) path_index: u8,
     pub(crate) path: Option<Box<Path>>,
     /// With tag matching, the QP that the peer sends to. That of `queue` then gets only the reads
@@ -70,6 +72,7 @@ impl Endpoint {
             in_chores: false,
             in_open_gates: false,
             in_starving: false,
+            psn: 0,
             probe_at: None,
             path_index,
             path: None,
@@ -96,11 +99,18 @@ impl Endpoint {
         peer: &EpAddress,
         retry: &RetryConfig,
     ) -> Result<(), SetupError> {
+        let psns = peer.psn.map_or(Psns::default(), |send| Psns {
+            send,
+            receive: self.psn,
+        });
         let Some(target) = &self.target else {
-            return self.queue.qp().connect_rc(path, peer.qpn, retry);
+            return self.queue.qp().connect_rc(path, peer.qpn, psns, retry);
         };
-        target.connect_rc(path, peer.qpn, retry)?;
-        let connected = self.queue.qp().connect_rc(path, peer.target_qpn, retry);
+        target.connect_rc(path, peer.qpn, psns, retry)?;
+        let connected = self
+            .queue
+            .qp()
+            .connect_rc(path, peer.target_qpn, psns, retry);
         connected.inspect_err(|_| drop(target.reset()))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use uct_api::transport::{Batching, EpTable};
 use uct_api::{
@@ -37,6 +38,7 @@ pub(crate) struct RcSender {
     pub(crate) retiring: Vec<u32>,
     /// Endpoints still to visit in the search for unsignalled tails.
     pub(crate) sweep: Range<u32>,
+    endpoints_created: u64,
     queues: QueueConfig,
     retry: RetryConfig,
     capabilities: Capabilities,
@@ -69,6 +71,7 @@ impl RcSender {
             by_qpn: QpnMap::default(),
             retiring: Vec::new(),
             sweep: 0..0,
+            endpoints_created: 0,
             queues: config.queues.clone(),
             retry: config.retry,
             capabilities,
@@ -120,6 +123,14 @@ impl RcSender {
     }
 }
 
+/// Adapters reuse QP numbers. If every connection started alike, a late packet of an old one could
+/// be taken for a new one's, whose own would then be dropped as a duplicate.
+fn first_psn(now: Duration, endpoints_created: u64) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let unique = (now.as_nanos() as u64).wrapping_add(endpoints_created);
+    (unique.wrapping_mul(GOLDEN_RATIO) >> 40) as u32
+}
+
 impl Batching for RcSender {
     #[inline(always)]
     fn begin_batch(&mut self) -> bool {
@@ -149,6 +160,8 @@ impl Sender for RcSender {
             path.into(),
             0..=usize::from(self.capabilities.paths) - 1,
         )?;
+        self.endpoints_created += 1;
+        let psn = first_psn(shared.resources.port.now(), self.endpoints_created);
         self.endpoints.insert(|id| {
             let queue =
                 SendQueue::create(QpKind::Rc, id.index(), &self.queues, &mut shared.resources)?;
@@ -161,6 +174,7 @@ impl Sender for RcSender {
             tracing::debug!(ep = %id, qpn, "endpoint created");
             Ok(Endpoint {
                 target,
+                psn,
                 ..Endpoint::new(id, queue, path, shared)
             })
         })
@@ -172,6 +186,7 @@ impl Sender for RcSender {
             qpn: ep.queue.qp().number(),
             target_qpn: ep.target.as_ref().map_or(0, |target| target.number()),
             keys: self.shared.resources.port.device().keys(),
+            psn: Some(ep.psn),
         };
         Ok(address.pack())
     }
@@ -195,7 +210,7 @@ impl Sender for RcSender {
         tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
         (ep.state, ep.keys) = (EpState::Connected, remote.keys);
         if self.queues.track_psn {
-            ep.queue.track_psn(path.mtu());
+            ep.queue.track_psn(remote.psn.unwrap_or(0), path.mtu());
         }
         ep.path = Some(Box::new(path));
         Ok(())

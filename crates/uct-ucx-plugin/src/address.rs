@@ -9,7 +9,7 @@ use std::slice;
 use uct::{Address, SetupError};
 
 /// The room for the part that names an endpoint, with its length.
-pub const EP_PART_SIZE: usize = 12;
+pub const EP_PART_SIZE: usize = 16;
 
 pub fn with_length(part: &[u8]) -> Vec<u8> {
     [&[part.len() as u8], part].concat()

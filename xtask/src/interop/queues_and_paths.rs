@@ -67,7 +67,7 @@ const FEATURES: &[Feature] = &[
     Feature {
         launcher: "--adaptive-routing --out-of-order-sends --reorder 2%",
         at_server: true,
-        ..feature("ddp", ["UCX_IB_DDP_ENABLE", "y", "n"], "out_of_order_sends")
+        ..feature("ddp", ["UCX_RC_DDP_ENABLE", "y", "n"], "out_of_order_sends")
     },
     Feature {
         transports: &["dc_mlx5"],

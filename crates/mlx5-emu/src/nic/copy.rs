@@ -4,10 +4,10 @@
 
 use mlx5_abi::wqe::{OPMOD_DMA, SEG_SIZE};
 use mlx5_abi::{CtrlSeg, DataSeg, RemoteAddrSeg, Syndrome};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::engine::Engine;
-use super::keys::{Backing, Span};
+use super::keys::{Backing, Keys, Span};
 use super::wqe::{Flaw, Verb};
 use crate::{Access, NicConfig, QpKind};
 
@@ -53,22 +53,22 @@ pub(super) fn check(
     }
 }
 
-/// Takes a WQE that has passed [`check`]. If it names another process's memory, it is rewritten as
-/// a write or a read, with the remote address third and the local memory last.
+/// The write or the read that stands for a WQE that has passed [`check`], if it names another
+/// process's memory.
 #[cold]
-pub(super) fn divert(pd: u32, bytes: &mut [u8], engine: &mut Engine) -> Option<(Verb, u32)> {
+pub(super) fn divert(pd: u32, bytes: &[u8], keys: &Keys) -> Option<(Verb, RemoteAddrSeg, u32)> {
     let [_, from, to] = spans(bytes)?;
-    let backing = |span: &Span| engine.keys.get(span.key >> 8).map(|key| &key.backing);
-    let is_alias = |span| matches!(backing(span), Some(Backing::Alias { .. }));
-    engine.report.stats.imported_copies += u64::from([from, to].iter().any(is_alias));
-    let ways = [(Verb::Write, from, to), (Verb::Read, to, from)];
-    ways.into_iter().find_map(|(verb, own, other)| {
-        let remote = RemoteAddrSeg::new(other.addr, engine.keys.foreign(pd, other.key)?);
-        let own = DataSeg::new(own.addr, own.len as u32, own.key);
-        let segments = [remote.as_bytes(), own.as_bytes()].concat();
-        bytes[2 * SEG_SIZE..4 * SEG_SIZE].copy_from_slice(&segments);
-        Some((verb, from.len as u32))
+    let mut ways = [(Verb::Write, to), (Verb::Read, from)].into_iter();
+    ways.find_map(|(verb, other)| {
+        let remote = RemoteAddrSeg::new(other.addr, keys.foreign(pd, other.key)?);
+        Some((verb, remote, other.len as u32))
     })
+}
+
+pub(super) fn names_alias(bytes: &[u8], keys: &Keys) -> bool {
+    let backing = |span: Span| keys.get(span.key >> 8).map(|key| &key.backing);
+    let mut spans = spans(bytes).into_iter().flatten();
+    spans.any(|span| matches!(backing(span), Some(Backing::Alias { .. })))
 }
 
 /// Carries out a WQE that has passed [`check`].

@@ -301,7 +301,13 @@ impl Requester {
         let mut header = self.template;
         header.psn = (self.next as u32 & MASK_24).into();
         if layout.verb != Verb::Send {
-            let remote = layout.remote(bytes);
+            let remote = match layout.ctrl.opcode() {
+                Opcode::MMO => {
+                    let diverted = super::copy::divert(self.attr.pd, bytes, &engine.keys);
+                    diverted.ok_or(Syndrome::LOCAL_PROTECTION)?.1
+                }
+                _ => layout.remote(bytes),
+            };
             header.addr = remote.addr.get().wrapping_add(offset).into();
             (header.rkey, header.dma_len) = (remote.rkey.get().into(), layout.len.into());
         }

@@ -8,6 +8,7 @@ use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Opcode, Syndrome};
 use zerocopy::FromBytes;
 
+use super::copy;
 use super::cq::{Completion, Owner};
 use super::engine::Engine;
 use super::tags::Errand;
@@ -144,9 +145,9 @@ impl SendQueue {
             wqe.fault = Some(self.refuse(index, flaw, engine));
         }
         if ctrl.opcode() == Opcode::MMO && decoded.is_ok() && attr.kind == crate::QpKind::Rc {
-            let start = self.copy.len() - BLOCK_SIZE;
-            let bytes = &mut self.copy.bytes_mut()[start..];
-            if let Some((verb, len)) = super::copy::divert(attr.pd, bytes, engine) {
+            let (bytes, keys) = (self.bytes(&wqe), &engine.keys);
+            engine.report.stats.imported_copies += u64::from(copy::names_alias(bytes, keys));
+            if let Some((verb, _, len)) = copy::divert(attr.pd, bytes, keys) {
                 (wqe.layout, wqe.must_run) = (Layout::diverted(ctrl, verb, len), false);
             }
         }

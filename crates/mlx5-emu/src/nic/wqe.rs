@@ -176,9 +176,11 @@ impl Layout {
         })
     }
 
-    /// Stands for a copy that [`divert`](super::copy::divert) has rewritten.
+    /// Stands for a copy that [`divert`](super::copy::divert) has turned into a request.
     pub fn diverted(ctrl: CtrlSeg, verb: Verb, len: u32) -> Self {
-        let (remote_at, data_at) = (2 * SEG_SIZE as u16, 3 * SEG_SIZE as u16);
+        // The source comes third, and the destination last.
+        let own = if verb == Verb::Write { 2 } else { 3 };
+        let (remote_at, data_at) = (0, own * SEG_SIZE as u16);
         Self {
             ctrl,
             verb,

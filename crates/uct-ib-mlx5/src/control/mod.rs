@@ -21,7 +21,7 @@ pub use discovery::{devices, protect_from_fork};
 pub use events::Events;
 pub use indirect::PeerKeys;
 pub use port::{Path, Port};
-pub use qp::{Dct, DctSpec, Qp, QpKind, QpSpec, RetryConfig};
+pub use qp::{Dct, DctSpec, Psns, Qp, QpKind, QpSpec, RetryConfig};
 pub use queues::{Cq, DeviceMemory, Queues, Srq, TagSpec};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

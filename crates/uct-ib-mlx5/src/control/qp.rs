@@ -109,6 +109,15 @@ pub struct DctSpec<'a> {
     pub inline_recv: bool,
 }
 
+/// The packet sequence numbers at which an RC connection starts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Psns {
+    /// Of the first request that it sends.
+    pub send: u32,
+    /// Of the first that it receives.
+    pub receive: u32,
+}
+
 /// A queue pair. Dropping it leaves its CQEs in the CQs, and its number free for the next QP.
 pub struct Qp {
     // Dropped before the queues that it refers to.
@@ -271,12 +280,13 @@ impl Qp {
         self.recv
     }
 
-    /// Connects an RC QP to `remote_qpn` at the end of `path`, with PSN 0 both ways. After a
-    /// failure it can be connected again.
+    /// Connects an RC QP to `remote_qpn` at the end of `path`. After a failure it can be connected
+    /// again.
     pub fn connect_rc(
         &self,
         path: &Path,
         remote_qpn: u32,
+        psns: Psns,
         retry: &RetryConfig,
     ) -> Result<(), SetupError> {
         retry.validate()?;
@@ -293,7 +303,7 @@ impl Qp {
             path: Some(path.attr),
             path_index: path.index,
             dest_qpn: Some(remote_qpn),
-            rq_psn: Some(0),
+            rq_psn: Some(psns.receive),
             max_dest_rd_atomic: Some(max_rd_atomic),
             min_rnr_timer: Some(RnrDelay::nearest(retry.rnr_timeout).code()),
             ..QpChange::default()
@@ -301,7 +311,10 @@ impl Qp {
         let driver = self.queue.owner.adapter().driver()?;
         let resolved = self.transition(driver, QpState::ReadyToReceive, &receiver);
         resolved.map_err(|refusal| port.explain(Subject::Qp, path, refusal))?;
-        self.start_sending(retry.sender(max_rd_atomic))
+        self.start_sending(QpChange {
+            sq_psn: Some(psns.send),
+            ..retry.sender(max_rd_atomic)
+        })
     }
 
     /// Makes a DCI ready to send on each peer's path number `path_index`, with at most

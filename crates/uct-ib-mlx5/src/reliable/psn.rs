@@ -19,10 +19,10 @@ pub(super) struct PsnCounter {
 
 impl PsnCounter {
     /// For a QP that has just been connected.
-    pub(super) fn new(ring: &SendRing, mtu: usize) -> PsnCounter {
+    pub(super) fn new(ring: &SendRing, psn: u32, mtu: usize) -> PsnCounter {
         PsnCounter {
             counted: ring.produced(),
-            psn: 0,
+            psn,
             mtu: mtu as u32,
         }
     }

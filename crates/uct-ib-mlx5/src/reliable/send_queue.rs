@@ -113,8 +113,8 @@ impl SendQueue {
     }
 
     /// Starts counting the packets of an RC QP that has just been connected.
-    pub fn track_psn(&mut self, mtu: usize) {
-        self.psn = Some(Box::new(PsnCounter::new(&self.ring, mtu)));
+    pub fn track_psn(&mut self, first: u32, mtu: usize) {
+        self.psn = Some(Box::new(PsnCounter::new(&self.ring, first, mtu)));
     }
 
     /// The sequence number of the next WQE's first packet, if they are counted.

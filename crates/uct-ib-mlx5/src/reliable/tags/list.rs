@@ -72,7 +72,12 @@ impl TagList {
             inline_reply: false,
         })?;
         let to_itself = resources.port.path(resources.port.address(), 0)?;
-        qp.connect_rc(&to_itself, qp.number(), &RetryConfig::default())?;
+        qp.connect_rc(
+            &to_itself,
+            qp.number(),
+            crate::Psns::default(),
+            &RetryConfig::default(),
+        )?;
         let doorbell = &mut resources.doorbell;
         Ok(TagList {
             // SAFETY: `qp` is new, ours, and outlives the ring, which is rung only by `doorbell`.
