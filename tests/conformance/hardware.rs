@@ -194,11 +194,11 @@ fn stale_cqes_do_not_reach_the_next_owner_of_a_qp_number(net: &mut Net<impl Ifac
     net.settings.impatient();
     net.pair();
     net.allow_failures = true;
-    let mut addresses = Vec::new();
+    let mut numbers = Vec::new();
     for _ in 0..10 {
         // Unread at the close: error CQEs for its sends, and a request for a grant.
         let (old, old_back) = net.connect(A, B);
-        addresses.push(net[A].iface.ep_address(old.id).unwrap());
+        numbers.push(net[A].iface.ep_address(old.id).unwrap()[..3].to_vec());
         net[A].paused = true;
         net.fill(old_back, Op::am(0));
         net.settle();
@@ -216,9 +216,9 @@ fn stale_cqes_do_not_reach_the_next_owner_of_a_qp_number(net: &mut Net<impl Ifac
         net.close(new_back);
         net.settle();
     }
-    addresses.sort();
-    addresses.dedup();
-    assert!(addresses.len() < 10, "no QP number was reused");
+    numbers.sort();
+    numbers.dedup();
+    assert!(numbers.len() < 10, "no QP number was reused");
 }
 
 fn a_closed_qp_gives_back_its_receive_buffers(net: &mut Net<impl Iface>) {

@@ -8,6 +8,7 @@ use uct::{
     AmId, Buf, Cause, Completion, Content, Ep, EpId, Error, Failure, Features, Handler, Iface,
     MatchResult, Matched, Message, Receive, ReceiveId, Remote, Sender, SetupError, Unexpected,
 };
+use uct_api::transport::Parts;
 use uct_tests::{A, B, Form, Link, Net, pattern};
 
 uct_tests::cases! {
@@ -76,7 +77,7 @@ impl Handler for Inbox {
             }
             Content::Start { .. } => panic!("multi-packet receive is off"),
         });
-        if let Some(Receive { token, buf }) = message.late {
+        if let Some(Receive { token, buf, .. }) = message.late {
             assert!(buf.unwrap().iter().all(|&byte| byte == 0));
             self.seen.push(Seen::Late(token));
         }
@@ -219,12 +220,8 @@ impl Send {
 
     /// What the receiver sees when this matches.
     fn fills(self, token: u64, tag: u64, data: &[u8]) -> [Seen; 2] {
-        let matched = Matched {
-            tag,
-            immediate: self.immediate(),
-            len: data.len(),
-            is_request: self == Send::Request,
-        };
+        let matched =
+            Matched::from_parts((tag, self.immediate(), data.len(), self == Send::Request));
         [
             Seen::Consumed(token),
             Seen::Received(token, Ok(matched), data.to_vec()),

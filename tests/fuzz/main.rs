@@ -74,6 +74,11 @@ fn ud_packets() {
 }
 
 #[test]
+fn tag_packets() {
+    run(200, edits, fuzz::tag_packets);
+}
+
+#[test]
 fn lanes_addresses() {
     run(200, |rng| bytes(rng, 5), fuzz::lanes_addresses);
 }

@@ -4,14 +4,15 @@ use crate::{Buf, Error, Remote};
 
 /// Names a posted receive, for [`Sender::cancel_tag_recv`](crate::Sender::cancel_tag_recv).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ReceiveId(#[doc(hidden)] pub u64);
+pub struct ReceiveId(pub(crate) u64);
 
 /// Names a rendezvous, for [`Sender::cancel_rendezvous`](crate::Sender::cancel_rendezvous).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RendezvousId(#[doc(hidden)] pub u32);
+pub struct RendezvousId(pub(crate) u32);
 
 /// A posted receive that has ended.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Receive {
     /// The token that it was posted with.
     pub token: u64,
@@ -21,6 +22,7 @@ pub struct Receive {
 
 /// The message that a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Matched {
     /// The sender's tag.
     pub tag: u64,
@@ -38,6 +40,7 @@ pub type MatchResult = Result<Matched, Error>;
 
 /// A tagged message that the adapter matched with no receive.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Unexpected<'a> {
     /// The sender's tag.
     pub tag: u64,
@@ -50,6 +53,7 @@ pub struct Unexpected<'a> {
 
 /// What an [`Unexpected`] message carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Content<'a> {
     /// One of the `tag_eager` calls.
     Eager {
@@ -86,15 +90,14 @@ pub enum Content<'a> {
 /// A sender, which has one [`Unfinished`] message at a time: if it starts another, the first was
 /// given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SenderId(#[doc(hidden)] pub u64);
+pub struct SenderId(pub(crate) u64);
 
 /// An unexpected message whose other packets are still to come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unfinished {
     /// What its [`Part`]s will name.
     pub source: SenderId,
-    #[doc(hidden)]
-    pub high_half: u32,
+    pub(crate) high_half: u32,
 }
 
 impl Unfinished {
@@ -106,6 +109,7 @@ impl Unfinished {
 
 /// A later packet of an [`Unfinished`] message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Part<'a> {
     /// Whose message it continues.
     pub source: SenderId,
@@ -117,4 +121,4 @@ pub struct Part<'a> {
 
 /// The end of a message, for [`Unfinished::immediate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct End(#[doc(hidden)] pub Option<u32>);
+pub struct End(pub(crate) Option<u32>);

@@ -105,6 +105,7 @@ impl Handler for Ledger {
                 self.unfinished = Some((tag, message, data.to_vec()));
                 return;
             }
+            other => return self.failure = Some(format!("{other:?}")),
         });
     }
 

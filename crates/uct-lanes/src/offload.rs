@@ -220,8 +220,8 @@ impl Core {
         match message.content {
             Content::Eager { data, immediate } => self.on_eager(tag, immediate, data, late),
             Content::Request { header } => self.on_offered(tag, header, late),
-            // No worker sends the one, or enables the other.
-            Content::Rendezvous { .. } | Content::Start { .. } => self.on_stray(late),
+            // No worker uses the adapter's rendezvous, or multi-packet receive.
+            _ => self.on_stray(late),
         }
         self.resume();
     }

@@ -5,13 +5,15 @@
 
 mod lanes;
 mod packets;
+mod tags;
 mod texts;
 
 use uct::emu::{Fabric, LinkLayer};
-use uct::{AnyIface, Config, Device, Transport};
+use uct::{AnyIface, Config, Device, Iface, Transport};
 
 pub use lanes::{lanes_addresses, lanes_packets};
 pub use packets::packets;
+pub use tags::tag_packets;
 pub use texts::{addresses, keys, settings};
 
 /// Queues and windows so short that a few messages reach every limit.
@@ -43,13 +45,21 @@ fn small_config() -> Config {
 
 /// Two adapters with an interface each, on the link that `choice` picks.
 fn open_pair(transport: Transport, choice: u8) -> (Fabric, [AnyIface; 2]) {
+    open_pair_with(transport, choice, &small_config())
+}
+
+fn open_pair_with(transport: Transport, choice: u8, config: &Config) -> (Fabric, [AnyIface; 2]) {
     let link = [LinkLayer::InfiniBand, LinkLayer::Roce][usize::from(choice % 2)];
     let fabric = Fabric::builder(2).link(link).build().unwrap();
     let ifaces = [0, 1].map(|index| {
         let device = Device::emulated(&fabric.nics()[index]).unwrap();
-        AnyIface::open(&device, transport, &small_config()).unwrap()
+        AnyIface::open(&device, transport, config).unwrap()
     });
     (fabric, ifaces)
+}
+
+fn is_at_rest(iface: &AnyIface) -> bool {
+    iface.snapshot().gauges.iter().all(|gauge| gauge.used == 0)
 }
 
 /// Applies edits of three bytes each: a kind, a place and a value.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use uct::emu::{Fabric, PacketBuf, Verdict};
 use uct::{AmId, AnyIface, Completion, Ep, EpId, Handler, Iface, Message, Sender, Transport};
 
-use super::{edit, open_pair};
+use super::{edit, is_at_rest, open_pair};
 
 const ROUNDS: usize = 48;
 /// Edits name a message by its number, modulo this.
@@ -34,7 +34,7 @@ impl Handler for Reader {
     }
 }
 
-fn connect([a, b]: &mut [AnyIface; 2], by_interface: bool) -> [EpId; 2] {
+pub(super) fn connect([a, b]: &mut [AnyIface; 2], by_interface: bool) -> [EpId; 2] {
     let pair = |a: &mut AnyIface, b: &mut AnyIface| {
         let (to_b, to_a) = (a.create_ep()?, b.create_ep()?);
         a.connect_ep(to_b, b.address(), &b.ep_address(to_a)?)?;
@@ -127,7 +127,6 @@ pub fn packets(transport: Transport, input: &[u8]) -> bool {
         iface.close(ep);
         iface.flush_all(FLUSH).unwrap();
     }
-    let is_at_rest = |iface: &AnyIface| iface.snapshot().gauges.iter().all(|gauge| gauge.used == 0);
     let rests = (0..200)
         .any(|_| run(&mut ifaces, Duration::from_secs(10)) && ifaces.iter().all(is_at_rest));
     assert!(rests, "{:#?}", ifaces.map(|iface| iface.snapshot()));

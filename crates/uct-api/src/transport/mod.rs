@@ -4,6 +4,7 @@ mod arbiter;
 mod batch;
 mod forward;
 mod hint;
+mod parts;
 mod table;
 
 pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS};
@@ -17,4 +18,5 @@ pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};
 pub use batch::{Batching, Finally, batch};
 pub use hint::{likely, passes};
+pub use parts::Parts;
 pub use table::EpTable;

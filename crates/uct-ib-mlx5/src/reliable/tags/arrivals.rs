@@ -4,7 +4,7 @@ use mlx5_abi::tag::{
     ListCqe, MAX_RENDEZVOUS_REQUEST, Outcome, Protocol, RendezvousHeader, ReturnHeader, TagHeader,
 };
 use mlx5_abi::{Cqe64, CqeOpcode};
-use uct_api::transport::Finally;
+use uct_api::transport::{Finally, Parts};
 use uct_api::{
     Content, Error, Handler, Matched, Remote, RemoteKey, RendezvousId, Unexpected, Unfinished,
 };
@@ -87,7 +87,7 @@ impl Receiver {
             } else if let Ok((header, _)) = TagHeader::read_from_prefix(bytes)
                 && header.protocol == Protocol::FINISHED
             {
-                let id = RendezvousId(u32::from_ne_bytes(header.context));
+                let id = RendezvousId::from_parts(u32::from_ne_bytes(header.context));
                 let tags = tx.resources().tags.as_mut();
                 if let Some(index) = tags.and_then(|tags| tags.offers.stop(id)) {
                     offers::complete(*tx, handler, index, Ok(()));
@@ -139,10 +139,8 @@ fn on_unexpected<T: Transport>(
             let content = match (header.protocol, immediate(cqe, &header)) {
                 (Protocol::RENDEZVOUS, _) => rendezvous(&header, data, is_dc, &mut joined)?,
                 _ if piece == Piece::First => {
-                    let message = Unfinished {
-                        source: packets::source(cqe, is_dc),
-                        high_half: u32::from_ne_bytes(header.context),
-                    };
+                    let high_half = u32::from_ne_bytes(header.context);
+                    let message = Unfinished::from_parts((packets::source(cqe, is_dc), high_half));
                     Content::Start { data, message }
                 }
                 (_, Some(immediate)) => Content::Eager { data, immediate },
@@ -154,7 +152,9 @@ fn on_unexpected<T: Transport>(
         .list
         .on_unexpected(message.map(|(tag, _)| tag), doorbell);
     match message {
-        Some((tag, content)) => handler.on_unexpected(tx, Unexpected { tag, content, late }),
+        Some((tag, content)) => {
+            handler.on_unexpected(tx, Unexpected::from_parts((tag, content, late)))
+        }
         None => drop_packet(tx.resources(), cqe),
     }
 }
@@ -245,12 +245,8 @@ fn succeed<T: Transport>(tx: &mut T, handler: &mut impl Handler, index: u16, cqe
         unsafe { span.as_ptr().copy_from_nonoverlapping(data.as_ptr(), len) };
     }
     let immediate = immediate(&cqe, &header);
-    let matched = Matched {
-        tag: u64::from_ne_bytes(header.tag),
-        immediate: immediate.unwrap_or(0),
-        len,
-        is_request: immediate.is_none(),
-    };
+    let (tag, is_request) = (u64::from_ne_bytes(header.tag), immediate.is_none());
+    let matched = Matched::from_parts((tag, immediate.unwrap_or(0), len, is_request));
     handler.on_tag_recv(tx, receive, Ok(matched));
 }
 

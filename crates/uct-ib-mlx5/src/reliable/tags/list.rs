@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use mlx5_abi::tag::{ListOp, ListSeg, TagHeader};
 use mlx5_abi::{DataSeg, Opcode};
-use uct_api::transport::{Blocked, Lend, NO_TAGS};
+use uct_api::transport::{Blocked, Lend, NO_TAGS, Parts};
 use uct_api::{Buf, Cause, Error, Gauge, Limit, Receive, ReceiveId, Refused, SetupError, Span};
 
 use super::Ended;
@@ -239,15 +239,7 @@ impl Resources {
         let span = buf.span();
         match self.admit_receive(&span) {
             // The entry holds the buffer, which is writable and has no other user.
-            Ok(()) => Ok(self.append(
-                tag,
-                mask,
-                span,
-                Receive {
-                    token,
-                    buf: Some(buf),
-                },
-            )),
+            Ok(()) => Ok(self.append(tag, mask, span, Receive::from_parts((token, Some(buf))))),
             Err(error) => Err(Refused { error, buf }),
         }
     }
@@ -264,7 +256,7 @@ impl Resources {
         token: u64,
     ) -> Result<ReceiveId, Error> {
         self.admit_receive(&span)?;
-        Ok(self.append(tag, mask, span, Receive { token, buf: None }))
+        Ok(self.append(tag, mask, span, Receive::from_parts((token, None))))
     }
 
     fn admit_receive(&mut self, span: &Span) -> Result<(), Error> {
@@ -290,7 +282,7 @@ impl Resources {
         let entry = &mut list.entries[usize::from(index)];
         (entry.receive, entry.tag, entry.mask) = (Some((receive, span)), tag, mask);
         entry.is_unread = false;
-        let id = ReceiveId(u64::from(entry.generation) << 16 | u64::from(index));
+        let id = ReceiveId::from_parts(u64::from(entry.generation) << 16 | u64::from(index));
         let seg = ListSeg {
             op: ListOp::APPEND,
             index: list.free[0].into(),
@@ -312,7 +304,8 @@ impl Resources {
     }
 
     /// [`Sender::cancel_tag_recv`](uct_api::Sender::cancel_tag_recv).
-    pub fn cancel_tag_recv(&mut self, ReceiveId(id): ReceiveId) {
+    pub fn cancel_tag_recv(&mut self, id: ReceiveId) {
+        let id = id.into_parts();
         if let Some(tags) = &mut self.tags
             && let Some(entry) = tags.list.entries.get(usize::from(id as u16))
             && u64::from(entry.generation) == id >> 16

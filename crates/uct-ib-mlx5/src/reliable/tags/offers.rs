@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use uct_api::transport::Parts;
 use uct_api::{Cause, Completion, EpId, Error, Gauge, Handler, Output, RendezvousId};
 
 use super::Ended;
@@ -46,7 +47,9 @@ impl Offers {
     pub(super) fn next_id(&self) -> Option<RendezvousId> {
         let &index = self.free.front()?;
         let generation = self.slots[usize::from(index)].generation;
-        Some(RendezvousId(u32::from(generation) << 16 | u32::from(index)))
+        Some(RendezvousId::from_parts(
+            u32::from(generation) << 16 | u32::from(index),
+        ))
     }
 
     pub(super) fn add(&mut self, ep: EpId, token: u64) {
@@ -57,7 +60,8 @@ impl Offers {
     }
 
     /// If `id` still waits, returns its index for [`complete`].
-    pub(super) fn stop(&mut self, RendezvousId(id): RendezvousId) -> Option<u16> {
+    pub(super) fn stop(&mut self, id: RendezvousId) -> Option<u16> {
+        let id = id.into_parts();
         let slot = self.slots.get_mut(usize::from(id as u16))?;
         let is_current = slot.generation == (id >> 16) as u16;
         (is_current && std::mem::take(&mut slot.is_waiting)).then_some(id as u16)

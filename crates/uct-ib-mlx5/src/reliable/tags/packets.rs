@@ -2,6 +2,7 @@
 
 use mlx5_abi::cqe::packet_flags::{FILLER, FIRST, LAST, LEN_MASK};
 use mlx5_abi::{Cqe64, CqeOpcode, MASK_24};
+use uct_api::transport::Parts;
 use uct_api::{End, Part, SenderId, SetupError};
 
 use super::MIN_RECEIVES;
@@ -119,7 +120,7 @@ pub(super) unsafe fn take<'a>(
 
 /// On RC a QP has one sender. A DCT has many, which a LID and a DCI's number tell apart.
 pub(super) fn source(cqe: &Cqe64, is_dc: bool) -> SenderId {
-    SenderId(match is_dc {
+    SenderId::from_parts(match is_dc {
         true => u64::from(cqe.slid.get()) << 32 | u64::from(cqe.flags_rqpn.get() & MASK_24),
         false => cqe.qpn().into(),
     })
@@ -128,9 +129,6 @@ pub(super) fn source(cqe: &Cqe64, is_dc: bool) -> SenderId {
 pub(super) fn part<'a>(cqe: &Cqe64, data: &'a [u8], is_dc: bool, is_last: bool) -> Part<'a> {
     let has_immediate = cqe.opcode() == CqeOpcode::RESP_SEND_IMM;
     let low_half = u32::from_ne_bytes(cqe.imm_inval_pkey.to_bytes());
-    Part {
-        source: source(cqe, is_dc),
-        data,
-        end: is_last.then_some(End(has_immediate.then_some(low_half))),
-    }
+    let end = is_last.then_some(End::from_parts(has_immediate.then_some(low_half)));
+    Part::from_parts((source(cqe, is_dc), data, end))
 }

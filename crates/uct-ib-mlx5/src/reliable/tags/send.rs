@@ -3,7 +3,7 @@
 use mlx5_abi::Opcode;
 use mlx5_abi::tag::{Protocol, RendezvousHeader, TagHeader};
 use mlx5_abi::wqe::{SEG_SIZE, flags};
-use uct_api::transport::{Held, NO_TAGS};
+use uct_api::transport::{Held, NO_TAGS, Parts};
 use uct_api::{Error, Limit, Refused, Remote, RendezvousId, Span};
 use zerocopy::IntoBytes;
 
@@ -171,11 +171,11 @@ impl<R: Route> Operations<R> {
         let room = header_room(back.is_some());
         Error::check_limit(Limit::RendezvousHeader, header.len(), room + SPARE)?;
         Error::check_limit(Limit::Rendezvous, len, self.0.resources().sizes.max_message)?;
-        let id = next.unwrap_or(RendezvousId(0));
+        let id = next.unwrap_or(RendezvousId::from_parts(0));
         let (first, rest) = header.split_at(header.len().saturating_sub(room));
         let mut envelope = Envelope::eager(tag, 0);
         envelope.header.protocol = Protocol::RENDEZVOUS;
-        envelope.header.context = id.0.to_ne_bytes();
+        envelope.header.context = id.into_parts().to_ne_bytes();
         envelope.header.spare[0] = first.len() as u8;
         envelope.header.spare[1..][..first.len()].copy_from_slice(first);
         let place = RendezvousHeader {
