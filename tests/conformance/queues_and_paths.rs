@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use uct::emu::packet::Op as PacketOp;
+use uct::emu::Op as PacketOp;
 use uct::emu::{NicConfig, Verdict};
 use uct::{Completion, Ep, Error, Features, Handler, Iface, Limit, Output, Remote, Sender};
 use uct_tests::{A, B, Form, Link, Net, Op, Settings, pattern};

@@ -75,7 +75,7 @@ impl Handler for Inbox {
             Content::Rendezvous { header, from, len } => {
                 Seen::Rendezvous(tag, header.to_vec(), from, len)
             }
-            Content::Start { .. } => panic!("multi-packet receive is off"),
+            _ => panic!("multi-packet receive is off"),
         });
         if let Some(Receive { token, buf, .. }) = message.late {
             assert!(buf.unwrap().iter().all(|&byte| byte == 0));

@@ -11,6 +11,7 @@ uct_tests::cases! {
     the_last_event_may_come_after_the_completions: RC | STEPPED,
     a_close_ends_though_its_event_never_comes: RC | STEPPED,
     a_close_ends_when_the_device_fails_instead: STEPPED,
+    a_queue_that_cannot_be_stopped_keeps_its_buffers: GET | STEPPED,
     a_hundred_thousand_flushes_are_each_accepted_or_refused: IB | STEPPED,
     an_interface_flush_covers_checks_of_endpoints_that_are_still_connecting: TO_IFACE,
     every_call_is_safe_on_an_endpoint_with_nothing_in_flight,
@@ -33,6 +34,23 @@ fn a_late_grant_does_not_reach_the_next_endpoint_in_the_slot(net: &mut Net<impl 
     net.expect(B, 0..4);
     net.expect(A, [0]);
     assert_eq!(net.state(new).window, 3);
+}
+
+fn a_queue_that_cannot_be_stopped_keeps_its_buffers(net: &mut Net<impl Iface>) {
+    net.settings.retry.timeout = Duration::from_secs(10);
+    let (link, _) = net.pair();
+    let window = net.window(B, 100);
+    net.bed.isolate(B);
+    let get = net.post(link, Form::GetZcopy.of(100).at(window.remote()));
+    net.bed.nic(A).fail_calls(true);
+    net.post(link, Form::Cancel);
+    net.run_for(Duration::from_secs(2));
+    assert!(net[A].log.ledger.is_open(get));
+    net.bed.nic(A).fail_calls(false);
+    let ended = net.run(Duration::from_secs(20), |net| {
+        !net[A].log.ledger.is_open(get)
+    });
+    assert!(ended && net.wait(A, get).result.is_err());
 }
 
 /// Fills an endpoint to a silent peer, cancels and closes it.

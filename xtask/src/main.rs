@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod api;
 mod bindings;
 mod cost;
 mod dist;
@@ -23,6 +24,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(about = "Development tasks")]
 enum Task {
+    /// Build the documentation, and compare the public API with its snapshot
+    Api(api::Args),
     /// Regenerate mlx5dv-sys from the installed rdma-core headers
     Bindings,
     /// Measure host cost per operation beside UCX's, on the emulator
@@ -51,6 +54,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Api(args) => api::run(&args),
         Task::Bindings => bindings::run(),
         Task::Cost(args) => cost::run(&args),
         Task::Dist => dist::run(),

@@ -79,6 +79,7 @@ impl Mtu {
 
 /// An adapter's only port, number 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Port {
     /// InfiniBand or RoCE.
     pub link: LinkLayer,
@@ -155,6 +156,7 @@ impl Port {
 
     /// Completes a path from this port as the kernel does. On RoCE that finds the MAC among
     /// `neighbours` and picks the UDP source port; on InfiniBand there is nothing to add.
+    #[doc(hidden)]
     pub fn resolve<'a>(
         &self,
         mut path: Path,

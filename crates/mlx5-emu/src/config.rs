@@ -19,6 +19,7 @@ pub enum BlueFlame {
 
 /// How much an adapter can hold. The defaults are a ConnectX-5's, except where noted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Limits {
     /// Protection domains.
     pub pds: u32,

@@ -14,6 +14,18 @@ pub(crate) struct Region {
     len: usize,
 }
 
+/// A copy by foreign code that the compiler cannot see into. Like a real adapter's, it is outside
+/// Rust's memory model, so it may meet a program's atomics.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline]
+unsafe fn copy_as_device(from: *const u8, to: *mut u8, len: usize) {
+    let copy = std::hint::black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
+    // SAFETY: the caller's promise.
+    unsafe { copy(to.cast(), from.cast(), len) };
+}
+
 impl Region {
     pub const EMPTY: Self = Self { addr: 0, len: 0 };
 
@@ -76,6 +88,27 @@ impl Region {
         }
     }
 
+    /// [`read`](Self::read) of memory that software may be writing meanwhile.
+    #[inline]
+    pub fn fetch(self, into: &mut [u8]) {
+        // SAFETY: as for `read`.
+        unsafe { copy_as_device(self.pointer(0, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline]
+    fn store(self, offset: usize, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            // SAFETY: as for `write`.
+            unsafe {
+                copy_as_device(
+                    bytes.as_ptr(),
+                    self.pointer(offset, bytes.len()),
+                    bytes.len(),
+                )
+            }
+        }
+    }
+
     #[inline]
     pub fn array<const N: usize>(self, offset: usize) -> [u8; N] {
         let mut bytes = [0; N];
@@ -100,17 +133,17 @@ impl Region {
     pub fn publish(self, offset: usize, bytes: &[u8]) {
         let end = self.addr + offset + bytes.len();
         if let Some((body, last)) = bytes.split_last_chunk().filter(|_| end.is_multiple_of(8)) {
-            self.write(offset, body);
+            self.store(offset, body);
             self.word64(offset + body.len())
                 .store(u64::from_ne_bytes(*last), Ordering::Release);
         } else if let Some((body, last)) =
             bytes.split_last_chunk().filter(|_| end.is_multiple_of(4))
         {
-            self.write(offset, body);
+            self.store(offset, body);
             self.word32(offset + body.len())
                 .store(u32::from_ne_bytes(*last), Ordering::Release);
         } else if let Some((&last, body)) = bytes.split_last() {
-            self.write(offset, body);
+            self.store(offset, body);
             // SAFETY: in bounds, so valid by `new`; a byte is always aligned.
             unsafe { AtomicU8::from_ptr(self.pointer(offset + body.len(), 1)) }
                 .store(last, Ordering::Release);

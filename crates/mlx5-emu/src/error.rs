@@ -81,6 +81,7 @@ pub enum Error {
 
 impl Error {
     /// The `errno` that the kernel gives in this case.
+    #[doc(hidden)]
     pub fn errno(&self) -> i32 {
         match self {
             Self::Invalid(_) | Self::NotFound { .. } | Self::Transition { .. } => libc::EINVAL,

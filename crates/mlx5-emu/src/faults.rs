@@ -39,6 +39,7 @@ impl Faults {
 
 /// What a [`Filter`] does with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verdict {
     /// Leaves it to the random faults.
     Pass,

@@ -156,6 +156,7 @@ pub enum Destination {
 )]
 #[repr(C)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Route {
     pub sgid: [u8; 16],
     pub dgid: [u8; 16],
@@ -260,6 +261,7 @@ impl Route {
     Unaligned,
 )]
 #[repr(C)]
+#[non_exhaustive]
 pub struct Header {
     /// The link and network headers.
     pub route: Route,

@@ -146,6 +146,7 @@ stats! {
 
 impl Stats {
     /// Send WQEs fetched with this opcode, on all transports.
+    #[doc(hidden)]
     pub fn wqes(&self, opcode: Opcode) -> u64 {
         self.wqes
             .iter()

@@ -19,14 +19,11 @@ const FIELDS: [&str; 8] = [
 ];
 
 fn routes() -> [Route; 5] {
-    let route = |network, gid: &str| Route {
-        network,
-        sgid: gid.parse::<Gid>().unwrap().octets(),
-        dgid: gid.parse::<Gid>().unwrap().octets(),
-        slid: 0xc001.into(),
-        dlid: 2.into(),
-        hop_limit: 64,
-        ..Route::default()
+    let route = |network, gid: &str| {
+        let (mut route, gid) = (Route::default(), gid.parse::<Gid>().unwrap().octets());
+        (route.network, route.sgid, route.dgid) = (network, gid, gid);
+        (route.slid, route.dlid, route.hop_limit) = (0xc001.into(), 2.into(), 64);
+        route
     };
     [
         route(Network::Local, "::"),
@@ -40,19 +37,11 @@ fn routes() -> [Route; 5] {
 /// A packet, and the line that tshark should print for it.
 fn sample(route: Route, transport: Transport, op: Op, len: usize) -> (PacketBuf, String) {
     use Op::*;
-    let header = Header {
-        route,
-        transport,
-        op,
-        dest_qpn: 0x123.into(),
-        src_qpn: 0x456.into(),
-        psn: 0xff_fffe.into(),
-        dma_len: 77.into(),
-        sequence: 9.into(),
-        syndrome: aeth::ACK,
-        pkey: 0xffff.into(),
-        ..Header::default()
-    };
+    let mut header = Header::default();
+    (header.route, header.transport, header.op) = (route, transport, op);
+    (header.dest_qpn, header.src_qpn) = (0x123.into(), 0x456.into());
+    (header.psn, header.dma_len, header.sequence) = (0xff_fffe.into(), 77.into(), 9.into());
+    (header.syndrome, header.pkey) = (aeth::ACK, 0xffff.into());
     let len = match op {
         Ack | AtomicAck | ReadRequest => 0,
         CompareSwap | FetchAdd => 32,

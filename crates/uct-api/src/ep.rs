@@ -23,7 +23,7 @@ pub const NO_PSN: Error = Error::Unsupported("next_psn, which needs RC with the 
 /// copied its data, and a later [`flush`](Ep::flush) tells when it has arrived.
 ///
 /// Operations that a transport lacks answer [`Error::Unsupported`].
-pub trait Ep {
+pub trait Ep: crate::transport::Sealed {
     /// Sends `payload` inside the work request itself, or if it is too long for that, through the
     /// adapter's own memory.
     #[inline(always)]
@@ -328,6 +328,7 @@ pub struct View<E>(ManuallyDrop<E>);
 
 impl<E> View<E> {
     /// Wraps a borrowed endpoint, which will never be dropped.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn new(ep: E) -> View<E> {
         View(ManuallyDrop::new(ep))

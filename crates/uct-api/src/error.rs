@@ -87,6 +87,7 @@ pub enum Error {
 
 impl Error {
     /// Checks a length or a count against its limit.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn check_limit(limit: Limit, len: usize, max: usize) -> Result<(), Error> {
         if len <= max {

@@ -88,6 +88,7 @@ pub struct Failure {
 
 impl Failure {
     /// A report from its parts.
+    #[doc(hidden)]
     pub fn new(cause: Cause, path: String, detail: String) -> Failure {
         Failure {
             cause,

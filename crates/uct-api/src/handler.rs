@@ -72,6 +72,7 @@ pub struct Completion<'a> {
 
 impl<'a> Completion<'a> {
     /// A completion from its parts.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn new(
         ep: Option<EpId>,

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The sending half of an interface: everything that a [`Handler`] may do from a callback.
-pub trait Sender {
+pub trait Sender: crate::transport::Sealed {
     /// Borrows an endpoint to post operations on.
     fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error>;
 

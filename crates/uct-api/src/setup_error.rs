@@ -129,6 +129,7 @@ fn choices(available: &[String]) -> String {
 
 impl SetupError {
     /// An [`InvalidSetting`](SetupError::InvalidSetting). `allowed` completes "set it to".
+    #[doc(hidden)]
     pub fn invalid_setting(
         name: &'static str,
         value: impl ToString,
@@ -142,6 +143,7 @@ impl SetupError {
     }
 
     /// A [`Malformed`](SetupError::Malformed).
+    #[doc(hidden)]
     pub fn malformed(what: &'static str, problem: impl Into<String>) -> SetupError {
         SetupError::Malformed {
             what,
@@ -150,6 +152,7 @@ impl SetupError {
     }
 
     /// Checks that a numeric setting lies in `allowed`.
+    #[doc(hidden)]
     pub fn check_setting(
         name: &'static str,
         value: usize,

@@ -47,6 +47,8 @@ pub struct Counters {
     pub grants_received: u64,
     /// Packets that were malformed, stale or received in error, and so dropped.
     pub dropped: u64,
+    /// Packets that UD has sent again. On RC and DC the adapter does that, and does not tell.
+    pub resent: u64,
     /// Endpoints that failed.
     pub failures: u64,
 }
@@ -55,7 +57,9 @@ pub struct Counters {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gauge {
-    /// The resource: `cq_credits`, for one.
+    /// The resource: `bounce_buffers`, `closing_endpoints`, `cq_credits`, `dcis`,
+    /// `device_memory_slots`, `get_bytes`, `grants_owed`, `held_packets`, `kept_buffers`,
+    /// `operations`, `packets`, `rendezvous`, `tag_receives` or `waiters`. More may come.
     pub name: &'static str,
     /// How much is taken. It is 0 once the interface is flushed and idle, and nothing is kept.
     pub used: usize,
@@ -65,6 +69,7 @@ pub struct Gauge {
 
 impl Gauge {
     /// A gauge from its parts.
+    #[doc(hidden)]
     pub fn new(name: &'static str, used: usize, capacity: usize) -> Gauge {
         Gauge {
             name,
@@ -100,7 +105,7 @@ pub struct EpSnapshot {
     pub id: EpId,
     /// Whether it can send.
     pub state: EpState,
-    /// Send-queue blocks or packets that are not known to be complete.
+    /// What is not known to be complete: send-queue blocks on RC and DC, and packets on UD.
     pub in_flight: usize,
     /// Active messages that it may send before the peer has to grant more.
     pub window: usize,
@@ -110,6 +115,7 @@ pub struct EpSnapshot {
 
 impl EpSnapshot {
     /// A snapshot with every count at zero.
+    #[doc(hidden)]
     pub fn new(id: EpId, state: EpState) -> EpSnapshot {
         EpSnapshot {
             id,

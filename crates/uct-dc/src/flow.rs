@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use mlx5_abi::{CqeOpcode, MASK_24};
 use uct_api::{EpId, Error};
-use uct_ib_mlx5::reliable::{Destination, HARD_REQUEST, Kind, Need, PURE_GRANT, Packet, Post};
+use uct_ib_mlx5::reliable::{
+    Alarm, Destination, HARD_REQUEST, Kind, Need, PURE_GRANT, Packet, Post,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::admission::Precedence;
@@ -13,7 +15,6 @@ use crate::dci::{GRANTS, Health, Load};
 use crate::endpoint::Endpoint;
 use crate::grants::{Grant, Grants, Origin};
 use crate::sender::{DcSender, Shared};
-use crate::upkeep::Alarm;
 use crate::window::Next;
 use crate::wire::{Request, Ticket};
 

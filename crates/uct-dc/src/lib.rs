@@ -4,31 +4,47 @@
 //! and borrows a DC initiator (DCI) from a pool while it has work in flight. On the wire it is
 //! UCX 1.22's.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+#[forbid(unsafe_code)]
 mod address;
+#[forbid(unsafe_code)]
 mod admission;
+#[forbid(unsafe_code)]
 mod config;
+#[forbid(unsafe_code)]
 mod dci;
+#[forbid(unsafe_code)]
 mod endpoint;
+#[forbid(unsafe_code)]
 mod flow;
+#[forbid(unsafe_code)]
 mod grants;
+#[forbid(unsafe_code)]
 mod idle;
+#[forbid(unsafe_code)]
 mod initiators;
+#[forbid(unsafe_code)]
 mod line;
+#[forbid(unsafe_code)]
 mod pool;
+#[forbid(unsafe_code)]
 mod recovery;
+#[forbid(unsafe_code)]
 mod route;
+#[forbid(unsafe_code)]
 mod sender;
+#[forbid(unsafe_code)]
 mod upkeep;
+#[forbid(unsafe_code)]
 mod vectors;
+#[forbid(unsafe_code)]
 mod window;
+#[forbid(unsafe_code)]
 mod wire;
 
-use std::os::fd::BorrowedFd;
-
 use mlx5_abi::AddressVector;
-use uct_api::{Armed, Handler, Iface, Sender, SetupError, Snapshot, Wake};
+use uct_api::SetupError;
 use uct_ib_mlx5::reliable::Engine;
 use uct_ib_mlx5::{Device, Port};
 
@@ -40,41 +56,14 @@ pub struct DcIface(Engine<DcSender>);
 
 impl DcIface {
     /// Opens an interface on `device`.
+    #[allow(unsafe_code, reason = "the crate's one promise to the layer below")]
     pub fn open(device: &Device, config: &DcConfig) -> Result<DcIface, SetupError> {
         config.validate()?;
         let port = Port::new(device, &config.port)?;
         let make = |resources, capabilities| DcSender::new(resources, capabilities, config);
-        Engine::new(port, &config.queues, size_of::<AddressVector>(), make).map(DcIface)
+        // SAFETY: each queue is found by its own QP number, and each permit is posted at once.
+        unsafe { Engine::new(port, &config.queues, size_of::<AddressVector>(), make) }.map(DcIface)
     }
 }
 
-uct_api::transport::forward_sender!(DcIface, 0.tx);
-
-impl Iface for DcIface {
-    #[inline(always)]
-    fn progress(&mut self, handler: &mut impl Handler) -> usize {
-        self.0.progress(handler)
-    }
-
-    fn event_fd(&self) -> BorrowedFd<'_> {
-        self.0.tx.shared.resources.queues.event_fd()
-    }
-
-    fn arm(&mut self, wake: Wake) -> Result<Armed, SetupError> {
-        self.0.arm(wake)
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        let mut snapshot = self.0.snapshot(&self.0.tx.shared.resources);
-        self.0.tx.describe(&mut snapshot);
-        snapshot
-    }
-}
-
-impl std::fmt::Debug for DcIface {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("DcIface")
-            .field(&self.capabilities().device)
-            .finish()
-    }
-}
+uct_ib_mlx5::reliable::reliable_iface!(DcIface, shared.resources);

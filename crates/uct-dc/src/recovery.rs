@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use uct_api::{Cause, EpId, Failure, SetupError};
+use uct_ib_mlx5::reliable::Alarm;
 use uct_ib_mlx5::ring::{Cqe, CqeRun, describe_error};
 
 use crate::admission::Obstacle;
@@ -11,7 +12,6 @@ use crate::endpoint::Endpoint;
 use crate::grants::Grants;
 use crate::pool::Seat;
 use crate::sender::{DcSender, Shared};
-use crate::upkeep::Alarm;
 
 fn cause_of(casualties: &[Casualty], ep: EpId) -> Option<Cause> {
     let casualty = casualties.iter().find(|casualty| casualty.ep == ep);

@@ -106,7 +106,7 @@ impl DcSender {
         })
     }
 
-    pub(crate) fn describe(&self, snapshot: &mut Snapshot) {
+    pub(crate) fn describe_endpoints(&self, snapshot: &mut Snapshot) {
         let shared = &self.shared;
         let describe = |(id, ep): (EpId, &Endpoint)| {
             let mut state = EpSnapshot::new(id, ep.state());
@@ -140,6 +140,8 @@ impl Batching for DcSender {
         reliable::end_batch(self);
     }
 }
+
+impl uct_api::transport::Sealed for DcSender {}
 
 impl Sender for DcSender {
     #[inline(always)]

@@ -1,11 +1,9 @@
 //! How a DC interface reacts to completions, turns, device events and time.
 
-use std::time::Duration;
-
 use uct_api::transport::{Blocked, Waiters, passes};
 use uct_api::{EpId, EpState};
 use uct_ib_mlx5::Events;
-use uct_ib_mlx5::reliable::{Packet, Resources, SendQueue, Transport, Upkeep};
+use uct_ib_mlx5::reliable::{Alarm, Packet, Resources, SendQueue, Transport, Upkeep};
 use uct_ib_mlx5::ring::{CompletionRing, Cqe, CqeRun};
 
 use crate::dci::{Health, KEEPALIVE, NOBODY};
@@ -16,21 +14,6 @@ use crate::sender::{DcSender, Shared};
 
 /// The blocks of the largest WQE and of a request ahead of it.
 const MOST_BLOCKS: u16 = 6;
-
-/// Tests deadlines, and keeps the first of those to come.
-pub(crate) struct Alarm {
-    now: Duration,
-    next: Option<Duration>,
-}
-
-impl Alarm {
-    pub(crate) fn is_due(&mut self, deadline: Duration) -> bool {
-        if deadline > self.now {
-            self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
-        }
-        deadline <= self.now
-    }
-}
 
 impl Shared {
     /// Asks for a completion now. If there is no room for that, the next completion does.
@@ -237,14 +220,16 @@ impl Transport for DcSender {
         }
     }
 
-    fn tick(&mut self, now: Duration) -> Option<Duration> {
-        let mut alarm = Alarm { now, next: None };
-        self.time_flow(now, &mut alarm);
-        self.shared.time_casualties(now, &mut alarm);
+    fn tick(&mut self, alarm: &mut Alarm) {
+        self.time_flow(alarm.now(), alarm);
+        self.shared.time_casualties(alarm.now(), alarm);
         for pool in &mut self.shared.initiators.pools {
             pool.pool.cap(false);
         }
-        alarm.next.map(|next| next - now)
+    }
+
+    fn describe(&self, snapshot: &mut uct_api::Snapshot) {
+        self.describe_endpoints(snapshot);
     }
 
     fn maintain(&mut self, _received: &CompletionRing) -> Upkeep {

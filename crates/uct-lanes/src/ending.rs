@@ -8,9 +8,9 @@ use uct::{Ep, Iface, Sender};
 use crate::endpoint::{Farewell, State};
 use crate::inbound::{Inbound, Sink};
 use crate::link::{IGNORED, discard};
+use crate::mail::Mail;
 use crate::request::{Awaits, Line, Work};
 use crate::wire::{Letter, Packet, charge};
-use crate::wireup::Mail;
 use crate::worker::Core;
 use crate::{Cause, Completion, EndpointId, Error, Event, Failure, Worker};
 
@@ -19,6 +19,7 @@ const DRAINING_BURSTS: usize = 1024;
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Close {
     /// Lets the operations of both sides finish, which needs the peer's progress. The peer then
     /// gets [`Event::Closed`]. Its long tagged messages that match no posted receive are declined.

@@ -13,7 +13,7 @@ use crate::{Buffer, EndpointId};
 pub enum Error {
     /// Routine back-pressure: the named setting's bound is reached.
     #[error("the worker has reached {0}; poll it and retry, or raise that setting")]
-    Busy(&'static str),
+    NoResource(&'static str),
     /// The id names no endpoint of this worker.
     #[error("endpoint {0} has ended or belongs to another worker; connect a new one")]
     UnknownEndpoint(EndpointId),
@@ -52,7 +52,10 @@ pub enum Error {
     /// The [`Driver`](crate::Driver) of an async worker was dropped.
     #[error("the worker's driver is gone; keep it running while futures are awaited")]
     NoDriver,
-    /// A range, an alignment, a setting, an address or a device was at fault.
+    /// A range or an alignment was at fault.
+    #[error("{0}")]
+    Operation(uct::Error),
+    /// A setting, an address or a device was at fault.
     #[error("{0}")]
     Setup(Arc<SetupError>),
     /// The operating system refused a call.
@@ -68,7 +71,7 @@ impl From<SetupError> for Error {
 
 impl From<uct::Error> for Error {
     fn from(error: uct::Error) -> Error {
-        SetupError::from(error).into()
+        Error::Operation(error)
     }
 }
 

@@ -22,15 +22,17 @@ pub enum Event {
     /// A client of a listener asks to connect.
     Request(ConnectionRequest),
     /// A listener has turned a client away by itself.
+    #[non_exhaustive]
     Refused {
         /// The client.
         client: SocketAddr,
         /// Why.
-        cause: String,
+        reason: String,
     },
     /// A peer has connected by address, and this is the endpoint to it.
     Accepted(EndpointId),
     /// The peer has closed the endpoint by flush. This ends its id.
+    #[non_exhaustive]
     Closed {
         /// The endpoint.
         endpoint: EndpointId,
@@ -38,6 +40,7 @@ pub enum Event {
         user_data: u64,
     },
     /// The endpoint has failed, and all its operations have ended. This ends its id.
+    #[non_exhaustive]
     Failed {
         /// The endpoint.
         endpoint: EndpointId,

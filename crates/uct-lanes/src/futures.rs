@@ -269,7 +269,7 @@ impl AsyncWorker {
                     state.rouse();
                     Poll::Ready(Ok(state.slots.insert(Slot::Waiting(None))))
                 }
-                Err(Error::Busy(_)) => state.watch(context),
+                Err(Error::NoResource(_)) => state.watch(context),
                 Err(error) => Poll::Ready(Err(error)),
             }
         });
@@ -365,7 +365,7 @@ impl AsyncWorker {
     }
 
     /// See [`Worker::fetch_atomic`]. It returns the word as it was.
-    pub async fn atomic(
+    pub async fn fetch_atomic(
         &self,
         at: EndpointId,
         op: Atomic,
@@ -385,7 +385,7 @@ impl AsyncWorker {
         poll_fn(|context| {
             let mut state = self.0.0.lock();
             match state.worker.fence(endpoint) {
-                Err(Error::Busy(_)) => state.watch(context),
+                Err(Error::NoResource(_)) => state.watch(context),
                 result => {
                     state.rouse();
                     Poll::Ready(result)

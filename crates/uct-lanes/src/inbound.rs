@@ -6,11 +6,11 @@ use crate::config::MAX_REQUESTS;
 use crate::endpoint::State;
 use crate::event::{Body, Payload};
 use crate::link::IGNORED;
+use crate::mail::Mail;
 use crate::messages::{Arrival, Receive};
 use crate::request::{Awaits, Line, Request, Work};
 use crate::transfer::{Transfer, Verb};
 use crate::wire::{Class, LETTER, Letter, Offer, Packet, WHOLE_HEAD, charge, charge_of};
-use crate::wireup::Mail;
 use crate::worker::Core;
 use crate::{Cause, EndpointId, Error, Event, Message};
 

@@ -27,6 +27,7 @@ mod event;
 mod futures;
 mod inbound;
 mod link;
+mod mail;
 mod matching;
 #[allow(unsafe_code)]
 mod memory;
@@ -56,6 +57,7 @@ pub use error::{Cause, Error, Failure, Refused};
 pub use event::{Completion, Event, Message};
 pub use futures::{AsyncWorker, Driver};
 pub use memory::{Buffer, DeviceMemory, Region, RegionKey};
+pub use messages::Probed;
 pub use plan::Thresholds;
 pub use query::{EndpointInfo, LaneInfo, Protocol, Usage};
 pub use sleep::Signal;

@@ -21,6 +21,18 @@ pub(crate) struct Receive {
     pub(crate) buffer: Buffer,
 }
 
+/// A tagged message that waits for a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub len: usize,
+    /// The endpoint that it came by.
+    pub endpoint: EndpointId,
+}
+
 impl Receive {
     #[inline(always)]
     pub(crate) fn end(
@@ -113,10 +125,11 @@ impl Worker {
         Ok(())
     }
 
-    /// The tag, the length and the endpoint of the message that such a receive would take now.
-    pub fn probe_tag(&self, tag: u64, mask: u64) -> Option<(u64, usize, EndpointId)> {
+    /// The message that such a receive would take now.
+    pub fn probe_tag(&self, tag: u64, mask: u64) -> Option<Probed> {
         let (tag, arrival) = self.core.unexpected.peek(tag, mask)?;
-        Some((tag, arrival.body.len(), arrival.endpoint))
+        let (len, endpoint) = (arrival.body.len(), arrival.endpoint);
+        Some(Probed { tag, len, endpoint })
     }
 
     /// Ends a receive that has this token with [`Error::Canceled`]. Returns false if there is none
@@ -156,7 +169,7 @@ impl Worker {
                 self.core.posted.push(pattern, receive);
             }
         } else {
-            let error = Error::Busy("max_requests");
+            let error = Error::NoResource("max_requests");
             return Err(Refused {
                 error,
                 buffer: receive.buffer,

@@ -10,10 +10,10 @@ use slab::Slab;
 use uct::{Content, MatchResult, ReceiveId, Sender};
 
 use crate::event::Body;
+use crate::mail::Mail;
 use crate::matching::{Pattern, Ranked};
 use crate::messages::{Arrival, Receive};
 use crate::wire::{MAX_HEAD, Offer, Packet, charge};
-use crate::wireup::Mail;
 use crate::worker::Core;
 use crate::{Cause, EndpointId, Error, Worker};
 

@@ -129,7 +129,7 @@ impl Worker {
         if ep.state != State::Dialing && ep.about.peer.uid != region.worker() {
             return Err(Error::ForeignKey);
         }
-        Error::check_range(offset, len, region.size())
+        Error::check_range(offset, len, region.len())
     }
 
     fn submit_atomic(

@@ -107,14 +107,14 @@ impl Core {
     pub(crate) fn check_room(&self) -> Result<(), Error> {
         match self.requests.len() + self.events.len() < self.max_requests {
             true => Ok(()),
-            false => Err(Error::Busy("max_requests")),
+            false => Err(Error::NoResource("max_requests")),
         }
     }
 
     /// The worker's own copy of `data`, for a request without a token.
     pub(crate) fn copy(&mut self, data: &[u8]) -> Result<Buffer, Error> {
         if self.copied != 0 && self.copied + data.len() > self.config.max_copied {
-            return Err(Error::Busy("max_copied"));
+            return Err(Error::NoResource("max_copied"));
         }
         let mut buffer = match self.spares.pop_if(|_| data.len() <= SPARE_SIZE) {
             Some(spare) if (data.len()..=4 * data.len() + 64).contains(&spare.capacity()) => spare,

@@ -423,7 +423,10 @@ impl Worker {
         say_last(&stream, &Letter::reset(0, &cause));
         if self.sockets.refusals < self.core.config.max_callers {
             self.sockets.refusals += 1;
-            self.core.events.push_back(Event::Refused { client, cause });
+            self.core.events.push_back(Event::Refused {
+                client,
+                reason: cause,
+            });
         }
     }
 

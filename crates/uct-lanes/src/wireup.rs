@@ -5,39 +5,18 @@
 
 use std::mem;
 
-use uct::{AnyIface, Ep, EpId, Sender, SetupError, Transport};
+use uct::{AnyIface, EpId, Sender, SetupError, Transport};
 
 use crate::endpoint::{About, Endpoint, Farewell, State};
-use crate::link::{Link, discard};
+use crate::link::Link;
+use crate::mail::Mail;
 use crate::plan::{Ends, Plan};
 use crate::selection::Choice;
 use crate::wire::{
-    Card, Greeting, LETTER, Letter, MAX_WINDOW, MIN_WINDOW, Packet, Port, Proposal, Reply, Request,
-    frame,
+    Card, Greeting, Letter, MAX_WINDOW, MIN_WINDOW, Packet, Port, Proposal, Reply, Request,
 };
 use crate::worker::Core;
 use crate::{Address, Cause, EndpointId, Error, ErrorMode, Event, Options, Worker};
-
-/// Letters under way, past which those that no endpoint waits for are dropped.
-const MAX_ANSWERS: usize = 1024;
-
-/// Work that came up where the interfaces were not at hand.
-pub(crate) enum Mail {
-    /// By the interface with this index.
-    Received(usize, Letter),
-    /// To send from that interface to a packed address, with nobody waiting for the outcome.
-    Answer(usize, Vec<u8>, Letter),
-    /// A message needs the receives that the adapter holds.
-    Recall,
-}
-
-/// A letter that its interface has not taken yet. Each has a connection of its own.
-pub(crate) struct Outgoing {
-    iface: usize,
-    ep: EpId,
-    bytes: Vec<u8>,
-    sender: Option<EndpointId>,
-}
 
 impl Worker {
     /// The endpoint to the worker at `peer`. If there is one already, whichever side made it, this
@@ -304,7 +283,7 @@ impl Worker {
         self.core.open(id);
     }
 
-    fn on_request(&mut self, iface: usize, request: Request) {
+    pub(crate) fn on_request(&mut self, iface: usize, request: Request) {
         let (core, uid, greeting) = (&mut self.core, request.from.uid, request.greeting);
         let address = request
             .from
@@ -363,136 +342,14 @@ impl Worker {
             }
         }
     }
-
-    fn on_letter(&mut self, iface: usize, letter: Letter) {
-        let endpoints = &mut self.core.endpoints;
-        match letter {
-            Letter::Request(request) => self.on_request(iface, request),
-            Letter::Reply(reply) => match endpoints.find(reply.to) {
-                Some(ep) if ep.state == State::Requesting && ep.about.socket.is_none() => {
-                    let id = ep.id;
-                    self.on_reply(id, &reply);
-                }
-                _ => {
-                    let letter =
-                        Letter::reset(reply.greeting.endpoint, "it gave up during wire-up");
-                    self.core
-                        .mail
-                        .push_back(Mail::Answer(iface, reply.letterbox, letter));
-                }
-            },
-            Letter::Reset { to, reason } => {
-                if let Some(ep) = endpoints.find(to) {
-                    let cause = if ep.state == State::Requesting {
-                        Cause::Rejected
-                    } else {
-                        Cause::Reset
-                    };
-                    let id = ep.id;
-                    self.fail_after_arrivals(id, cause, &format!("it says {reason:?}"));
-                }
-            }
-            Letter::Hello { .. } => {}
-        }
-    }
-
-    fn write_to_peer(&mut self, id: EndpointId, letter: &Letter) -> Result<(), SetupError> {
-        let letterbox = self.core.endpoints.all[id.index()]
-            .about
-            .peer
-            .letterbox
-            .clone();
-        let (iface, address) = letterbox.unwrap_or_default();
-        self.write(iface, &address, letter, Some(id))
-    }
-
-    fn write(
-        &mut self,
-        iface: usize,
-        to: &[u8],
-        letter: &Letter,
-        sender: Option<EndpointId>,
-    ) -> Result<(), SetupError> {
-        let bytes = frame::seal(letter);
-        let (len, max) = (bytes.len(), self.ifaces[iface].capabilities().max_am_bcopy);
-        if len > max {
-            return Err(SetupError::Unreachable(format!(
-                "wire-up needs a datagram of {len} bytes, and the port carries {max}; lower \
-                 max_rails, shorten the worker's name, or connect by socket"
-            )));
-        }
-        let ep = self.ifaces[iface].connect(&uct::Address::unpack(to)?)?;
-        own(&mut self.core.owners[iface], ep, sender);
-        self.outbox.push_back(Outgoing {
-            iface,
-            ep,
-            bytes,
-            sender,
-        });
-        Ok(())
-    }
-
-    /// Acts on the letters that have come, and offers up to `most` of ours to their interfaces.
-    #[cold]
-    pub(crate) fn handle_mail(&mut self, most: usize) -> usize {
-        let mut count = 0;
-        while let Some(mail) = self.core.mail.pop_front() {
-            count += 1;
-            match mail {
-                Mail::Received(iface, letter) => self.on_letter(iface, letter),
-                Mail::Recall => self.recall(),
-                Mail::Answer(..) if self.outbox.len() >= MAX_ANSWERS => {}
-                Mail::Answer(iface, to, letter) => {
-                    if let Err(error) = self.write(iface, &to, &letter, None) {
-                        tracing::debug!(%error, "a peer cannot be told of a reset");
-                    }
-                }
-            }
-        }
-        for _ in 0..most.min(self.outbox.len()) {
-            let Some(letter) = self.outbox.pop_front() else {
-                break;
-            };
-            if letter.sender.is_some_and(|id| self.core.would_overtake(id)) {
-                self.outbox.push_back(letter);
-                continue;
-            }
-            let iface = &mut self.ifaces[letter.iface];
-            let sender = letter
-                .sender
-                .map(|id| self.core.endpoints.get(id).ok().filter(|ep| !ep.is_over()));
-            let pack = |to: &mut [u8]| {
-                to[..letter.bytes.len()].copy_from_slice(&letter.bytes);
-                letter.bytes.len()
-            };
-            let sent = match sender {
-                Some(None) => Ok(0),
-                _ => iface
-                    .ep(letter.ep)
-                    .and_then(|mut ep| ep.am_bcopy(LETTER, pack)),
-            };
-            match (sent, sender.flatten().map(|ep| ep.id)) {
-                (Err(uct::Error::NoResource), _) => {
-                    self.outbox.push_back(letter);
-                    continue;
-                }
-                (Err(uct::Error::Failed(cause)), id) => {
-                    discard(iface, letter.ep);
-                    id.inspect(|id| {
-                        self.core
-                            .fail(id.index(), Cause::Lane(cause), "during wire-up")
-                    });
-                }
-                _ => iface.close(letter.ep),
-            }
-            count += 1;
-        }
-        count
-    }
 }
 
 /// Notes which endpoint fails with a transport's.
-fn own(owners: &mut Vec<Option<(EpId, EndpointId)>>, ep: EpId, owner: Option<EndpointId>) {
+pub(crate) fn own(
+    owners: &mut Vec<Option<(EpId, EndpointId)>>,
+    ep: EpId,
+    owner: Option<EndpointId>,
+) {
     let index = ep.index() as usize;
     owners.resize(owners.len().max(index + 1), None);
     owners[index] = owner.map(|owner| (ep, owner));
@@ -510,7 +367,7 @@ impl Core {
             return Err(SetupError::TooManyEndpoints(config.max_endpoints).into());
         }
         if self.orphaned > config.max_unexpected {
-            return Err(Error::Busy(
+            return Err(Error::NoResource(
                 "max_unexpected, with messages of endpoints that have ended",
             ));
         }
@@ -547,7 +404,7 @@ impl Core {
 
     /// Whether a closing endpoint's request to the same peer is unanswered. The peer would take it
     /// for a stale one if this endpoint's came first.
-    fn would_overtake(&self, id: EndpointId) -> bool {
+    pub(crate) fn would_overtake(&self, id: EndpointId) -> bool {
         let requesting = |ep: &&Endpoint| ep.state == State::Requesting;
         let Some(ep) = self.endpoints.get(id).ok().filter(requesting) else {
             return false;

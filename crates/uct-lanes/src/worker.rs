@@ -11,6 +11,7 @@ use uct::{AnyIface, Device, Features, Iface, Sender, SetupError, Transport};
 use crate::endpoint::{Endpoints, State};
 use crate::event::Events;
 use crate::inbound::Inbound;
+use crate::mail::{Mail, Outgoing};
 use crate::matching::{Posted, Unexpected};
 use crate::memory::{Domains, Regions};
 use crate::messages::{Arrival, Receive};
@@ -20,7 +21,6 @@ use crate::request::Request;
 use crate::sleep::Poller;
 use crate::socket::Sockets;
 use crate::wire::{Card, Packet, Port};
-use crate::wireup::{Mail, Outgoing};
 use crate::{Address, Buffer, Cause, Config, EndpointId, Error, Event, Signal};
 
 /// `progress` calls between looks at the clock and the listeners.

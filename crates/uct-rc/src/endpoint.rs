@@ -198,13 +198,17 @@ impl Endpoint {
         let stopped = self.queue.qp().to_error();
         if stopped
             .and(self.target.as_ref().map_or(Ok(()), |qp| qp.to_error()))
-            .is_err()
+            .is_ok()
         {
-            // No flush can be counted on.
-            let cause = self.cause();
-            self.queue.abandon(&mut shared.resources, |_| cause);
-            self.saw_last_wqe = true;
+            return;
         }
+        // No flush can be counted on. While the QP runs, its operations keep their buffers.
+        if self.queue.in_flight() != 0 && self.queue.qp().halt().is_err() {
+            return shared.doomed.push(self.id.index());
+        }
+        let cause = self.cause();
+        self.queue.abandon(&mut shared.resources, |_| cause);
+        self.saw_last_wqe = true;
     }
 
     /// Stops the endpoint and tells the handler, once.

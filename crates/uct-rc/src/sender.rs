@@ -27,6 +27,8 @@ pub(crate) struct Shared {
     pub(crate) open_gates: Vec<u32>,
     /// Those that were refused for want of a grant.
     pub(crate) starving: Vec<u32>,
+    /// Those whose QPs the adapter has refused to stop.
+    pub(crate) doomed: Vec<u32>,
 }
 
 pub(crate) struct RcSender {
@@ -67,6 +69,7 @@ impl RcSender {
                 chores: VecDeque::new(),
                 open_gates: Vec::new(),
                 starving: Vec::new(),
+                doomed: Vec::new(),
             },
             by_qpn: QpnMap::default(),
             retiring: Vec::new(),
@@ -104,7 +107,7 @@ impl RcSender {
         }
     }
 
-    pub(crate) fn describe(&self, snapshot: &mut Snapshot) {
+    pub(crate) fn describe_endpoints(&self, snapshot: &mut Snapshot) {
         snapshot
             .endpoints
             .extend(self.endpoints.iter().map(|(id, ep)| {
@@ -142,6 +145,8 @@ impl Batching for RcSender {
         reliable::end_batch(self);
     }
 }
+
+impl uct_api::transport::Sealed for RcSender {}
 
 impl Sender for RcSender {
     #[inline(always)]

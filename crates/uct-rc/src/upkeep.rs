@@ -6,7 +6,8 @@ use uct_api::transport::Waiters;
 use uct_api::{Cause, EpId, EpState};
 use uct_ib_mlx5::Events;
 use uct_ib_mlx5::reliable::{
-    GRANT, HARD_REQUEST, PURE_GRANT, Packet, Resources, SOFT_REQUEST, SendQueue, Transport, Upkeep,
+    Alarm, GRANT, HARD_REQUEST, PURE_GRANT, Packet, Resources, SOFT_REQUEST, SendQueue, Transport,
+    Upkeep,
 };
 use uct_ib_mlx5::ring::{CompletionRing, Cqe, CqeRun, describe_error};
 
@@ -222,11 +223,18 @@ impl Transport for RcSender {
         }
     }
 
-    fn tick(&mut self, now: Duration) -> Option<Duration> {
-        let mut deadlines = None;
-        let mut note =
-            |at: Duration| deadlines = Some(deadlines.map_or(at, |first: Duration| first.min(at)));
-        let resources = &mut self.shared.resources;
+    fn tick(&mut self, alarm: &mut Alarm) {
+        for index in std::mem::take(&mut self.shared.doomed) {
+            // The index may be another endpoint's by now.
+            if let Some(ep) = self.endpoints.at(index).filter(|ep| ep.cause().is_some()) {
+                ep.stop_qp(&mut self.shared);
+                ep.schedule_chores(&mut self.shared);
+            }
+        }
+        if !self.shared.doomed.is_empty() {
+            alarm.is_due(alarm.now() + PROBE_INTERVAL);
+        }
+        let (now, resources) = (alarm.now(), &mut self.shared.resources);
         self.shared.starving.retain(|&index| {
             let Some(ep) = self.endpoints.at(index).filter(|ep| ep.in_starving) else {
                 return false;
@@ -241,7 +249,7 @@ impl Transport for RcSender {
                 {
                     post.send_probe();
                 }
-                note(*ep.probe_at.get_or_insert(now + PROBE_INTERVAL));
+                alarm.is_due(*ep.probe_at.get_or_insert(now + PROBE_INTERVAL));
             }
             ep.in_starving
         });
@@ -249,11 +257,13 @@ impl Transport for RcSender {
             if let Some(ep) = self.endpoints.at(index)
                 && let Life::Stopping { deadline } = ep.life
             {
-                ep.saw_last_wqe |= deadline <= now;
-                note(deadline);
+                ep.saw_last_wqe |= alarm.is_due(deadline);
             }
         }
-        deadlines.map(|at| at.saturating_sub(now))
+    }
+
+    fn describe(&self, snapshot: &mut uct_api::Snapshot) {
+        self.describe_endpoints(snapshot);
     }
 
     fn maintain(&mut self, received: &CompletionRing) -> Upkeep {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use uct_api::transport::Finally;
+use uct_api::transport::Turns;
 use uct_api::{Armed, Error, Handler, SetupError, Snapshot, Wake};
 use uct_ib_mlx5::ring::CompletionRing;
 use uct_ib_mlx5::{Device, Port, QpKind, QpSpec, Queues};
@@ -155,7 +156,7 @@ impl Engine {
             count += tx.0.deliver_events(handler);
         }
         if tx.0.shared.arbiter.runnable() != 0 {
-            count += tx.0.give_turns(handler);
+            count += UdSender::give_turns(tx.0, handler);
         }
         count
     }

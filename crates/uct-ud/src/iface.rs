@@ -85,6 +85,9 @@ impl Batching for UdIface {
     }
 }
 
+impl uct_api::transport::Sealed for UdIface {}
+impl uct_api::transport::Sealed for UdEp<'_> {}
+
 impl Sender for UdIface {
     #[inline(always)]
     fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error> {

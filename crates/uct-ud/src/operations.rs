@@ -211,6 +211,8 @@ impl Operations<'_> {
     }
 }
 
+impl uct_api::transport::Sealed for Operations<'_> {}
+
 impl Ep for Operations<'_> {
     #[inline(always)]
     fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {

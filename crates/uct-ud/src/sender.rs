@@ -103,6 +103,7 @@ impl UdSender {
         let shared = &self.shared;
         let mut snapshot = Snapshot::default();
         snapshot.counters = shared.counters;
+        snapshot.counters.resent = shared.stats.resent;
         let describe = |(id, ep): (EpId, &Endpoint)| {
             let mut state = EpSnapshot::new(id, ep.state());
             state.in_flight = ep.window.in_flight().into();
@@ -144,6 +145,8 @@ impl Batching for UdSender {
         self.shared.queue.end_batch();
     }
 }
+
+impl uct_api::transport::Sealed for UdSender {}
 
 impl Sender for UdSender {
     #[inline(always)]

@@ -50,9 +50,6 @@ pub(crate) struct Shared {
     /// Who posted each WQE that points at a caller's memory, and may not have run yet.
     pub(crate) borrowers: VecDeque<(Position, u32)>,
     pub(crate) arbiter: Arbiter,
-    /// The endpoint whose turn the handler is in, and why it was last refused.
-    pub(crate) turn: Option<u32>,
-    pub(crate) blocked: Blocked,
     /// Why the QP has stopped for good.
     pub(crate) dead: Option<Cause>,
     pub(crate) counters: Counters,
@@ -104,8 +101,6 @@ impl Shared {
             swept: false,
             borrowers: VecDeque::new(),
             arbiter: Arbiter::new(config.max_waiters),
-            turn: None,
-            blocked: Blocked::Unknown,
             dead: None,
             counters: Counters::default(),
             stats: UdStats::default(),
@@ -129,9 +124,7 @@ impl Shared {
 
     /// Counts a refusal, and remembers the reason in case it happened in a turn.
     pub(crate) fn refuse(&mut self, ep: Option<u32>, blocked: Blocked) -> Error {
-        // Only an endpoint's own resources are sure to wake it.
-        let foreign = blocked == Blocked::Own && self.turn != ep;
-        self.blocked = if foreign { Blocked::Unknown } else { blocked };
+        self.arbiter.note_refusal(ep, blocked);
         self.counters.no_resource += 1;
         Error::NoResource
     }
@@ -167,7 +160,7 @@ impl Endpoint {
         if let Some(cause) = self.failure {
             return Err(Error::Failed(cause));
         }
-        if self.waiters.is_empty() || shared.turn == Some(self.index()) {
+        if self.waiters.is_empty() || shared.arbiter.is_turn_of(self.index()) {
             return Ok(());
         }
         Err(shared.refuse(None, Blocked::Unknown))
@@ -245,7 +238,7 @@ impl Endpoint {
         } else if !self.timer.is_set() {
             shared.timers.start(self.index(), &mut self.timer);
         }
-        let plain = match self.waiters.is_empty() && shared.turn != Some(self.index()) {
+        let plain = match self.waiters.is_empty() && !shared.arbiter.is_turn_of(self.index()) {
             true => self.window.room().min(self.window.until_ask()),
             false => 0,
         };

@@ -83,6 +83,9 @@ impl AnyIface {
     }
 }
 
+impl uct_api::transport::Sealed for AnyIface {}
+impl<R, D, U> uct_api::transport::Sealed for AnyEp<R, D, U> {}
+
 impl Sender for AnyIface {
     #[inline(always)]
     fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error> {

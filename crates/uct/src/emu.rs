@@ -28,8 +28,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub use mlx5_emu::packet::{Header, Op, Route, Transport};
 pub use mlx5_emu::{
-    BlueFlame, Destination, DropReason, Error, Fabric, FabricBuilder, FaultStats, Faults, Limits,
-    LinkLayer, Mtu, NicConfig, NicHandle, Packet, PacketBuf, Port, Stats, Usage, Verdict,
-    Violation, packet, trace,
+    Access, BlueFlame, Destination, DropReason, Error, Fabric, FabricBuilder, FaultStats, Faults,
+    GidEntry, GidKind, KeyFault, Limits, LinkLayer, Mtu, NicConfig, NicHandle, Packet, PacketBuf,
+    Port, QpKind, QpState, Resource, Stats, Usage, Verdict, Violation,
 };

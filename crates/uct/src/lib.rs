@@ -22,12 +22,13 @@ pub use uct_api::{
     Unexpected, Unfinished, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
+#[doc(hidden)]
+pub use uct_ib_mlx5::device_address_len;
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 pub use uct_ib_mlx5::ring::DoorbellMode;
 pub use uct_ib_mlx5::{
     AdapterInfo, Device, DeviceInfo, ForkState, Gid, GidEntry, Limits, LinkLayer, Mtu, Offloads,
-    PortConfig, PortInfo, PortState, RetryConfig, RoceVersion, device_address_len, devices,
-    protect_from_fork,
+    PortConfig, PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
 };
 pub use uct_rc::{RcConfig, RcIface};
 pub use uct_ud::{UdConfig, UdIface, UdStats};

@@ -11,7 +11,7 @@ const CHANNELS: u64 = 3;
 fn accepted<E: Into<Error>>(result: Result<(), E>) -> bool {
     match result.map_err(Into::into) {
         Ok(()) => true,
-        Err(Error::Busy(_) | Error::Closing | Error::Failed(_)) => false,
+        Err(Error::NoResource(_) | Error::Closing | Error::Failed(_)) => false,
         Err(error) => panic!("refused: {error}"),
     }
 }
@@ -82,7 +82,7 @@ impl World {
         let address = self.nodes[peer].worker.address();
         match self.worker(node).connect(&address, &Options::default()) {
             Ok(ep) => Some(self.adopt(node, ep)),
-            Err(Error::Busy(_)) => None,
+            Err(Error::NoResource(_)) => None,
             Err(error) => {
                 let lives = [node, peer].map(|it| self.nodes[it].life);
                 assert!(self.model.is_hurt(lives), "cannot connect: {error}");

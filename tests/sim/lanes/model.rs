@@ -292,7 +292,7 @@ impl Model {
         let [from, to] = self.pair(stream);
         let (name, pairs) = match how {
             Close::Flush => ("close by flush", &mut self.flushed),
-            Close::Force => ("close by force", &mut self.forced),
+            _ => ("close by force", &mut self.forced),
         };
         pairs.extend([[from, to], [to, from]]);
         self.streams[stream].closing = true;

@@ -37,18 +37,18 @@ fn exchange(cx: &Context) -> Result<()> {
     let trace = fs::read_to_string(&trace)?;
     let records: Vec<Value> =
         (trace.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?;
-    let halves_agree = |(key, value): (&str, &str), count: usize, ignored: &[&str]| {
+    let halves_agree = |(key, value): (&str, &str), count: usize, ignored: &str| {
         let mut found = Vec::from_iter(records.iter().filter(|it| it[key] == value).cloned());
         for fields in found.iter_mut().filter_map(Value::as_object_mut) {
-            fields.retain(|name, _| !ignored.contains(&name.as_str()));
+            fields.remove(ignored);
         }
         ensure!(found.len() == 2 * count, "{} of {value}", found.len());
         let (ours, ucx) = found.split_at(count);
         ensure!(ours == ucx, "{value} differs:\n{ours:?}\n{ucx:?}");
         Ok(())
     };
-    halves_agree(("opcode", "MMO"), 8, &["time", "qpn"])?;
-    halves_agree(("command", "INIT2INIT_QP"), 1, &["time", "number"])
+    halves_agree(("opcode", "MMO"), 8, "qpn")?;
+    halves_agree(("name", "INIT2INIT_QP"), 1, "object")
 }
 
 fn between_processes(cx: &Context) -> Result<()> {

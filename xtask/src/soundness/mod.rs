@@ -52,18 +52,17 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Sanitizer => {
                 let cargo = Cmd::new("rustup").words("run nightly cargo");
                 let cargo = cargo.env("RUSTFLAGS", "-Zsanitizer=address");
-                build(cargo.words(CONFORMANCE), X86_64, dir.join("sanitizer"))?;
+                build(cargo.words(CONFORMANCE), X86_64, dir.join("sanitizer"), &[])?;
             }
             Part::Qemu => {
                 peers::install_debian(&["qemu-user"])?;
                 let runner = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER";
                 let cargo =
                     cross_cargo(&dir)?.env(runner, "qemu-aarch64 -L /usr/aarch64-linux-gnu");
-                build(
-                    cargo.words(CONFORMANCE).arg("--release"),
-                    AARCH64,
-                    dir.join("qemu"),
-                )?;
+                let cargo = cargo.words(CONFORMANCE).arg("--release");
+                // qemu ignores `madvise`, by which the emulator finds the holes in a range.
+                let skipped = ["--", "--skip", "may_have_holes"];
+                build(cargo, AARCH64, dir.join("qemu"), &skipped)?;
             }
         }
     }
@@ -86,8 +85,11 @@ fn cross_cargo(dir: &std::path::Path) -> Result<Cmd> {
         ))
 }
 
-fn build(cargo: Cmd, target: &str, dir: PathBuf) -> Result<()> {
-    let cargo = cargo.args(["--target", target, "--target-dir"]).arg(dir);
+fn build(cargo: Cmd, target: &str, dir: PathBuf, last: &[&str]) -> Result<()> {
+    let cargo = cargo
+        .args(["--target", target, "--target-dir"])
+        .arg(dir)
+        .args(last);
     let status = cargo.command().current_dir(workspace::root()).status()?;
     ensure!(status.success(), "`{cargo}` failed");
     Ok(())
@@ -103,6 +105,7 @@ fn check_assembly(cargo: Cmd, arch: Arch, dir: &std::path::Path) -> Result<()> {
         cargo.words("build --release --package=uct-cost"),
         target,
         dir,
+        &[],
     )?;
     let mut tally = barriers::Tally::default();
     for entry in fs::read_dir(deps)? {

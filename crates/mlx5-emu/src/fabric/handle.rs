@@ -76,6 +76,7 @@ impl NicHandle {
 
     /// Starts a trace of its WQEs, CQEs, transitions and events, which ends any earlier one. Read it
     /// with [`Receiver::try_iter`]; it holds up to 65,536 unread records.
+    #[doc(hidden)]
     pub fn trace(&self) -> Receiver<Record> {
         let (sender, receiver) = mpsc::sync_channel(MAX_TRACE);
         let tracer = Box::new(move |record| drop(sender.try_send(record)));
@@ -139,6 +140,11 @@ impl NicHandle {
     /// memory. Returns what was left of the last such count: `None` if its failure has happened.
     pub fn fail_call_after(&self, successes: Option<u32>) -> Option<u32> {
         self.with(|station| station.nic.fail_call_after(successes))
+    }
+
+    /// Fails every such call, or stops doing so.
+    pub fn fail_calls(&self, fail: bool) {
+        self.with(|station| station.nic.refuses_calls = fail)
     }
 }
 

@@ -109,7 +109,7 @@ impl Rig {
         let mut output = vec![0xff; caps::query_out::SIZE];
         let result = match header::OPCODE.get(input) as u16 {
             opcode::QUERY_HCA_CAP | opcode::QUERY_LAG => {
-                super::general(&self.nic, input, &mut output)
+                super::general(&mut self.nic, input, &mut output)
             }
             opcode::QUERY_QP => super::query(&self.nic, input, &mut output),
             opcode::RST2INIT_QP..=opcode::INIT2INIT_QP => {
@@ -447,7 +447,7 @@ fn capabilities_follow_the_configuration() {
         let command = Command::new(opcode::QUERY_HCA_CAP, header::SIZE)
             .with(&[(header::OP_MOD, (page << 1 | 1).into())]);
         let mut output = vec![0; caps::query_out::SIZE];
-        super::general(&Nic::new(config.clone()), &command.0, &mut output).ok()?;
+        super::general(&mut Nic::new(config.clone()), &command.0, &mut output).ok()?;
         Some(field.within(caps::query_out::CAPABILITY).get(&output))
     };
     let mut config = NicConfig::new(IB, 0);

@@ -70,7 +70,7 @@ impl Nic {
         if self.health == Health::Fatal {
             return Err(Error::Fatal);
         }
-        let fails = self.calls_until_failure == Some(0);
+        let fails = self.calls_until_failure == Some(0) || self.refuses_calls;
         self.calls_until_failure = self
             .calls_until_failure
             .and_then(|calls| calls.checked_sub(1));

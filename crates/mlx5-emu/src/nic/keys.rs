@@ -104,7 +104,7 @@ impl Keys {
             len: into.len() as u64,
         };
         self.resolve(pd, span, need, |at, region| {
-            region.read(0, &mut into[at..][..region.len()])
+            region.fetch(&mut into[at..][..region.len()])
         })
     }
 

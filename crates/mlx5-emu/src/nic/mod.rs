@@ -90,6 +90,8 @@ pub struct Nic {
     pinned: u64,
     keys_created: u8,
     calls_until_failure: Option<u32>,
+    /// Whether every call that creates or modifies fails.
+    pub(crate) refuses_calls: bool,
     holding_events: bool,
 }
 
@@ -124,6 +126,7 @@ impl Nic {
             pinned: 0,
             keys_created: 0,
             calls_until_failure: None,
+            refuses_calls: false,
             holding_events: false,
         }
     }

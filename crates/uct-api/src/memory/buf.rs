@@ -114,8 +114,10 @@ mod sealed {
 /// How a transport takes a [`Source`].
 pub trait Lend {
     /// The bytes, which stay registered and in place while the source, or what it becomes, lives.
+    #[doc(hidden)]
     fn span(&self) -> Span;
     /// The source as an operation stores it.
+    #[doc(hidden)]
     fn hold(self) -> Held;
 }
 

@@ -19,6 +19,10 @@ impl Region {
         // SAFETY: the pages outlive the registration, and the owners of a region that peers can
         // write lend it only as atomics.
         let registration = unsafe { domain.register(pages.start.as_ptr(), len, access) }?;
+        if let Some(grant) = &registration.grant {
+            // SAFETY: a window lends its last word whole.
+            unsafe { grant.pad() };
+        }
         Ok(Region {
             registration,
             pages,

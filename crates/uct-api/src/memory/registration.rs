@@ -12,7 +12,7 @@ use crate::{Access, Error, Export, Lease, Remote, RemoteKey, SetupError};
 pub struct Registration {
     whole: Span,
     key: RemoteKey,
-    _grant: Option<Grant>,
+    pub(super) grant: Option<Grant>,
     guard: Option<Box<dyn Guard>>,
     leases: OnceLock<Leases>,
 }
@@ -24,7 +24,7 @@ impl Registration {
         access: Access,
         domain: DomainId,
         pinned: Option<Pinned>,
-        _grant: Option<Grant>,
+        grant: Option<Grant>,
     ) -> Registration {
         let (local_key, remote_key) = pinned
             .as_ref()
@@ -40,7 +40,7 @@ impl Registration {
             },
             key: RemoteKey::new(remote_key, pinned.as_ref().and_then(|p| p.atomic_key)),
             leases: OnceLock::new(),
-            _grant,
+            grant,
             guard: pinned.map(|pinned| pinned.guard),
         }
     }

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::Domain;
 
-/// How many registrations there are of each start and end.
-type Ranges = BTreeMap<(usize, usize), usize>;
+/// For each start and end: how many registrations there are, and the end of the words that are
+/// reached only as atomics.
+type Ranges = BTreeMap<(usize, usize), (usize, usize)>;
 
 #[derive(Default)]
 pub(super) struct Writable(Mutex<Ranges>);
@@ -28,10 +29,20 @@ impl Writable {
     pub(super) unsafe fn grant(self: &Arc<Self>, start: *mut u8, len: usize) -> Grant {
         let start = start.expose_provenance();
         let range = (start, start.saturating_add(len));
-        *self.lock().entry(range).or_default() += 1;
+        self.lock().entry(range).or_insert((0, range.1)).0 += 1;
         Grant {
             writable: Arc::clone(self),
             range,
+        }
+    }
+}
+
+impl Grant {
+    /// # Safety
+    /// The rest of the range's last word must be memory of the same kind.
+    pub(super) unsafe fn pad(&self) {
+        if let Some((_, end)) = self.writable.lock().get_mut(&self.range) {
+            *end = end.next_multiple_of(8);
         }
     }
 }
@@ -40,7 +51,7 @@ impl Drop for Grant {
     fn drop(&mut self) {
         let mut ranges = self.writable.lock();
         match ranges.get_mut(&self.range) {
-            Some(count @ 2..) => *count -= 1,
+            Some((count @ 2.., _)) => *count -= 1,
             _ => drop(ranges.remove(&self.range)),
         }
     }
@@ -56,7 +67,8 @@ pub fn write_for_peer(domain: &Domain, address: u64, mut data: &[u8]) -> bool {
     // Held to the end, so that the registration stays.
     let ranges = domain.writable.lock();
     let mut before = ranges.range(..=(at, usize::MAX)).rev();
-    let Some((&(first, last), _)) = before.find(|&(&(_, range_end), _)| end <= range_end) else {
+    let Some((&(first, _), &(_, last))) = before.find(|&(&(_, range_end), _)| end <= range_end)
+    else {
         return false;
     };
     while let Some((&byte, rest)) = data.split_first() {

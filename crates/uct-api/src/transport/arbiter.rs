@@ -66,6 +66,9 @@ pub struct Arbiter {
     released: bool,
     /// The last turn went to the first starved endpoint.
     serving_starved: bool,
+    /// The endpoint that is in its turn, and why it was last refused.
+    pub(super) turn: Option<u32>,
+    pub(super) blocked: Blocked,
 }
 
 impl Arbiter {
@@ -80,7 +83,27 @@ impl Arbiter {
             starved: VecDeque::new(),
             released: false,
             serving_starved: false,
+            turn: None,
+            blocked: Blocked::Unknown,
         }
+    }
+
+    /// Whether the handler is in a turn of `ep`.
+    #[inline]
+    pub fn is_turn_of(&self, ep: u32) -> bool {
+        self.turn == Some(ep)
+    }
+
+    /// Remembers why an operation of `ep` was refused, in case that happened in a turn.
+    #[inline]
+    pub fn note_refusal(&mut self, ep: Option<u32>, blocked: Blocked) {
+        // Only an endpoint's own resources are sure to wake it.
+        let is_foreign = blocked == Blocked::Own && self.turn != ep;
+        self.blocked = if is_foreign {
+            Blocked::Unknown
+        } else {
+            blocked
+        };
     }
 
     /// Adds a waiter behind the others of endpoint `ep`.
@@ -141,7 +164,7 @@ impl Arbiter {
 
     /// The endpoint whose turn it is, the starved first. Follow with [`Arbiter::begin_turn`] unless
     /// the endpoint is gone.
-    pub fn next_endpoint(&mut self) -> Option<u32> {
+    pub(super) fn next_endpoint(&mut self) -> Option<u32> {
         self.serving_starved = self.released && !self.starved.is_empty();
         if self.serving_starved {
             self.starved.pop_front()
@@ -152,13 +175,13 @@ impl Arbiter {
 
     /// Takes the endpoint out of line and removes its first waiter. End the turn with
     /// [`Arbiter::schedule`] if that waiter is done, and otherwise with [`Arbiter::retry`].
-    pub fn begin_turn(&mut self, waiters: &mut Waiters) -> Option<u64> {
+    pub(super) fn begin_turn(&mut self, waiters: &mut Waiters) -> Option<u64> {
         waiters.0 &= !SCHEDULED;
         self.pop(waiters)
     }
 
     /// Puts back the waiter whose turn it was, ahead of the endpoint's others.
-    pub fn retry(&mut self, ep: u32, waiters: &mut Waiters, token: u64, blocked: Blocked) {
+    pub(super) fn retry(&mut self, ep: u32, waiters: &mut Waiters, token: u64, blocked: Blocked) {
         let node = self.link_first(waiters, token);
         if waiters.is_empty() {
             waiters.set_last(node);

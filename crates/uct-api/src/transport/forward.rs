@@ -18,6 +18,8 @@ macro_rules! forward_sender {
             }
         }
 
+        impl $crate::transport::Sealed for $iface {}
+
         impl $crate::Sender for $iface {
             #[inline]
             fn batch<R>(&mut self, post: impl FnOnce(&mut Self) -> R) -> R {

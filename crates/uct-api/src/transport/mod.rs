@@ -6,6 +6,7 @@ mod forward;
 mod hint;
 mod parts;
 mod table;
+mod turns;
 
 pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS};
 pub use crate::forward_sender;
@@ -20,3 +21,7 @@ pub use batch::{Batching, Finally, batch};
 pub use hint::{likely, passes};
 pub use parts::Parts;
 pub use table::EpTable;
+pub use turns::{EVENTS, Turns};
+
+/// Keeps applications from implementing the traits of an interface, so that those can grow.
+pub trait Sealed {}

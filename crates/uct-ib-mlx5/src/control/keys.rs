@@ -24,6 +24,7 @@ struct Shared {
     _flush: Option<(ProcessOwned<Object>, Window)>,
     /// Fixed for the domain's life, since peers keep it.
     advertised: PeerKeys,
+    exports: bool,
     leases: AtomicU32,
     adapter: Arc<Adapter>,
 }
@@ -31,15 +32,16 @@ struct Shared {
 impl Keys {
     /// Where the flush key cannot be made, the domain has no indirect keys at all.
     pub fn new(adapter: &Arc<Adapter>) -> Keys {
-        let with = |flush, advertised| {
+        let with = |flush, advertised, exports| {
             Keys(Arc::new(Shared {
                 _flush: flush,
                 advertised,
+                exports,
                 leases: AtomicU32::new(0),
                 adapter: Arc::clone(adapter),
             }))
         };
-        let plain = with(None, PeerKeys::default());
+        let plain = with(None, PeerKeys::default(), false);
         if !adapter.info().limits.offloads.indirect_keys {
             return plain;
         }
@@ -47,6 +49,8 @@ impl Keys {
             Ok((object, key, word)) => with(
                 Some((ProcessOwned::new(object), word)),
                 PeerKeys::of_flush_key(key),
+                // UCX has found that only a try tells whether an indirect key can be exported.
+                adapter.info().limits.offloads.exported_keys && alias::export(adapter, key).is_ok(),
             ),
             Err(error) => {
                 tracing::warn!(%error, "no relaxed ordering, leases or remote flush");
@@ -239,8 +243,7 @@ impl Registrar for Keys {
         let mut features = MemoryFeatures::empty();
         let indirect = MemoryFeatures::RELAXED_ORDERING | MemoryFeatures::LEASES;
         features.set(indirect, self.advertised().flush_key().is_some());
-        let exports = offloads.exported_keys && features.contains(indirect);
-        features.set(MemoryFeatures::EXPORTS, exports);
+        features.set(MemoryFeatures::EXPORTS, self.0.exports);
         features.set(MemoryFeatures::ON_DEMAND, offloads.on_demand);
         features.set(MemoryFeatures::DMABUF, offloads.dmabuf);
         features

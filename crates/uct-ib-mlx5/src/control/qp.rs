@@ -41,6 +41,7 @@ impl Default for RetryConfig {
 
 impl RetryConfig {
     /// Checks that the counts fit the adapter's three bits.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<(), SetupError> {
         SetupError::check_setting("retries", self.retries.into(), 0..=7)?;
         SetupError::check_setting("rnr_retries", self.rnr_retries.into(), 0..=7)
@@ -362,10 +363,15 @@ impl Qp {
         self.modify(QpState::Error, QpChange::default())
     }
 
+    /// Stops the QP without a flush: the adapter lets go of all that is posted.
+    pub fn halt(&self) -> Result<(), SetupError> {
+        self.modify(QpState::Reset, QpChange::default())
+    }
+
     /// Makes the QP as it was when created, with its doorbell record zeroed and its unread events
     /// dropped. Its CQEs stay in the CQs, and WQEs that have none yet get none.
     pub fn reset(&self) -> Result<(), SetupError> {
-        self.modify(QpState::Reset, QpChange::default())?;
+        self.halt()?;
         let owner = &self.queue.owner;
         owner.deliver_events(owner.adapter().driver()?);
         owner.mailbox.discard(self.number);

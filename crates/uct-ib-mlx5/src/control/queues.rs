@@ -96,6 +96,11 @@ impl Queues {
         let devx = config.needs_devx(port)?;
         let (mut options, needed) = port.devx_options()?;
         options.dma_engine = config.dma_engine;
+        let offloads = port.limits().offloads;
+        // As in UCX, a cyclic queue does not leave it to the administrator to keep sends in order.
+        if config.cyclic_srq && offloads.out_of_order_sends && offloads.forced_ordering {
+            options.out_of_order.get_or_insert(true);
+        }
         Self::open(
             port,
             config.thread_domain,

@@ -43,6 +43,7 @@ pub struct Limits {
 
 /// What `fork` does to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ForkState {
     /// The kernel copies pinned pages for the child, so the parent is safe.
     Safe,

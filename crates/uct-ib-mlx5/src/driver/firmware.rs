@@ -204,7 +204,7 @@ impl Limits {
         self.offloads.out_of_order = orderings.iter().any(|field| field.is_set(&caps));
         self.offloads.read_queues_and_paths(&caps, &command);
         // UCX has found that the two do not work together.
-        self.offloads.on_demand &= !self.offloads.out_of_order_sends;
+        self.offloads.on_demand &= !orderings[2..].iter().any(|field| field.is_set(&caps));
         // Verbs does not speak for DC.
         if self.offloads.on_demand && general::DCT.is_set(&caps) {
             let caps = capabilities(page::ODP, &command);

@@ -29,6 +29,7 @@ impl Mtu {
     ];
 
     /// The MTU with this `ibv_mtu` value.
+    #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|&mtu| mtu as u8 == code)
     }
@@ -70,6 +71,7 @@ impl fmt::Display for LinkLayer {
 
 /// How far a port is from carrying traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PortState {
     /// There is no link.
     Down,
@@ -91,6 +93,7 @@ impl fmt::Display for PortState {
 
 /// An occupied row of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct GidEntry {
     /// The row.
     pub index: u8,

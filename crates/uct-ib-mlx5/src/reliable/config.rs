@@ -105,9 +105,14 @@ const LARGEST_POOL: usize = 1 << 20;
 impl QueueConfig {
     /// Whether a setting needs DEVX queues. One that the adapter cannot meet is an error.
     pub(crate) fn needs_devx(&self, port: &Port) -> Result<bool, SetupError> {
-        if self.cyclic_srq && port.config().out_of_order_sends {
-            let remedy = "false, where out_of_order_sends is set";
-            return Err(SetupError::invalid_setting("cyclic_srq", true, remedy));
+        for (name, is_set) in [
+            ("cyclic_srq", self.cyclic_srq),
+            ("dma_engine", self.dma_engine),
+        ] {
+            if is_set && port.config().out_of_order_sends {
+                let remedy = "false, where out_of_order_sends is set";
+                return Err(SetupError::invalid_setting(name, true, remedy));
+            }
         }
         let offloads = port.limits().offloads;
         let settings = [
@@ -225,6 +230,7 @@ impl Default for FlowConfig {
 
 impl FlowConfig {
     /// The window in effect, or `None` without flow control.
+    #[doc(hidden)]
     pub fn window_for(&self, queues: &QueueConfig) -> Result<Option<u16>, SetupError> {
         SetupError::check_setting("window", self.window, 1..=i16::MAX as usize)?;
         Ok(self

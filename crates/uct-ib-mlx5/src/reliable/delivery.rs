@@ -4,16 +4,13 @@
 
 use std::mem::ManuallyDrop;
 
-use uct_api::transport::{Blocked, Finally, likely};
-use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output, Turn};
+use uct_api::transport::{Arbiter, Blocked, EVENTS, Finally, Turns, Waiters, likely};
+use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output};
 
 use super::Transport;
 use super::atomics::big_endian_value;
 use super::ops::{Ending, Op};
 use super::resources::Notice;
-
-/// Events of one kind for one `progress` call. Callbacks can make more, so there must be a bound.
-const EVENTS: usize = 64;
 
 #[inline(never)]
 pub(super) fn completions<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
@@ -96,7 +93,7 @@ pub(super) fn completions_among_starved<T: Transport>(
     tx: &mut T,
     handler: &mut impl Handler,
 ) -> usize {
-    let served = turns(tx, handler);
+    let served = Pending::give_turns(tx, handler);
     if tx.resources().done.is_empty() {
         return served;
     }
@@ -132,57 +129,35 @@ pub(super) fn notices<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> u
     count
 }
 
-/// Returns how many waiters finished. Endpoints whose waiters do go round again, up to the bound.
-pub(super) fn turns<T: Transport>(tx: &mut T, handler: &mut impl Handler) -> usize {
-    let mut finished = 0;
-    let mut tries = tx.resources().arbiter.runnable().min(EVENTS);
-    while tries > 0
-        && let Some(index) = tx.resources().arbiter.next_endpoint()
-    {
-        tries -= 1;
-        let Some((ep, waiters, resources)) = tx.waiters(index) else {
-            continue;
-        };
-        let Some(token) = resources.arbiter.begin_turn(waiters) else {
-            continue;
-        };
-        (resources.turn, resources.blocked) = (Some(index), Blocked::Unknown);
-        let unwinding = Finally(&mut *tx, |tx: &mut T| end_turn(tx, ep, None));
-        let turn = handler.on_turn(unwinding.0, ep, token);
-        std::mem::forget(unwinding);
-        end_turn(tx, ep, (turn == Turn::Again).then_some(token));
-        if turn == Turn::Done {
-            finished += 1;
-            tries += usize::from(finished < EVENTS);
+/// The pending queue of RC and DC.
+pub(super) struct Pending;
+
+impl<T: Transport> Turns<T> for Pending {
+    fn arbiter(tx: &mut T) -> &mut Arbiter {
+        &mut tx.resources().arbiter
+    }
+
+    fn waiters(tx: &mut T, index: u32) -> Option<(EpId, &mut Waiters, &mut Arbiter)> {
+        let (ep, waiters, resources) = tx.waiters(index)?;
+        Some((ep, waiters, &mut resources.arbiter))
+    }
+
+    fn ending(tx: &T, ep: EpId) -> Option<Cause> {
+        match tx.state(ep) {
+            Some(EpState::Failed(cause)) => Some(cause),
+            Some(_) => None,
+            None => Some(Cause::Closed),
         }
     }
-    finished
-}
 
-/// Puts the endpoint back in line, with the waiter that wants to go `again`.
-fn end_turn<T: Transport>(tx: &mut T, ep: EpId, again: Option<u64>) {
-    tx.resources().turn = None;
-    // The callback may have closed or failed the endpoint.
-    let cause = match tx.state(ep) {
-        Some(EpState::Failed(cause)) => cause,
-        None => Cause::Closed,
-        Some(_) => {
-            let Some((_, waiters, resources)) = tx.waiters(ep.index()) else {
-                return;
-            };
-            let blocked = resources.blocked;
-            match again {
-                Some(token) => resources.arbiter.retry(ep.index(), waiters, token, blocked),
-                None => resources.arbiter.schedule(ep.index(), waiters),
-            }
-            return tx.on_turn_end(ep, again.map(|_| blocked));
-        }
-    };
-    if let Some(token) = again {
-        // The waiters behind it were lost during its turn.
+    fn lose_first(tx: &mut T, ep: EpId, token: u64, cause: Cause) {
         let notices = &mut tx.resources().notices;
         let is_behind = |notice: &Notice| matches!(notice, Notice::TurnLost(its, ..) if *its == ep);
         let place = notices.iter().position(is_behind).unwrap_or(notices.len());
         notices.insert(place, Notice::TurnLost(ep, token, cause));
+    }
+
+    fn on_turn_end(tx: &mut T, ep: EpId, blocked: Option<Blocked>) {
+        tx.on_turn_end(ep, blocked);
     }
 }

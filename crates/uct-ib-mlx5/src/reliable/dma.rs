@@ -3,11 +3,10 @@
 use mlx5_abi::wqe::OPMOD_DMA;
 use mlx5_abi::{DataSeg, Opcode};
 use uct_api::transport::{Arena, NO_DMA};
-use uct_api::{Domain, Error, Import, Limit, Refused, SetupError, Source};
+use uct_api::{Domain, Error, Import, Limit, Refused, SetupError, Source, Span};
 
 use super::ops::{Ending, Op};
-use super::zcopy::or_refuse;
-use super::{Kind, Need, Operations, Route};
+use super::{Kind, Need, Operations, Resources, Route};
 
 /// The memory that the engine works in during one copy.
 const SCRATCH_SIZE: usize = 64;
@@ -28,6 +27,19 @@ impl Copies {
     }
 }
 
+impl Resources {
+    /// Returns the import's key.
+    fn check_copy(&self, span: Span, import: &Import) -> Result<u32, Error> {
+        self.copies.as_ref().ok_or(NO_DMA)?;
+        self.domain.check(&span)?;
+        Error::check_limit(Limit::Dma, span.len(), self.sizes.max_dma)?;
+        if span.is_empty() {
+            return Err(Error::Unsupported("an empty DMA copy"));
+        }
+        self.domain.key_of(import)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
     Put,
@@ -45,15 +57,10 @@ impl<R: Route> Operations<R> {
         token: u64,
     ) -> Result<(), Refused<B>> {
         let (ep, span, resources) = (self.0.id(), buf.span(), self.0.resources());
-        or_refuse!(resources.copies.as_ref().ok_or(NO_DMA), buf);
-        or_refuse!(resources.domain.check(&span), buf);
-        let key = or_refuse!(resources.domain.key_of(import), buf);
-        let (len, max) = (span.len(), resources.sizes.max_dma);
-        or_refuse!(Error::check_limit(Limit::Dma, len, max), buf);
-        if len == 0 {
-            let error = Error::Unsupported("an empty DMA copy");
-            return Err(Refused { error, buf });
-        }
+        let (len, key) = match resources.check_copy(span, import) {
+            Ok(key) => (span.len(), key),
+            Err(error) => return Err(Refused { error, buf }),
+        };
         let own = DataSeg::new(span.as_ptr().addr() as u64, len as u32, span.local_key());
         let other = DataSeg::new(addr, len as u32, key);
         let need = Need {
@@ -64,7 +71,10 @@ impl<R: Route> Operations<R> {
         };
         let has_room = resources.ops.has_room();
         self.admit_slowly(need, has_room, move |post| {
-            let mut post = or_refuse!(post, buf);
+            let mut post = match post {
+                Ok(post) => post,
+                Err(error) => return Err(Refused { error, buf }),
+            };
             let resources = &mut *post.resources;
             let record = resources.ops.next_index();
             let copies = resources.copies.as_mut().expect("it was checked");

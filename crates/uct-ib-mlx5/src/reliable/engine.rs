@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mlx5_abi::CqeOpcode;
-use uct_api::transport::{Blocked, Finally, Waiters, passes};
+use uct_api::transport::{Blocked, Finally, Turns, Waiters, passes};
 use uct_api::{
     Armed, Capabilities, EpId, EpState, Error, Handler, Sender, SetupError, Snapshot, Wake,
 };
@@ -11,7 +11,7 @@ use uct_api::{
 use super::limits::WqeLimits;
 use super::ops::{Ending, Op};
 use super::receiver::Receiver;
-use super::{Packet, QueueConfig, Resources, SendQueue, delivery};
+use super::{Alarm, Packet, QueueConfig, Resources, SendQueue, delivery};
 use crate::ring::{CompletionRing, Cqe, CqeRun, Inflater};
 use crate::{Events, Port};
 
@@ -66,8 +66,11 @@ pub trait Transport: Sender + Send {
     /// The device has reported events.
     fn on_device_events(&mut self, events: Events);
 
-    /// Runs the timers, now and then, and returns the time until the next.
-    fn tick(&mut self, now: Duration) -> Option<Duration>;
+    /// Runs the timers, now and then.
+    fn tick(&mut self, alarm: &mut Alarm);
+
+    /// Adds its endpoints, and what else only it knows.
+    fn describe(&self, snapshot: &mut Snapshot);
 
     /// Does the work that needs no callback. It is called after [`Resources::attend`].
     fn maintain(&mut self, received: &CompletionRing) -> Upkeep;
@@ -104,7 +107,14 @@ pub struct Engine<T> {
 impl<T: Transport> Engine<T> {
     /// Creates the shared queues, and from them the send half, whose WQEs have up to `max_address`
     /// bytes of address vector.
-    pub fn new(
+    ///
+    /// # Safety
+    /// This is the only source of [`Resources`], whose safe methods trust their caller. The
+    /// transport and its [`Route`](super::Route) must keep each [`SendQueue`] with the resources
+    /// that made it, give it only its own CQEs, use each [`Permit`](super::Permit) once and on the
+    /// queue that had room for it, state the size of their address vectors truly, and drop their
+    /// queues before the resources.
+    pub unsafe fn new(
         port: Port,
         config: &QueueConfig,
         max_address: usize,
@@ -206,7 +216,7 @@ impl<T: Transport> Engine<T> {
     }
 
     #[cold]
-    fn tick(&mut self) -> Option<Duration> {
+    fn tick(&mut self) {
         self.polls_until_tick = POLLS_PER_TICK;
         self.awaits_events |= std::mem::replace(&mut self.idle, true);
         let resources = self.tx.resources();
@@ -215,7 +225,7 @@ impl<T: Transport> Engine<T> {
         if now >= self.events_due {
             (self.awaits_events, self.events_due) = (true, now + BUSY_EVENT_INTERVAL);
         }
-        self.tx.tick(now)
+        self.tx.tick(&mut Alarm::new(now));
     }
 
     #[inline(never)]
@@ -236,7 +246,7 @@ impl<T: Transport> Engine<T> {
         };
         completed
             + delivery::notices(tx.0, handler)
-            + delivery::turns(tx.0, handler)
+            + delivery::Pending::give_turns(tx.0, handler)
             + usize::from(upkeep.runnable)
     }
 
@@ -272,8 +282,9 @@ impl<T: Transport> Engine<T> {
         // Twice: timers can leave work to do, and that work can start timers.
         self.tick();
         let upkeep = self.maintain();
-        let now = self.tx.resources().port.now();
-        let timeout = self.tx.tick(now);
+        let mut alarm = Alarm::new(self.tx.resources().port.now());
+        self.tx.tick(&mut alarm);
+        let timeout = alarm.timeout();
         let resources = self.tx.resources();
         if upkeep.runnable
             || has_events(resources)
@@ -290,7 +301,7 @@ impl<T: Transport> Engine<T> {
         Ok(Armed::Sleep { timeout })
     }
 
-    /// The shared parts of [`Iface::snapshot`](uct_api::Iface::snapshot).
+    /// See [`Iface::snapshot`](uct_api::Iface::snapshot).
     pub fn snapshot(&self, resources: &Resources) -> Snapshot {
         let mut snapshot = Snapshot::default();
         snapshot.counters = resources.counters;
@@ -298,6 +309,7 @@ impl<T: Transport> Engine<T> {
         snapshot.gauges = resources.gauges();
         snapshot.gauges.push(self.rx.pool.gauge());
         snapshot.gauges.extend(resources.tag_gauges());
+        self.tx.describe(&mut snapshot);
         snapshot
     }
 }
@@ -360,4 +372,40 @@ fn advance_flushes<T: Transport>(tx: &mut T) {
             }
         }
     }
+}
+
+/// Implements the traits of an interface for a tuple around an [`Engine`], whose transport has its
+/// [`Resources`] at the given path of fields.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! reliable_iface {
+    ($iface:ident, $($field:ident).+) => {
+        uct_api::transport::forward_sender!($iface, 0.tx);
+
+        impl uct_api::Iface for $iface {
+            #[inline(always)]
+            fn progress(&mut self, handler: &mut impl uct_api::Handler) -> usize {
+                self.0.progress(handler)
+            }
+
+            fn event_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+                self.0.tx.$($field).+.queues.event_fd()
+            }
+
+            fn arm(&mut self, wake: uct_api::Wake) -> Result<uct_api::Armed, uct_api::SetupError> {
+                self.0.arm(wake)
+            }
+
+            fn snapshot(&self) -> uct_api::Snapshot {
+                self.0.snapshot(&self.0.tx.$($field).+)
+            }
+        }
+
+        impl std::fmt::Debug for $iface {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let device = &uct_api::Sender::capabilities(self).device;
+                f.debug_tuple(stringify!($iface)).field(device).finish()
+            }
+        }
+    };
 }

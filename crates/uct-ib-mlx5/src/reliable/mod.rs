@@ -4,6 +4,7 @@
 //! which queue; as a [`Transport`] it reacts to completions and control messages.
 
 mod admission;
+mod alarm;
 mod atomics;
 mod bcopy;
 mod config;
@@ -28,7 +29,8 @@ mod short;
 mod tags;
 mod zcopy;
 
-pub use crate::tag_methods;
+pub use crate::{reliable_iface, tag_methods};
+pub use alarm::Alarm;
 pub use config::{FlowConfig, QueueConfig};
 pub use engine::{Engine, Transport, Upkeep, end_batch, flush_all};
 pub use fence::Fence;

@@ -18,6 +18,8 @@ fn raw(posted: Result<(), Refused<()>>) -> Result<(), Error> {
     posted.map_err(|refused| refused.error)
 }
 
+impl<R> uct_api::transport::Sealed for Operations<R> {}
+
 impl<R: Route> Ep for Operations<R> {
     #[inline(always)]
     fn am_short(&mut self, id: AmId, payload: &[u8]) -> Result<(), Error> {

@@ -19,7 +19,8 @@ impl<R: Route> Operations<R> {
                 Err(error) => error,
             });
         };
-        if self.0.resources().port.limits().offloads.out_of_order {
+        let resources = self.0.resources();
+        if resources.port.limits().offloads.out_of_order || resources.copies.is_some() {
             self.0.fence();
         }
         let has_room = self.0.resources().ops.has_room();

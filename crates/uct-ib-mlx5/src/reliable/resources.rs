@@ -59,8 +59,6 @@ pub struct Resources {
     /// The pending queue.
     pub arbiter: Arbiter,
     max_waiters: usize,
-    pub(super) turn: Option<u32>,
-    pub(super) blocked: Blocked,
     pub(super) notices: VecDeque<Notice>,
     /// Interface flushes that wait for the marked queues, and those that came since.
     pub(super) flushing: List,
@@ -147,8 +145,6 @@ impl Resources {
             fruitless_signals: 0,
             arbiter: Arbiter::new(config.max_waiters),
             max_waiters: config.max_waiters,
-            turn: None,
-            blocked: Blocked::Unknown,
             notices: VecDeque::new(),
             flushing: List::default(),
             flush_next: List::default(),
@@ -197,21 +193,24 @@ impl Resources {
         std::mem::take(&mut self.shortage)
     }
 
-    /// Refuses an operation of `ep`. Only its own resources are sure to wake it.
+    /// Refuses an operation of `ep`.
     #[inline]
     pub fn refuse_on(&mut self, ep: EpId, blocked: Blocked) -> Error {
-        let foreign = blocked == Blocked::Own && !self.is_turn_of(ep);
-        self.refuse(if foreign { Blocked::Unknown } else { blocked })
+        self.refuse_any(Some(ep.index()), blocked)
     }
 
-    /// Counts a refusal, and remembers the reason in case it happened in a turn.
     #[inline]
     pub(super) fn refuse(&mut self, blocked: Blocked) -> Error {
+        self.refuse_any(None, blocked)
+    }
+
+    #[inline]
+    fn refuse_any(&mut self, ep: Option<u32>, blocked: Blocked) -> Error {
         self.counters.no_resource += 1;
         if blocked == Blocked::Shared && self.spare_credits <= 0 {
             self.note_shortage();
         }
-        self.blocked = blocked;
+        self.arbiter.note_refusal(ep, blocked);
         Error::NoResource
     }
 
@@ -227,7 +226,7 @@ impl Resources {
     /// Whether the handler is in a turn of `ep`.
     #[inline]
     pub fn is_turn_of(&self, ep: EpId) -> bool {
-        self.turn == Some(ep.index())
+        self.arbiter.is_turn_of(ep.index())
     }
 
     /// Adds a waiter.

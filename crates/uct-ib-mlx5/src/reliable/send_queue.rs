@@ -469,8 +469,8 @@ impl SendQueue {
         }
     }
 
-    /// Resets the QP, so that the adapter lets go of every buffer, and ends all that was in flight.
-    /// Returns whether the reset worked; if it did not, the device is gone.
+    /// Resets the QP and ends all that was in flight, which the adapter must have let go of: the QP
+    /// is halted, or the device is gone. Returns whether the reset worked.
     pub fn abandon(
         &mut self,
         resources: &mut Resources,

@@ -19,17 +19,6 @@ unsafe fn push_spans(wqe: &mut Wqe<'_>, spans: &[Span]) {
     }
 }
 
-/// `?` for a function that gives `$buf` back when it fails.
-macro_rules! or_refuse {
-    ($result:expr, $buf:ident) => {
-        match $result {
-            Ok(value) => value,
-            Err(error) => return Err(Refused { error, buf: $buf }),
-        }
-    };
-}
-pub(super) use or_refuse;
-
 impl<R: Route> Operations<R> {
     /// The bytes and the data segments of `spans`.
     #[inline(always)]
@@ -88,14 +77,20 @@ impl<R: Route> Operations<R> {
         buf: B,
         hold: impl FnOnce(B) -> Held,
     ) -> Result<(), Refused<B>> {
-        let size = or_refuse!(self.measure_message(header, spans.as_ref()), buf);
+        let size = match self.measure_message(header, spans.as_ref()) {
+            Ok(it) => it,
+            Err(error) => return Err(Refused { error, buf }),
+        };
         let (ep, has_room) = (self.0.id(), self.0.resources().ops.has_room());
         self.admit(
             self.need(Kind::Am, size, true),
             has_room,
             #[inline(always)]
             move |post| {
-                let mut post = or_refuse!(post, buf);
+                let mut post = match post {
+                    Ok(it) => it,
+                    Err(error) => return Err(Refused { error, buf }),
+                };
                 let am_header = post.am_header(id);
                 // SAFETY: the blocks were counted above, and the caller answers for the spans.
                 unsafe {
@@ -131,7 +126,10 @@ impl<R: Route> Operations<R> {
         buf: B,
         hold: impl FnOnce(B) -> Held,
     ) -> Result<(), Refused<B>> {
-        let (len, size) = or_refuse!(self.measure_transfer(kind, spans.as_ref()), buf);
+        let (len, size) = match self.measure_transfer(kind, spans.as_ref()) {
+            Ok(it) => it,
+            Err(error) => return Err(Refused { error, buf }),
+        };
         let room = BLOCK_SIZE - 2 * SEG_SIZE;
         let address = self.0.address_size();
         let need = self.need(kind, SEG_SIZE + size, true);
@@ -167,7 +165,10 @@ impl<R: Route> Operations<R> {
             has_shared,
             #[inline(always)]
             move |post| {
-                let mut post = or_refuse!(post, buf);
+                let mut post = match post {
+                    Ok(it) => it,
+                    Err(error) => return Err(Refused { error, buf }),
+                };
                 let target = post.target(at);
                 let opcode = if is_get {
                     post.resources.counters.gets += 1;

@@ -12,7 +12,7 @@ mod shared_receive;
 mod wqe;
 
 pub use completion::{CompletionRing, Cqe, CqeRun, describe_error};
-pub use device_slots::{DeviceSlots, SLOT_SIZE};
+pub(crate) use device_slots::{DeviceSlots, SLOT_SIZE};
 pub use doorbell::{Doorbell, DoorbellMode};
 pub use inflate::Inflater;
 pub use mmio::Record;

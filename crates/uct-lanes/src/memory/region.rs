@@ -146,14 +146,14 @@ impl Region {
 
     /// Copies out the bytes at `offset`. Each aligned word of host memory is read whole.
     pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<(), Error> {
-        Error::check_range(offset, to.len(), self.key.size())?;
+        Error::check_range(offset, to.len(), self.key.len())?;
         self.exposed.read(offset, to);
         Ok(())
     }
 
     /// Copies `data` to `offset`.
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<(), Error> {
-        Error::check_range(offset, data.len(), self.key.size())?;
+        Error::check_range(offset, data.len(), self.key.len())?;
         self.exposed.write(offset, data);
         Ok(())
     }
@@ -172,7 +172,7 @@ impl Drop for Region {
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Region")
-            .field("size", &self.key.size())
+            .field("size", &self.key.len())
             .finish()
     }
 }
@@ -193,8 +193,13 @@ pub struct RegionKey(Arc<Key>);
 
 impl RegionKey {
     /// The region's size in bytes.
-    pub fn size(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.0.size
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// The key as bytes.

@@ -165,6 +165,7 @@ fn keepalive_finds_a_dead_peer_and_others_carry_on() {
                 endpoint,
                 user_data: 9,
                 failure,
+                ..
             },
         ] = &net.events[0][..]
         else {

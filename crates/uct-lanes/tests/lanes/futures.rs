@@ -88,7 +88,11 @@ async fn every_operation([a, b]: [AsyncWorker; 2]) -> Result<(), Error> {
             == bytes(2, 100)
     );
     let region = b.region(LARGE)?;
-    assert_eq!(a.atomic(there, Atomic::Add64(1), region.key(), 0).await?, 0);
+    assert_eq!(
+        a.fetch_atomic(there, Atomic::Add64(1), region.key(), 0)
+            .await?,
+        0
+    );
     a.put(there, bytes(3, LARGE).into(), region.key(), 0)
         .await
         .result?;

@@ -33,7 +33,12 @@ fn a_tagged_message_of_any_size_arrives_whole_before_or_after_its_receive() {
         for len in sizes(&net, there) {
             let data = bytes(len, len);
             net.workers[0].send_tag(there, 1, &data).unwrap();
-            net.until(|net| net.workers[1].probe_tag(1, EXACT) == Some((1, len, back)));
+            net.until(|net| {
+                net.workers[1]
+                    .probe_tag(1, EXACT)
+                    .map(|it| (it.tag, it.len, it.endpoint))
+                    == Some((1, len, back))
+            });
             assert_eq!(net.expect(1, 1, &data), back);
 
             let (mut from, to) = (
@@ -208,7 +213,7 @@ fn unexpected_messages_stay_inside_their_bound_and_hold_the_senders_back() {
             }
             assert!(matches!(
                 net.workers[n].send_tag(ep, 0, &[0; 1000]),
-                Err(Error::Busy("max_copied"))
+                Err(Error::NoResource("max_copied"))
             ));
             assert!((100..200).contains(sent), "{sent}");
         }

@@ -28,7 +28,7 @@ fn refusal(net: &mut Net, of: &TcpStream) -> String {
         1,
         |event| matches!(event, Event::Refused { client, .. } if *client == local),
     ) {
-        Event::Refused { cause, .. } => cause,
+        Event::Refused { reason, .. } => reason,
         _ => unreachable!(),
     }
 }
