@@ -1,5 +1,10 @@
 #![no_main]
-#![allow(dead_code, unused_imports, reason = "the rig serves other tests too")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unfulfilled_lint_expectations,
+    reason = "the rig serves other tests too"
+)]
 
 // What the rig expects to find above it.
 use mlx5_emu::firmware::{COMPLETION_EQ, Object, UserContext, general, modify, query};

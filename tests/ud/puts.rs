@@ -96,6 +96,7 @@ fn puts_take_effect_in_order_whatever_order_they_arrive_in() {
     let mut found = [0; 8];
     window.read(0, &mut found).unwrap();
     assert_eq!((found, net[A].iface.stats().resent), ([3; 8], 1));
+    assert_eq!(net[A].iface.snapshot().counters.resent, 1);
     drop(window);
     net.audit();
 }
