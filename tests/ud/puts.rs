@@ -1,6 +1,6 @@
 //! Puts, which the receiver's CPU carries out.
 
-use uct::{Access, Cause, Ep, Error, Remote, Sender};
+use uct::{Access, Cause, Ep, Error, Iface, Remote, Sender};
 use uct_tests::{A, B, Form, Op};
 
 use crate::tap::Tap;

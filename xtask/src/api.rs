@@ -67,7 +67,10 @@ fn text(element: ElementRef<'_>) -> String {
 
 /// A line for each item, field, variant, method and implemented trait.
 fn describe(dir: &Path) -> Result<BTreeSet<String>> {
-    let read = |page: &str| fs::read_to_string(dir.join(page)).map(|it| Html::parse_document(&it));
+    let read = |page: &str| {
+        let html = fs::read_to_string(dir.join(page));
+        html.map(|html| Html::parse_document(&html.replace("<div", " <div")))
+    };
     let mut lines = BTreeSet::new();
     for link in select(&read("all.html")?, ".all-items a") {
         let (item, page) = (text(link), read(link.attr("href").context("no link")?)?);
@@ -78,7 +81,7 @@ fn describe(dir: &Path) -> Result<BTreeSet<String>> {
             let head = declaration.split('{').next().filter(|_| has_members);
             add(head.unwrap_or(&declaration));
         }
-        let members = ".structfield, .variant > .code-header, .sub-variant-field > span, \
+        let members = "span.structfield, .variant > .code-header, .sub-variant-field > span, \
                        #implementations-list h4.code-header, .methods h4.code-header, \
                        #trait-implementations-list h3.code-header";
         for member in select(&page, members) {

@@ -22,6 +22,7 @@ macro_rules! wire_enum {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
         #[derive(TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
         #[repr(u8)]
+        #[non_exhaustive]
         pub enum $type {
             #[default]
             $(#[doc = concat!("Displayed as `", $name, "`.")] $variant,)*
@@ -29,7 +30,7 @@ macro_rules! wire_enum {
 
         impl $type {
             /// Every value, in order.
-            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
         }
 
         impl fmt::Display for $type {

@@ -173,7 +173,7 @@ impl Stats {
     /// `packets.dc.WRITE_ONLY`, `dropped.wrong_mac` and their like that are not zero.
     pub fn counters(&self) -> Vec<(String, u64)> {
         let mut detail = Vec::new();
-        for transport in Transport::ALL {
+        for &transport in Transport::ALL {
             let row = transport as usize;
             for (opcode, &count) in (0..).map(Opcode).zip(&self.wqes[row]) {
                 detail.push((format!("wqes.{transport}.{opcode}"), count));
