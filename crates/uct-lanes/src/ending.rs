@@ -7,7 +7,7 @@ use uct::{Ep, Iface, Sender};
 
 use crate::endpoint::{Farewell, State};
 use crate::inbound::{Inbound, Sink};
-use crate::link::{IGNORED, discard};
+use crate::link::{IGNORED, Stop, discard};
 use crate::mail::Mail;
 use crate::request::{Awaits, Line, Work};
 use crate::wire::{Letter, Packet, charge};
@@ -141,21 +141,30 @@ impl Worker {
         }
     }
 
-    /// Sends what fails the lane, or brings a reset, if the peer's endpoint is gone. A lane that is
-    /// too full for it has enough in flight to find out.
-    pub(crate) fn probe(&mut self, id: EndpointId) {
-        let link = &mut self.core.endpoints.all[id.index()].link;
-        if link.plan.checks {
+    /// Sends what fails the lane, or brings a reset, if the peer's endpoint is gone. Returns whether
+    /// it did. A refused probe stays due, since what it lacks may be held by other endpoints.
+    #[cold]
+    pub(crate) fn probe(&mut self, index: usize) -> bool {
+        let ep = &mut self.core.endpoints.all[index];
+        let link = &mut ep.link;
+        let sent = if link.plan.checks {
             let (iface, ep) = link.lane(&mut self.ifaces, 0);
-            let _ = iface.ep(ep).and_then(|mut lane| lane.check(IGNORED));
+            let checked = iface.ep(ep).and_then(|mut lane| lane.check(IGNORED));
+            checked.map_err(Stop::from)
         } else {
-            let head = Packet::Ping { from: id.bits() }.head(link.peer_id);
+            let head = Packet::Ping { from: ep.id.bits() }.head(link.peer_id);
             let lane = &link.plan.lanes[0];
             let address = self.core.card.ports[lane.iface].packed_address();
-            if head.bytes().len() + address.len() <= lane.max_am {
-                let _ = link.send(&mut self.ifaces, 0, &head, address);
+            match head.bytes().len() + address.len() <= lane.max_am {
+                true => link.send(&mut self.ifaces, 0, &head, address),
+                false => Ok(()),
             }
+        };
+        ep.about.owes_probe = sent == Err(Stop::Resources);
+        if ep.about.owes_probe {
+            self.core.endpoints.schedule(index);
         }
+        sent.is_ok()
     }
 }
 

@@ -133,6 +133,8 @@ pub(crate) struct About {
     pub(crate) keepalive: bool,
     /// Whether it is on the list of those to probe.
     pub(crate) probed: bool,
+    /// A probe is due, and its lane has not taken it yet.
+    pub(crate) owes_probe: bool,
     pub(crate) serial: u64,
     /// Whether the user has its id.
     pub(crate) known: bool,

@@ -64,6 +64,8 @@ impl Worker {
             State::Ending | State::Discarded => return self.tear_down(index),
             _ => return false,
         }
+        let probed = ep.about.owes_probe && self.probe(index);
+        let ep = &mut self.core.endpoints.all[index];
         let before = (ep.link.posts, ep.requests.len());
         let outcomes = match send_notes(ep, &mut self.ifaces) {
             Ok(()) => [
@@ -83,7 +85,7 @@ impl Worker {
                 Stop::RegionGone => self.core.refuse_access(index),
             }
         }
-        self.core.advance_farewell(index) || moved
+        self.core.advance_farewell(index) || moved || probed
     }
 
     fn work_off(&mut self, index: usize, line: Line) -> Result<(), Stop> {

@@ -102,10 +102,6 @@ impl Worker {
         let letterbox = ep.about.peer.letterbox.iter().map(|(iface, _)| *iface);
         let ports = pairs.iter().map(|pair| pair.ours).chain(letterbox);
         let ends = self.lane_addresses(id)?.into_iter().zip(&pairs);
-        let mut earlier = self
-            .core
-            .leaving
-            .range((peer.uid, 0)..=(peer.uid, usize::MAX));
         Ok(Request {
             worker: peer.uid,
             from: Card {
@@ -114,7 +110,7 @@ impl Worker {
             },
             greeting: ep.greeting(),
             separate,
-            succeeds: earlier.next().is_some(),
+            succeeds: self.core.leaving_for(peer.uid).next().is_some(),
             lanes: ends
                 .map(|(endpoint, pair)| Proposal {
                     yours: pair.theirs,
@@ -301,11 +297,7 @@ impl Worker {
             let reason = "another worker is at that address now; get the peer's address again";
             return core.mail.push_back(refusal(reason.into()));
         }
-        let mut shared = core
-            .by_peer
-            .get(&uid)
-            .copied()
-            .filter(|_| !request.separate);
+        let mut shared = core.counterpart(uid).filter(|_| !request.separate);
         if let Some(id) = shared {
             let ep = &mut core.endpoints.all[id.index()];
             if ep.state != State::Requesting {
@@ -333,7 +325,7 @@ impl Worker {
         };
         let reply = self.answer(id, &request);
         match reply.and_then(|reply| self.write_to_peer(id, &Letter::Reply(reply))) {
-            Ok(()) if request.separate => {}
+            Ok(()) if request.separate || shared.is_some() => {}
             Ok(()) => _ = self.core.by_peer.insert(uid, id),
             Err(error) => {
                 self.core.mail.push_back(refusal(error.to_string()));
@@ -402,19 +394,29 @@ impl Core {
         Ok(id)
     }
 
-    /// Whether a closing endpoint's request to the same peer is unanswered. The peer would take it
-    /// for a stale one if this endpoint's came first.
-    pub(crate) fn would_overtake(&self, id: EndpointId) -> bool {
-        let requesting = |ep: &&Endpoint| ep.state == State::Requesting;
-        let Some(ep) = self.endpoints.get(id).ok().filter(requesting) else {
-            return false;
-        };
-        let uid = ep.about.peer.uid;
+    /// The endpoints to a peer that are closing by flush.
+    fn leaving_for(&self, uid: u64) -> impl Iterator<Item = &Endpoint> {
         let leaving = self.leaving.range((uid, 0)..=(uid, usize::MAX));
-        let leaving = leaving.map(|&(_, index)| &self.endpoints.all[index]);
-        leaving
-            .filter(requesting)
-            .any(|other| other.about.serial < ep.about.serial)
+        leaving.map(|&(_, index)| &self.endpoints.all[index])
+    }
+
+    /// The endpoint that a peer's request concerns. Requests are answered in order, so a closing one
+    /// that still waits for its answer comes before its successor.
+    fn counterpart(&self, uid: u64) -> Option<EndpointId> {
+        let leaving = self.leaving_for(uid);
+        let unanswered = leaving.filter(|ep| ep.state == State::Requesting);
+        let oldest = unanswered.min_by_key(|ep| ep.about.serial).map(|ep| ep.id);
+        oldest.or(self.by_peer.get(&uid).copied())
+    }
+
+    /// Whether a closing endpoint to the same peer is still wiring up. If this endpoint's request came
+    /// first, the peer would take that one's letter for a stale one.
+    pub(crate) fn would_overtake(&self, id: EndpointId) -> bool {
+        self.endpoints.get(id).is_ok_and(|ep| {
+            let is_ahead =
+                |other: &Endpoint| other.is_wiring_up() && other.about.serial < ep.about.serial;
+            ep.state == State::Requesting && self.leaving_for(ep.about.peer.uid).any(is_ahead)
+        })
     }
 
     /// Lets the peer finish closing an endpoint beside its new one, and finds out if it cannot.

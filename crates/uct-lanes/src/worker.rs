@@ -337,7 +337,8 @@ impl Worker {
                 if at > now {
                     break;
                 }
-                self.probe(id);
+                self.core.endpoints.all[id.index()].about.owes_probe = true;
+                self.pump(id.index());
                 self.core
                     .probes
                     .push_back((now + self.core.config.keepalive_interval, id));

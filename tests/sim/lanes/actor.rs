@@ -1,6 +1,6 @@
 //! What the user of a worker does, and how it takes events.
 
-use uct_lanes::{Atomic, Buffer, Close, EndpointId, Error, Event, Options, Worker};
+use uct_lanes::{Atomic, Buffer, Close, EndpointId, EndpointInfo, Error, Event, Options, Worker};
 
 use super::model::{Expect, Stream, WINDOW, bytes};
 use super::{World, pick};
@@ -166,7 +166,13 @@ impl World {
         let data = bytes(self.random.u32(..), len);
         let (choice, buffer) = (self.random.u8(..4), self.buffer(node, &data));
         let worker = &mut self.nodes[node].worker;
-        let lanes = worker.query(ep).unwrap().lanes;
+        let EndpointInfo {
+            lanes, connected, ..
+        } = worker.query(ep).unwrap();
+        if choice == 1 && !connected && self.rails > 1 {
+            // The peer may yet choose lanes without atomics, which the shadow could not follow.
+            return;
+        }
         if choice == 1 && !lanes.iter().any(|lane| lane.roles.contains(&"atomics")) {
             // The first device's port was down when the lanes were chosen.
             return assert!(self.model.is_hurt([from, to]), "{lanes:?}");

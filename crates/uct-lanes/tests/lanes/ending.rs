@@ -199,6 +199,28 @@ fn keepalive_finds_an_endpoint_whose_reset_was_lost() {
 }
 
 #[test]
+fn probes_that_are_due_together_take_turns_at_scarce_resources() {
+    const PEERS: usize = 6;
+    for transport in ALL {
+        let mut net = Net::new(1 + PEERS, 1, |_, config| {
+            config.transports = vec![transport];
+            (config.keepalive_by_message, config.short_threshold) = (true, Some(0));
+            let all = &mut config.interfaces;
+            (all.rc.queues.bounce_buffers, all.dc.dcis) = (2, 1);
+        });
+        for peer in 1..=PEERS {
+            net.connect(0, peer);
+            net.accepted(peer);
+        }
+        // After a pause all are due at once, and in the same order from then on.
+        net.fabric.advance(Duration::from_secs(100));
+        net.settle();
+        net.workers.truncate(PEERS);
+        assert_eq!(net.failure(0).peer, format!("worker {PEERS}"));
+    }
+}
+
+#[test]
 fn without_error_handling_nothing_is_probed_but_traffic_still_finds_a_failure() {
     let mut net = Net::pair(Transport::Rc);
     let (address, mut options) = (net.workers[1].address(), Options::default());
@@ -345,6 +367,38 @@ fn a_connect_waits_for_the_lost_request_of_an_endpoint_that_is_closing() {
     closed(&mut net, 1);
     net.expect(1, 1, b"old");
     net.expect(1, 2, b"new");
+}
+
+#[test]
+fn closes_and_connects_of_both_sides_pair_up_whichever_letters_are_late() {
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let fabric = uct::emu::Fabric::builder(2).seed(seed);
+        let mut net = Net::on(fabric, 1, |_, config| {
+            config.transports = vec![Transport::Ud]
+        });
+        net.fabric.set_faults(uct::emu::Faults {
+            loss: 0.3,
+            ..Default::default()
+        });
+        for token in 0..4 {
+            let side = random.usize(..2);
+            let ep = net.connect(side, 1 - side);
+            (0..random.u8(..4)).for_each(|_| _ = net.turn());
+            if random.bool() {
+                net.workers[side].close(ep, Close::Flush, token).unwrap();
+            }
+        }
+        net.fabric.set_faults(Default::default());
+        net.run_for(Duration::from_secs(100));
+        for event in net.events.iter_mut().flat_map(std::mem::take) {
+            let failed = match &event {
+                Event::Done(done) => done.result.is_err(),
+                other => matches!(other, Event::Failed { .. }),
+            };
+            assert!(!failed, "seed {seed}: {event:?}");
+        }
+    }
 }
 
 #[test]
