@@ -118,6 +118,15 @@ mod tests {
         assert_eq!((line.called(), line.len()), (None, 1));
     }
 
+    #[test]
+    fn the_called_one_stays_when_others_are_released() {
+        let mut line = Line::default();
+        (1..=4).for_each(|key| line.join(key));
+        line.call();
+        line.release(|key| key != 3);
+        assert_eq!(line.waiting, [1, 3]);
+    }
+
     proptest! {
         #[test]
         fn it_keeps_order_and_stays_short(steps in prop::collection::vec((0..5u8, any::<prop::sample::Index>()), 0..300)) {

@@ -112,6 +112,7 @@ mod tests {
     #[test]
     fn the_default_window_asks_where_ucx_does() {
         let mut window = Window::new(Some(512));
+        assert!(window.is_plain());
         let bits: Vec<u8> = std::iter::from_fn(|| send(&mut window)).collect();
         let requests: Vec<_> = bits
             .iter()

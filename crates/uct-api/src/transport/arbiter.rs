@@ -290,6 +290,42 @@ mod tests {
         assert_eq!(turn(&mut arbiter, &mut lists, None), Some(10));
     }
 
+    #[test]
+    fn the_starved_are_runnable_only_after_a_release() {
+        let (mut arbiter, mut lists) = queued(&[&[1], &[10], &[20], &[30]]);
+        assert_eq!((arbiter.has_starved(), arbiter.runnable()), (false, 4));
+        turn(&mut arbiter, &mut lists, Some(Blocked::Shared));
+        assert_eq!((arbiter.has_starved(), arbiter.runnable()), (true, 3));
+        arbiter.release();
+        assert_eq!(arbiter.runnable(), 4);
+    }
+
+    #[test]
+    fn an_endpoint_that_got_in_line_during_its_turn_is_not_also_starved() {
+        let (mut arbiter, mut lists) = queued(&[&[1]]);
+        let ep = arbiter.next_endpoint().unwrap();
+        let token = arbiter.begin_turn(&mut lists[0]).unwrap();
+        arbiter.push(ep, &mut lists[0], 2).unwrap();
+        arbiter.retry(ep, &mut lists[0], token, Blocked::Shared);
+        assert_eq!((arbiter.has_starved(), arbiter.runnable()), (false, 1));
+        assert_eq!(turn(&mut arbiter, &mut lists, None), Some(1));
+    }
+
+    #[test]
+    fn a_waiter_does_not_sleep_on_the_resources_of_another_endpoint() {
+        let mut arbiter = Arbiter::new(1);
+        arbiter.turn = Some(1);
+        assert!(arbiter.is_turn_of(1) && !arbiter.is_turn_of(2));
+        for (ep, refusal, noted) in [
+            (1, Blocked::Own, Blocked::Own),
+            (2, Blocked::Own, Blocked::Unknown),
+            (2, Blocked::Shared, Blocked::Shared),
+        ] {
+            arbiter.note_refusal(Some(ep), refusal);
+            assert_eq!(arbiter.blocked, noted);
+        }
+    }
+
     proptest! {
         #[test]
         fn each_endpoint_keeps_its_order(steps in prop::collection::vec((0..3usize, 0..6u8), 0..200)) {

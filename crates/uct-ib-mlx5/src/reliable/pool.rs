@@ -189,9 +189,21 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_place_that_is_taken_out_is_unused_until_it_is_given_back() {
+        let (mut pool, mut list) = (Pool::<u32>::new(3), List::default());
+        let taken = [pool.take_out(), pool.take_out()];
+        assert_eq!((taken, pool.next_index()), ([0, 1], 2));
+        pool.add(&mut list, 7);
+        assert_eq!((pool.available(), pool.capacity()), (0, 3));
+        pool.give_back(1);
+        assert_eq!((pool.available(), pool.next_index()), (1, 1));
+        assert_eq!(pool.free_first(&mut list), Some((2, &mut 7)));
+    }
+
     proptest! {
         #[test]
-        fn two_lists_behave_as_queues(steps in prop::collection::vec((0..5u8, 0..4u32), 0..200)) {
+        fn two_lists_behave_as_queues(steps in prop::collection::vec((0..6u8, 0..4u32), 0..200)) {
             let mut pool = Pool::<u32>::new(8);
             let (mut a, mut b) = (List::default(), List::default());
             let (mut model_a, mut model_b) = (VecDeque::new(), VecDeque::new());
@@ -209,6 +221,10 @@ mod tests {
                     3 => {
                         pool.free_while(&mut a, |other| *other < value);
                         model_a.drain(..leading);
+                    }
+                    4 if !a.is_empty() => {
+                        pool.move_first(&mut a, &mut b);
+                        model_b.extend(model_a.pop_front());
                     }
                     _ => {
                         let first = pool.free_first(&mut b).map(|(_, value)| *value);

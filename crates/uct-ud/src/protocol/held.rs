@@ -250,6 +250,22 @@ mod tests {
     }
 
     #[test]
+    fn early_packets_expire_a_shelf_life_after_the_last_one() {
+        let (mut held, mut list) = (Held::new(4), HeldList::default());
+        let message = held.copy(Psn(0), Payload::Nothing, &[]).unwrap();
+        held.queue(message);
+        assert_eq!(held.expiry(1), None);
+        for now in [5, 7] {
+            let early = held.copy(Psn(now as u16), Payload::Nothing, &[]).unwrap();
+            held.insert(0, &mut list, early);
+            let expiries = [held.expiry(now), held.expiry(now + 1)];
+            assert_eq!(expiries, [Some(now + SHELF_LIFE); 2]);
+        }
+        held.clear(&mut list);
+        assert_eq!((held.expiry(9), list.is_empty()), (None, true));
+    }
+
+    #[test]
     fn the_backlog_keeps_its_order_and_shares_the_bound() {
         let (mut held, mut data) = (Held::new(2), Vec::new());
         let ids = [3, 4].map(AmId::from_low_bits);

@@ -232,6 +232,18 @@ mod tests {
     }
 
     #[test]
+    fn a_short_peer_timeout_still_has_room_for_sixteen_tries() {
+        let patience = Duration::from_millis(160);
+        let timing = Timing::new(Duration::ZERO, patience, 1);
+        let retry = Retry {
+            tries: u8::MAX,
+            ..Retry::default()
+        };
+        assert_eq!(retry.delay(true, &timing), 10 * MILLISECOND);
+        assert_eq!(timing.peer_timeout(), patience);
+    }
+
+    #[test]
     fn a_peer_gets_three_tries_however_late_the_timer_runs() {
         let (timing, mut retry) = (timing(), Retry::default());
         let expiries = [1, 2, 3, 4].map(|n| retry.on_expiry(n * 100 * SECOND, &timing));
