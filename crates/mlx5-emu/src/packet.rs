@@ -285,7 +285,8 @@ pub struct Header {
     pub src_qpn: U32,
     /// The packet sequence number.
     pub psn: U32,
-    /// In a DC request, the connection's first PSN. In a response, the message sequence number.
+    /// In a DC request, the PSN at which a target that does not know the connection starts. In a
+    /// response, the message sequence number.
     pub sequence: U32,
     /// The partition.
     pub pkey: U16,

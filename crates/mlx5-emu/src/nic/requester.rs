@@ -245,6 +245,10 @@ impl Requester {
         };
         let is_dci = self.attr.kind == QpKind::Dci;
         if is_dci && self.peer == Some(peer) {
+            if self.acked == self.next {
+                // An idle connection must not bar a new DCT that has its predecessor's number.
+                self.template.sequence = (self.next as u32 & MASK_24).into();
+            }
             return Ok(true);
         }
         if is_dci && self.acked < self.next {

@@ -49,6 +49,21 @@ fn a_dci_connects_anew_for_each_change_of_target() {
 }
 
 #[test]
+fn an_idle_dci_reaches_a_new_dct_that_has_the_number_of_its_last_target() {
+    let one_number =
+        |_, config: &mut NicConfig| config.qp_numbers.end = config.qp_numbers.start + 1;
+    let mut rig = Rig::on(Fabric::builder(2).configure(one_number));
+    let mut dci = plain(&rig);
+    for sum in 1..=2 {
+        let dct = rig.b.dct();
+        dci.post(add(&rig, av(&rig, &dct, KEY)));
+        rig.run();
+        assert_eq!((rig.a.sends.outcomes(), rig.b.word(0)), (vec![None], sum));
+    }
+    assert_eq!(rig.a.nic().stats().dc_connects, 1);
+}
+
+#[test]
 fn a_wrong_key_fails_the_dci_and_spares_the_dct() {
     let mut rig = Rig::new();
     let (mut dci, dct) = (plain(&rig), rig.b.dct());
