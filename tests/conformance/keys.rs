@@ -17,7 +17,7 @@ uct_tests::cases! {
     a_remote_flush_follows_puts_that_are_placed_out_of_order: RMA | INDIRECT_KEYS | STEPPED,
     a_revoked_lease_stops_its_holder_and_nobody_else: RMA | INDIRECT_KEYS,
     a_lease_stops_a_put_that_is_on_its_way: RMA | INDIRECT_KEYS | STEPPED,
-    a_lease_ends_with_its_memory_and_its_key_does_not_return: RMA | INDIRECT_KEYS,
+    a_forgotten_lease_ends_with_its_memory_and_no_key_returns: RMA | INDIRECT_KEYS,
     a_lease_has_the_bounds_and_rights_of_its_memory: RMA | INDIRECT_KEYS,
     memory_on_demand_is_not_pinned_and_may_have_holes: RMA | STEPPED,
     a_dmabuf_is_never_touched_by_the_cpu: RMA | STEPPED,
@@ -185,7 +185,7 @@ fn a_lease_stops_a_put_that_is_on_its_way(net: &mut Net<impl Iface>) {
     assert!(window.words().iter().all(|word| word.load(SeqCst) == 0));
 }
 
-fn a_lease_ends_with_its_memory_and_its_key_does_not_return(net: &mut Net<impl Iface>) {
+fn a_forgotten_lease_ends_with_its_memory_and_no_key_returns(net: &mut Net<impl Iface>) {
     net.pair();
     let window = net.window(B, 8);
     let mut keys: Vec<_> = (0..200)

@@ -18,6 +18,8 @@ const AARCH64: &str = "aarch64-unknown-linux-gnu";
 /// rustup may have no AArch64 target, and this is also the oldest Rust that the crates claim.
 const CROSS_RUST: [&str; 2] = ["rust=1.94.0", "rust-std-aarch64-unknown-linux-gnu=1.94.0"];
 const CONFORMANCE: &str = "test --package=uct-tests --test=conformance";
+/// In the name of each test that leaks on purpose.
+const FORGETS: &str = "a_forgotten_";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Part {
@@ -49,11 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
         match part {
             Part::AssemblyX86 => check_assembly(Cmd::new(env!("CARGO")), Arch::X86, &dir)?,
             Part::AssemblyArm => check_assembly(cross_cargo(&dir)?, Arch::Arm, &dir)?,
-            Part::Sanitizer => {
-                let cargo = Cmd::new("rustup").words("run nightly cargo");
-                let cargo = cargo.env("RUSTFLAGS", "-Zsanitizer=address");
-                build(cargo.words(CONFORMANCE), X86_64, dir.join("sanitizer"), &[])?;
-            }
+            Part::Sanitizer => sanitize(&dir)?,
             Part::Qemu => {
                 peers::install_debian(&["qemu-user"])?;
                 let runner = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER";
@@ -65,6 +63,22 @@ pub fn run(args: &Args) -> Result<()> {
                 build(cargo, AARCH64, dir.join("qemu"), &skipped)?;
             }
         }
+    }
+    Ok(())
+}
+
+fn sanitize(dir: &std::path::Path) -> Result<()> {
+    for (leaks, filter) in [(0, &["--", FORGETS][..]), (1, &["--", "--skip", FORGETS])] {
+        let cargo = Cmd::new("rustup")
+            .words("run nightly cargo")
+            .env("RUSTFLAGS", "-Zsanitizer=address")
+            .env("ASAN_OPTIONS", format!("detect_leaks={leaks}"));
+        build(
+            cargo.words(CONFORMANCE),
+            X86_64,
+            dir.join("sanitizer"),
+            filter,
+        )?;
     }
     Ok(())
 }
