@@ -22,7 +22,8 @@ pub struct UdIface(Mode);
     clippy::large_enum_variant,
     reason = "a box would add a load to every call"
 )]
-#[repr(u8)]
+// A pair of cache lines, which CPUs fetch together: a neighbour may be another thread's.
+#[repr(u8, align(128))]
 enum Mode {
     Alone(Engine),
     Attended(Background),
