@@ -1,8 +1,6 @@
 //! The thread that runs an adapter, and the lock that it shares with control calls.
 //!
-//! A doorbell is a plain store, which wakes nobody, so the thread has to look for them. It naps
-//! between looks, briefly after recent work and for longer the longer it has been idle. Packets
-//! from other processes wake it at once.
+//! It looks for doorbells at its [`Pace`]. Packets from other processes wake it at once.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -17,13 +15,9 @@ use mlx5_emu_fabric::{Bell, Session};
 
 use crate::adapter::Adapter;
 use crate::errno::Result;
+use crate::pace::{Pace, SHORTEST_NAP};
 use crate::process::Inside;
 
-/// Long enough for an application that shares the CPU to answer what it was just given.
-const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// A doorbell after a pause waits for at most this fraction of the pause.
-const PAUSE_PER_NAP: u32 = 4;
 /// With no context open there are no doorbells, and opening one rings the bell.
 const UNUSED_NAP: Duration = Duration::from_secs(3600);
 
@@ -104,15 +98,16 @@ impl Device {
     }
 
     fn serve(&self) {
-        let mut last_work = Instant::now();
+        let mut pace = Pace::new(Instant::now());
         loop {
             let mut adapter = self.lock();
             let worked = adapter.turn();
+            let now = Instant::now();
             if worked {
-                last_work = Instant::now();
+                pace.worked(now);
             }
             let nap = match adapter.is_in_use() {
-                true => (last_work.elapsed() / PAUSE_PER_NAP).clamp(SHORTEST_NAP, LONGEST_NAP),
+                true => pace.nap(now),
                 false => UNUSED_NAP,
             };
             let nap = adapter
@@ -121,6 +116,9 @@ impl Device {
             drop(adapter);
             if self.waiting.load(Ordering::Relaxed) > 0 {
                 thread::sleep(SHORTEST_NAP);
+            } else if !worked && pace.should_yield(now) {
+                thread::yield_now();
+                pace.yielded(now, Instant::now());
             } else if !worked {
                 self.bell.wait(nap);
             }

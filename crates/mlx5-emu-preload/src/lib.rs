@@ -14,6 +14,7 @@ mod events;
 mod handles;
 mod interpose;
 mod ioctl;
+mod pace;
 mod paths;
 mod pin;
 mod process;
