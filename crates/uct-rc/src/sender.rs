@@ -36,6 +36,9 @@ pub(crate) struct RcSender {
     pub(crate) endpoints: EpTable<Endpoint>,
     pub(crate) shared: Shared,
     pub(crate) by_qpn: QpnMap,
+    /// Endpoints whose chores wait for room in the CQ. They can be thousands, so `progress` tries no
+    /// more of them than there is room for.
+    pub(crate) short_of_credits: VecDeque<u32>,
     /// Closed endpoints whose QPs are stopping.
     pub(crate) retiring: Vec<u32>,
     /// Endpoints still to visit in the search for unsignalled tails.
@@ -72,6 +75,7 @@ impl RcSender {
                 doomed: Vec::new(),
             },
             by_qpn: QpnMap::default(),
+            short_of_credits: VecDeque::new(),
             retiring: Vec::new(),
             sweep: 0..0,
             endpoints_created: 0,

@@ -54,6 +54,16 @@ impl RcSender {
         }
     }
 
+    fn attempt_chores(&mut self, index: u32) {
+        if self.do_chores(index) {
+            return;
+        }
+        match self.shared.resources.credits() > 0 {
+            true => self.shared.chores.push_back(index),
+            false => self.short_of_credits.push_back(index),
+        }
+    }
+
     /// Returns whether the chores are done.
     fn do_chores(&mut self, index: u32) -> bool {
         let Some(ep) = self.endpoints.at(index).filter(|ep| ep.in_chores) else {
@@ -276,18 +286,21 @@ impl Transport for RcSender {
             };
             Transport::signal_tail(self, index);
         }
+        while self.shared.resources.credits() > 0
+            && let Some(index) = self.short_of_credits.pop_front()
+        {
+            self.attempt_chores(index);
+        }
         for _ in 0..self.shared.chores.len() {
             let Some(index) = self.shared.chores.pop_front() else {
                 break;
             };
-            if !self.do_chores(index) {
-                self.shared.chores.push_back(index);
-            }
+            self.attempt_chores(index);
         }
         let awaits_events = !self.retiring.is_empty() && self.retire(received);
         Upkeep {
             runnable: !self.sweep.is_empty() || !(self.retiring.is_empty() || awaits_events),
-            awaits_sends: !self.shared.chores.is_empty(),
+            awaits_sends: !(self.shared.chores.is_empty() && self.short_of_credits.is_empty()),
             awaits_events,
         }
     }

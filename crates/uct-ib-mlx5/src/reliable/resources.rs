@@ -312,8 +312,9 @@ impl Resources {
         }
     }
 
+    /// The room in the send CQ, in blocks.
     #[inline]
-    pub(super) fn credits(&self) -> i32 {
+    pub fn credits(&self) -> i32 {
         self.spare_credits + self.low_water
     }
 
