@@ -14,6 +14,7 @@ uct_tests::cases! {
     a_grant_is_not_lost_behind_one_for_a_dead_peer: STEPPED,
     endpoints_without_credits_hold_no_dci: DC,
     endpoints_without_cq_room_hold_no_dci: DC | STEPPED,
+    a_drained_close_does_not_wait_behind_others_for_cq_room: RC | STEPPED,
     a_direct_send_cannot_take_a_freed_dci_from_a_waiter: DC,
     a_callback_that_frees_the_last_slot_cannot_reorder[Form::AMS],
 }
@@ -166,4 +167,37 @@ fn a_callback_that_frees_the_last_slot_cannot_reorder(net: &mut Net<impl Iface>,
     let late = form.of(20).numbered(sent + 3);
     net[A].log.on(Callback::Am, Act::Send(there.id, late));
     net.expect(B, 0..sent + 4);
+}
+
+fn a_drained_close_does_not_wait_behind_others_for_cq_room(net: &mut Net<impl Iface>) {
+    net.settings.flow.enabled = false;
+    net.settings.queues.send_cq_len = 64;
+    net.settings.queues.recv_queue_len = 1;
+    let (filler, _) = net.pair();
+    net.add();
+    let (closed, _) = net.connect(A, C);
+    let tails: Vec<_> = (0..12).map(|_| net.connect(A, B).0).collect();
+    // With their receives used up, nothing more to them completes.
+    (net[B].paused, net[C].paused) = (true, true);
+    for link in [filler, closed] {
+        for _ in 0..6 {
+            net.post(link, Op::am(0));
+        }
+    }
+    net.run_for(Duration::from_millis(1));
+    for &link in &tails {
+        net.post(link, Op::am(0));
+    }
+    net.fill(filler, Op::am(0));
+    for link in tails.into_iter().chain([closed]) {
+        net.close(link);
+    }
+    net.run_for(Duration::from_millis(1));
+    assert_eq!(net[A].used("closing_endpoints"), 13);
+
+    net.bed.nic(C).kill();
+    drop(net.remove(C));
+    net.until("the close", |net| net[A].used("closing_endpoints") == 12);
+    net[B].paused = false;
+    net.until("the others", |net| net[A].used("closing_endpoints") == 0);
 }

@@ -42,6 +42,7 @@ pub(crate) struct Endpoint {
     pub(crate) saw_last_wqe: bool,
     /// Whether it is in the list of the same name in [`Shared`].
     pub(crate) in_chores: bool,
+    pub(crate) in_short_of_credits: bool,
     pub(crate) in_open_gates: bool,
     pub(crate) in_starving: bool,
     /// When to probe the peer, if the window stays empty.
@@ -70,6 +71,7 @@ impl Endpoint {
             wants_signal: false,
             saw_last_wqe: false,
             in_chores: false,
+            in_short_of_credits: false,
             in_open_gates: false,
             in_starving: false,
             psn: 0,

@@ -23,6 +23,9 @@ pub(crate) struct Shared {
     pub(crate) window: Option<u16>,
     /// Those with a grant or a NOP to post, or that are closed and have drained.
     pub(crate) chores: VecDeque<u32>,
+    /// Those whose chores wait for room in the CQ. They can be thousands, so `progress` tries no
+    /// more of them than there is room for.
+    pub(crate) short_of_credits: VecDeque<u32>,
     /// Those that may be on the fast path, which a fence on the interface must take them off.
     pub(crate) open_gates: Vec<u32>,
     /// Those that were refused for want of a grant.
@@ -36,9 +39,6 @@ pub(crate) struct RcSender {
     pub(crate) endpoints: EpTable<Endpoint>,
     pub(crate) shared: Shared,
     pub(crate) by_qpn: QpnMap,
-    /// Endpoints whose chores wait for room in the CQ. They can be thousands, so `progress` tries no
-    /// more of them than there is room for.
-    pub(crate) short_of_credits: VecDeque<u32>,
     /// Closed endpoints whose QPs are stopping.
     pub(crate) retiring: Vec<u32>,
     /// Endpoints still to visit in the search for unsignalled tails.
@@ -70,12 +70,12 @@ impl RcSender {
                 resources,
                 window: config.flow_control.window_for(&config.queues)?,
                 chores: VecDeque::new(),
+                short_of_credits: VecDeque::new(),
                 open_gates: Vec::new(),
                 starving: Vec::new(),
                 doomed: Vec::new(),
             },
             by_qpn: QpnMap::default(),
-            short_of_credits: VecDeque::new(),
             retiring: Vec::new(),
             sweep: 0..0,
             endpoints_created: 0,
@@ -94,6 +94,9 @@ impl RcSender {
         self.by_qpn.remove(qpn);
         if let Some(target) = &ep.target {
             self.by_qpn.remove(target.number());
+        }
+        if ep.in_short_of_credits {
+            self.shared.short_of_credits.retain(|&other| other != index);
         }
         tracing::debug!(ep = %ep.id, qpn, "endpoint freed");
         // Entries of freed endpoints are harmless, but must not pile up.

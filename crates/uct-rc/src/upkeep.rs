@@ -58,9 +58,26 @@ impl RcSender {
         if self.do_chores(index) {
             return;
         }
-        match self.shared.resources.credits() > 0 {
-            true => self.shared.chores.push_back(index),
-            false => self.short_of_credits.push_back(index),
+        if self.shared.resources.credits() > 0 {
+            self.shared.chores.push_back(index);
+        } else if let Some(ep) = self.endpoints.at(index) {
+            // It can be scheduled again meanwhile, since its chores may cease to need a credit.
+            ep.in_chores = false;
+            if !std::mem::replace(&mut ep.in_short_of_credits, true) {
+                self.shared.short_of_credits.push_back(index);
+            }
+        }
+    }
+
+    fn resume_chores(&mut self) {
+        while self.shared.resources.credits() > 0
+            && let Some(index) = self.shared.short_of_credits.pop_front()
+            && let Some(ep) = self.endpoints.at(index)
+        {
+            ep.in_short_of_credits = false;
+            if !std::mem::replace(&mut ep.in_chores, true) {
+                self.attempt_chores(index);
+            }
         }
     }
 
@@ -286,11 +303,7 @@ impl Transport for RcSender {
             };
             Transport::signal_tail(self, index);
         }
-        while self.shared.resources.credits() > 0
-            && let Some(index) = self.short_of_credits.pop_front()
-        {
-            self.attempt_chores(index);
-        }
+        self.resume_chores();
         for _ in 0..self.shared.chores.len() {
             let Some(index) = self.shared.chores.pop_front() else {
                 break;
@@ -300,7 +313,8 @@ impl Transport for RcSender {
         let awaits_events = !self.retiring.is_empty() && self.retire(received);
         Upkeep {
             runnable: !self.sweep.is_empty() || !(self.retiring.is_empty() || awaits_events),
-            awaits_sends: !(self.shared.chores.is_empty() && self.short_of_credits.is_empty()),
+            awaits_sends: !(self.shared.chores.is_empty()
+                && self.shared.short_of_credits.is_empty()),
             awaits_events,
         }
     }

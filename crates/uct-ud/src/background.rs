@@ -14,6 +14,8 @@ use crate::sender::Identity;
 /// How soon the thread looks again when packets are arriving.
 const BUSY_PAUSE: Duration = Duration::from_micros(100);
 
+// On cache lines of its own, as the interface is.
+#[repr(align(128))]
 struct Common {
     engine: Mutex<Engine>,
     /// The application has called `progress` since the thread last looked.
