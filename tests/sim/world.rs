@@ -289,7 +289,10 @@ impl<'a> World<'a> {
 
     fn wind_counters(&mut self) {
         let index = self.connect(1, 0).unwrap();
-        while self.model.streams[index].messages() < self.scenario.winding {
+        // The handler may close the stream when it fails.
+        while !self.model.streams[index].closed
+            && self.model.streams[index].messages() < self.scenario.winding
+        {
             let sent = self.on(1, |iface, actor| actor.post(iface, index, Op::am(0)));
             match sent.unwrap() {
                 Ok(()) => {}
