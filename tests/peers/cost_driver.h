@@ -1,6 +1,6 @@
 /*
  * What cost_harness.c asks of a library's driver: a shared object that exports cost_open.
- * crates/uct-cost declares the same two structures in Rust.
+ * benches/cost declares the same two structures in Rust.
  */
 
 #pragma once

@@ -1,5 +1,5 @@
 /*
- * One interface and one endpoint of UCX, on uct.h alone, for crates/uct-interop to talk to. That
+ * One interface and one endpoint of UCX, on uct.h alone, for tests/interop to talk to. That
  * crate declares the same structures in side.rs and ucx.rs. Any failure is fatal.
  */
 

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use mlx5_emu::{Event, FaultInjector, Faults, Nic, Packet, Port};
-use mlx5_emu_fabric::{Congestion, Link, Session};
+use mlx5_emu_shm::{Congestion, Link, Session};
 
 use crate::context::Context;
 use crate::errno::Result;

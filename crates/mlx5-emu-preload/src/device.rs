@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlx5_emu_fabric::{Bell, Session};
+use mlx5_emu_shm::{Bell, Session};
 
 use crate::adapter::Adapter;
 use crate::errno::Result;

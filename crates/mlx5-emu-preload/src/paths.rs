@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use mlx5_emu_fabric::SESSION_VARIABLE;
+use mlx5_emu_shm::SESSION_VARIABLE;
 
 const MOVED: [&[u8]; 3] = [
     b"/dev/infiniband",

@@ -13,7 +13,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Once, OnceLock};
 
-use mlx5_emu_fabric::{MAX_DEVICES, Session};
+use mlx5_emu_shm::{MAX_DEVICES, Session};
 
 use crate::device::Device;
 use crate::errno::{Errno, Result};

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use mlx5_emu::trace::Record;
 use mlx5_emu::{FaultStats, Nic, Packet, Stats};
-use mlx5_emu_fabric::{Counters, Link, Session};
+use mlx5_emu_shm::{Counters, Link, Session};
 use serde_json::{Map, Value};
 
 use crate::process;

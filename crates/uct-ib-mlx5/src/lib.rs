@@ -5,20 +5,20 @@
 //! gets their memory. Every object keeps what it depends on alive, so they may be dropped in any
 //! order; in a forked child, dropping them destroys nothing.
 
-mod control;
+mod addr;
+mod device;
 mod driver;
-mod net;
 pub mod reliable;
 pub mod ring;
 
-pub use control::{
+pub use addr::{
+    AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
+    PortState, RnrDelay, RoceVersion, UCX_KEY, device_address_len,
+};
+pub use device::{
     Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, Events, Path, PeerKeys, Port, Psns, Qp,
     QpKind, QpSpec, Queues, RetryConfig, Srq, TagSpec, devices, protect_from_fork,
 };
 pub use driver::{
     AdapterInfo, CqMemory, ForkState, Limits, Offloads, RqMemory, SqMemory, SrqMemory,
-};
-pub use net::{
-    AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
-    PortState, RnrDelay, RoceVersion, UCX_KEY, device_address_len,
 };

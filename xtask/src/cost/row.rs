@@ -41,7 +41,7 @@ pub const HEADING: &str = "transport case                    ours    ucx share t
     post+recv+send (ours | ucx)            ns    doorbells       fences   MMIO bytes";
 
 fn record_file(transport: &str) -> PathBuf {
-    workspace::root().join(format!("crates/uct-cost/recorded/{transport}.jsonl"))
+    workspace::root().join(format!("benches/cost/recorded/{transport}.jsonl"))
 }
 
 /// The recorded rows of `transport`.

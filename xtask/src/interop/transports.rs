@@ -1,4 +1,4 @@
-//! This library's transports against UCX's, by `crates/uct-interop` and `tests/peers/ucx_peer.c`.
+//! This library's transports against UCX's, by `tests/interop` and `tests/peers/ucx_peer.c`.
 
 use std::fs;
 

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use mlx5_emu::{GidKind, LinkLayer, Mtu, Nic, Port};
-use mlx5_emu_fabric::model;
+use mlx5_emu_shm::model;
 
 use super::layout::{
     DeviceAttributes, GidEntry, Mlx5Context, Mlx5DeviceAttributes, Mlx5GetContext, PortAttributes,

@@ -22,7 +22,7 @@ pub use attributes::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemor
 pub use firmware::{Firmware, Offloads, Uar};
 
 use crate::QpKind;
-use crate::net::{PathAttr, PortInfo};
+use crate::addr::{PathAttr, PortInfo};
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 

@@ -5,8 +5,8 @@ use std::io;
 use mlx5_emu::{self as emu, Event, GidKind, NicConfig};
 use uct_api::{Access, Cause};
 
+use crate::addr::{Gid, GidEntry, LinkLayer, Mtu, PathAttr, PortInfo, PortState, RoceVersion};
 use crate::driver::*;
-use crate::net::{Gid, GidEntry, LinkLayer, Mtu, PathAttr, PortInfo, PortState, RoceVersion};
 
 const PORT: u8 = 1;
 const CONNECTX_5: u32 = 4119;

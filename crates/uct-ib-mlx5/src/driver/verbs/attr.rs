@@ -6,8 +6,8 @@ use mlx5dv_sys::*;
 use uct_api::Access;
 
 use super::handle::Zeroed;
+use crate::addr::PathAttr;
 use crate::driver::{QpChange, QpState};
-use crate::net::PathAttr;
 
 pub fn access_flags(access: Access) -> ibv_access_flags {
     let rights = [

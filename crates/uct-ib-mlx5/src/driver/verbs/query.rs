@@ -8,8 +8,8 @@ use mlx5dv_sys::*;
 
 use super::handle::{Handle, Zeroed, check};
 use super::list::{Listed, text};
+use crate::addr::{Gid, GidEntry, LinkLayer, Mtu, PortInfo, PortState, RoceVersion};
 use crate::driver::{AdapterInfo, ForkState, Limits, Offloads, Refusal, Result};
-use crate::net::{Gid, GidEntry, LinkLayer, Mtu, PortInfo, PortState, RoceVersion};
 
 /// The `board_id` that `mlx5-emu run` gives its adapters.
 const EMULATOR_BOARD: &str = "mlx5-emu";

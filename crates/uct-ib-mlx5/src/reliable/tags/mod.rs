@@ -17,7 +17,7 @@ use self::list::TagList;
 use self::offers::Offers;
 use super::resources::Notice;
 use super::{AM_HEADER, QueueConfig, Resources, Transport};
-use crate::net::UCX_KEY;
+use crate::addr::UCX_KEY;
 use crate::{Dct, Limits, Qp, QpKind, QpSpec, RetryConfig};
 
 const HEADER: usize = size_of::<TagHeader>();

@@ -11,7 +11,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use mlx5_emu_fabric::Session;
+use mlx5_emu_shm::Session;
 
 use crate::options::{Cli, Run};
 use crate::report::Report;

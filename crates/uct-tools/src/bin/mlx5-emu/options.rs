@@ -5,7 +5,7 @@ use std::path::{PathBuf, absolute};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum, value_parser};
-use mlx5_emu_fabric::{MAX_DEVICES, Settings};
+use mlx5_emu_shm::{MAX_DEVICES, Settings};
 
 const UNLIMITED: u64 = u64::MAX;
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use mlx5_emu_fabric::Session;
+use mlx5_emu_shm::Session;
 
 use crate::options::Run;
 use crate::say;

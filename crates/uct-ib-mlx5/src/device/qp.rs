@@ -8,11 +8,11 @@ use uct_api::{Access, SetupError};
 use super::adapter::Subject;
 use super::queues::{Maker, Queue, ring_size};
 use super::{Cq, Path, Queues, Srq};
+use crate::addr::{AckTimeout, Gid, LocalPort, PathAttr, RnrDelay, Route, UCX_KEY};
 use crate::driver::devx::DcReads;
 use crate::driver::{
     self, DctRequest, Driver, QpChange, QpRequest, QpState, QueueId, RqMemory, SqMemory,
 };
-use crate::net::{AckTimeout, Gid, LocalPort, PathAttr, RnrDelay, Route, UCX_KEY};
 
 /// How long the adapter keeps trying before it fails an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,6 @@
 
 mod adapter;
 mod alias;
-mod device;
 mod discovery;
 #[cfg(feature = "emu")]
 mod emulated;
@@ -11,15 +10,16 @@ mod fabric;
 mod fork;
 mod indirect;
 mod keys;
+mod open;
 mod port;
 mod qp;
 mod queues;
 mod wake;
 
-pub use device::{Device, DeviceInfo};
 pub use discovery::{devices, protect_from_fork};
 pub use events::Events;
 pub use indirect::PeerKeys;
+pub use open::{Device, DeviceInfo};
 pub use port::{Path, Port};
 pub use qp::{Dct, DctSpec, Psns, Qp, QpKind, QpSpec, RetryConfig};
 pub use queues::{Cq, DeviceMemory, Queues, Srq, TagSpec};

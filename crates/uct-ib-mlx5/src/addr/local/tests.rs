@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::RoceVersion::{V1, V2};
 use super::*;
-use crate::net::PortState;
+use crate::addr::PortState;
 
 fn open(info: PortInfo, adjust: impl FnOnce(&mut PortConfig)) -> Result<LocalPort, PortError> {
     let mut config = PortConfig::default();

@@ -10,10 +10,10 @@ use uct_api::{Performance, SetupError};
 
 use super::adapter::Subject;
 use super::{Device, lock};
-use crate::driver::{Limits, Refusal};
-use crate::net::{
+use crate::addr::{
     DeviceAddress, Gid, GidEntry, LinkLayer, LocalPort, PathAttr, PortConfig, PortError, PortInfo,
 };
+use crate::driver::{Limits, Refusal};
 
 /// A device with its GID, partition and path settings chosen. Clones share the choice.
 ///

@@ -6,8 +6,8 @@ use uct_api::SetupError;
 
 use super::adapter::Subject;
 use super::{Device, Port};
+use crate::addr::{LinkLayer, PortConfig, PortInfo};
 use crate::driver::devx::Options;
-use crate::net::{LinkLayer, PortConfig, PortInfo};
 
 impl Device {
     /// Whether any of these settings, which need DEVX queues, is on. Each is its name, whether it

@@ -9,8 +9,8 @@ use uct_api::{Domain, SetupError};
 use super::adapter::{Adapter, Subject};
 use super::keys::Keys;
 use super::{DctSpec, PeerKeys, Port, Queues, RetryConfig, discovery};
+use crate::addr::{GidEntry, PortConfig, PortInfo};
 use crate::driver::{AdapterInfo, Offloads};
-use crate::net::{GidEntry, PortConfig, PortInfo};
 
 /// One port of an open adapter. Clones share its context and its memory domain, across threads.
 #[derive(Clone)]
