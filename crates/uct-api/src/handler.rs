@@ -41,7 +41,7 @@ pub trait Handler {
 
     /// An open endpoint has failed. This is called once for it; close it when convenient.
     fn on_error(&mut self, _tx: &mut impl Sender, ep: EpId, failure: Failure) {
-        tracing::warn!(%ep, %failure, "endpoint failed");
+        uct_support::log::warn!(%ep, %failure, "endpoint failed");
     }
 }
 

@@ -147,7 +147,7 @@ impl Dci {
 
     /// Refuses further WQEs.
     pub(crate) fn sicken(&mut self, health: Health) {
-        tracing::debug!(qpn = self.queue.qp().number(), ?health, "DCI state");
+        uct_support::log::debug!(qpn = self.queue.qp().number(), ?health, "DCI state");
         (self.health, self.holder_index) = (health, NOBODY);
     }
 

@@ -139,7 +139,7 @@ impl Shared {
             let av = match av {
                 Ok(av) => av,
                 Err(error) => {
-                    tracing::debug!(%error, "dropped a grant");
+                    uct_support::log::debug!(%error, "dropped a grant");
                     self.resources.counters.dropped += 1;
                     self.flow.grants.drop_next_unsent();
                     continue;

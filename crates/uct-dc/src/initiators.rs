@@ -168,7 +168,7 @@ impl Initiators {
                 }
                 Err(error) if self.pool(pool).pool.created() == 0 => return Err(error),
                 Err(error) => {
-                    tracing::debug!(%error, "making do with fewer DCIs");
+                    uct_support::log::debug!(%error, "making do with fewer DCIs");
                     self.pool(pool).pool.cap(true);
                 }
             }

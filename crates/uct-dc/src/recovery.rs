@@ -106,7 +106,7 @@ impl Shared {
         let works = is_reset && all.connect(&all.dcis[usize::from(index)]).is_ok()
             || all.install(index, pool, seat, resources).is_ok();
         all.dci(index).health = if works { Health::Ready } else { Health::Broken };
-        tracing::debug!(index, works, "DCI recovery");
+        uct_support::log::debug!(index, works, "DCI recovery");
         match (works, seat) {
             (true, Some(Seat::Exclusive)) => all.idle.take_back(pool, index),
             (false, Some(seat)) => all.pool(pool).pool.remove(seat),
@@ -173,7 +173,7 @@ impl DcSender {
         let dci = shared.initiators.dci(index);
         dci.sicken(Health::Draining);
         if index == GRANTS {
-            tracing::debug!(detail, "a grant failed");
+            uct_support::log::debug!(detail, "a grant failed");
             // Its next hop may have moved.
             shared.vectors.forget_replies();
             return shared.flow.grants.note_failed();

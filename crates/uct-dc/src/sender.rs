@@ -166,7 +166,7 @@ impl Sender for DcSender {
             let pool = shared
                 .initiators
                 .pool_for(path_index, max_reads, resources)?;
-            tracing::debug!(ep = %id, %path, dct = target.dct, "endpoint connected");
+            uct_support::log::debug!(ep = %id, %path, dct = target.dct, "endpoint connected");
             Ok(Endpoint {
                 vector: shared.vectors.insert(av, path.has_grh(), target.dct),
                 window: Window::new(shared.window),
@@ -189,7 +189,7 @@ impl Sender for DcSender {
         let Some(mut ep) = closed.then(|| self.endpoints.remove(id.index())).flatten() else {
             return;
         };
-        tracing::debug!(ep = %id, "endpoint closed");
+        uct_support::log::debug!(ep = %id, "endpoint closed");
         let shared = &mut self.shared;
         shared
             .resources

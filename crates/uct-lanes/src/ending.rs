@@ -184,7 +184,7 @@ impl Core {
                 peer,
                 detail,
             };
-            tracing::debug!(endpoint = %ep.id, %failure, "endpoint failed");
+            uct_support::log::debug!(endpoint = %ep.id, %failure, "endpoint failed");
             ep.about.failure = Some(Arc::new(failure));
         }
         self.end(index);

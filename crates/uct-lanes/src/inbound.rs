@@ -121,7 +121,7 @@ impl Core {
         if whole.id() == LETTER {
             match Letter::open(whole.data()) {
                 Ok(letter) => self.mail.push_back(Mail::Received(iface, letter)),
-                Err(problem) => tracing::debug!(problem, "a wire-up message was dropped"),
+                Err(problem) => uct_support::log::debug!(problem, "a wire-up message was dropped"),
             }
             return;
         }

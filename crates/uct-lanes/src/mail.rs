@@ -114,7 +114,7 @@ impl Worker {
                 Mail::Answer(..) if self.outbox.len() >= MAX_ANSWERS => {}
                 Mail::Answer(iface, to, letter) => {
                     if let Err(error) = self.write(iface, &to, &letter, None) {
-                        tracing::debug!(%error, "a peer cannot be told of a reset");
+                        uct_support::log::debug!(%error, "a peer cannot be told of a reset");
                     }
                 }
             }

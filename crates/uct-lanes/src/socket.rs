@@ -362,7 +362,7 @@ impl Worker {
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => {
-                    tracing::warn!(%error, "a listener cannot take a client");
+                    uct_support::log::warn!(%error, "a listener cannot take a client");
                     self.sockets.look_at = Some(now + ACCEPT_PAUSE);
                     return;
                 }
@@ -419,7 +419,7 @@ impl Worker {
         else {
             return;
         };
-        tracing::debug!(%client, cause, "a client was refused");
+        uct_support::log::debug!(%client, cause, "a client was refused");
         say_last(&stream, &Letter::reset(0, &cause));
         if self.sockets.refusals < self.core.config.max_callers {
             self.sockets.refusals += 1;

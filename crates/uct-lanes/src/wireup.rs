@@ -461,7 +461,7 @@ impl Core {
         if ep.link.plan.max_tag != 0 {
             self.offload.propose(ep.link.plan.lanes[0].iface);
         }
-        tracing::debug!(endpoint = %id, peer = ep.name(), "endpoint connected");
+        uct_support::log::debug!(endpoint = %id, peer = ep.name(), "endpoint connected");
         if !mem::replace(&mut ep.about.known, true) {
             self.events.push_back(Event::Accepted(id));
         }

@@ -125,7 +125,7 @@ fn open_interfaces(
                     | SetupError::Unusable { .. }
                     | SetupError::Operation(_)),
                 ) if transport == Transport::Dc => {
-                    tracing::debug!(%error, device = device.name(), "DC is left out");
+                    uct_support::log::debug!(%error, device = device.name(), "DC is left out");
                     missing = Some(error);
                 }
                 Err(error) => return Err(error),

@@ -98,7 +98,7 @@ impl RcSender {
         if ep.in_short_of_credits {
             self.shared.short_of_credits.retain(|&other| other != index);
         }
-        tracing::debug!(ep = %ep.id, qpn, "endpoint freed");
+        uct_support::log::debug!(ep = %ep.id, qpn, "endpoint freed");
         // Entries of freed endpoints are harmless, but must not pile up.
         if self.shared.open_gates.len() > 2 * self.endpoints.len() + 64 {
             self.close_gates();
@@ -183,7 +183,7 @@ impl Sender for RcSender {
             }
             let qpn = queue.qp().number();
             self.by_qpn.insert(qpn, id.index());
-            tracing::debug!(ep = %id, qpn, "endpoint created");
+            uct_support::log::debug!(ep = %id, qpn, "endpoint created");
             Ok(Endpoint {
                 target,
                 psn,
@@ -219,7 +219,7 @@ impl Sender for RcSender {
             .path(peer.device(), ep.path_index)?;
         self.shared.resources.check_packets(&path)?;
         ep.connect(&path, &remote, &self.retry)?;
-        tracing::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
+        uct_support::log::debug!(ep = %id, %path, remote_qpn = remote.qpn, "endpoint connected");
         (ep.state, ep.keys) = (EpState::Connected, remote.keys);
         if self.queues.track_psn {
             ep.queue.track_psn(remote.psn.unwrap_or(0), path.mtu());
@@ -232,7 +232,7 @@ impl Sender for RcSender {
         let Some(ep) = self.endpoints.close(id) else {
             return;
         };
-        tracing::debug!(ep = %id, "endpoint closed");
+        uct_support::log::debug!(ep = %id, "endpoint closed");
         if ep.path.is_none() {
             return self.free(id.index());
         }

@@ -105,7 +105,7 @@ impl Drop for Background {
         self.common.stop.store(true, Ordering::Release);
         thread.thread().unpark();
         if thread.join().is_err() {
-            tracing::error!("the background progress thread panicked");
+            uct_support::log::error!("the background progress thread panicked");
         }
     }
 }

@@ -398,7 +398,7 @@ impl UdSender {
         let Some(mut ep) = self.endpoints.remove(index) else {
             return;
         };
-        tracing::debug!(ep = ep.id, "endpoint freed");
+        uct_support::log::debug!(ep = ep.id, "endpoint freed");
         let directory = &mut self.directory;
         directory.passive -= usize::from(ep.role == Role::Passive);
         if ep.to_iface {

@@ -90,7 +90,7 @@ impl UdSender {
     #[cold]
     pub(crate) fn drop_packet(&mut self, reason: &'static str) {
         self.shared.counters.dropped += 1;
-        tracing::debug!(reason, "dropped a packet");
+        uct_support::log::debug!(reason, "dropped a packet");
     }
 
     /// Makes room at the expense of another endpoint, whose peer may never fill its gap.

@@ -321,7 +321,7 @@ impl Endpoint {
             None => shared.port.device().name().to_owned(),
         };
         let failure = Failure::new(cause, path, detail);
-        tracing::debug!(ep = self.id, %failure, "endpoint failed");
+        uct_support::log::debug!(ep = self.id, %failure, "endpoint failed");
         self.stop(shared, id, cause);
         shared.counters.failures += 1;
         if let Some(id) = id {

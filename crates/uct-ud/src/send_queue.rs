@@ -270,7 +270,7 @@ impl SendQueue {
     pub(crate) fn shut_down(&mut self) {
         self.stall();
         if let Err(error) = self.qp.to_error() {
-            tracing::debug!(%error, "the device has stopped the QP already");
+            uct_support::log::debug!(%error, "the device has stopped the QP already");
         }
         self.completed = self.position();
     }

@@ -179,7 +179,7 @@ impl Sender for UdSender {
         wire::unpack_iface(peer.iface())?;
         let remote = EpAddress::unpack(peer_ep)?;
         let path = shared.port.path(peer.device(), ep.path)?;
-        tracing::debug!(ep = %id, %path, ?remote, "endpoint connected");
+        uct_support::log::debug!(ep = %id, %path, ?remote, "endpoint connected");
         let route = shared.routes.acquire(&shared.port, path)?;
         ep.attach(shared, route, remote.qpn);
         ep.peer_id = remote.id;
@@ -195,7 +195,7 @@ impl Sender for UdSender {
         let (Some(ep), shared) = (self.endpoints.close(id), &mut self.shared) else {
             return;
         };
-        tracing::debug!(ep = %id, "endpoint closed");
+        uct_support::log::debug!(ep = %id, "endpoint closed");
         ep.role = Role::Draining;
         ep.lose_waiters(shared, id, Cause::Closed);
         if !ep.to_iface {

@@ -236,7 +236,7 @@ impl UdSender {
             let Some(cause) = cause else {
                 return self.die(Cause::Adapter, &detail);
             };
-            tracing::debug!(detail, "a send failed");
+            uct_support::log::debug!(detail, "a send failed");
             self.shared.queue.stall();
             if let Some(wire_id) = borrower {
                 let id = self.endpoints.id_at(wire_id & INDEX_MASK);

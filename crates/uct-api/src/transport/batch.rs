@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use uct_support::Finally;
+
 /// The two ends of a doorbell batch.
 pub trait Batching {
     /// Defers doorbells. Returns false if they were deferred already.
@@ -21,14 +23,4 @@ pub fn batch<S: Batching, R>(sender: &mut S, post: impl FnOnce(&mut S) -> R) -> 
         }
     });
     post(sender.0)
-}
-
-/// Calls a function on a value when dropped, by a return or by a panic.
-pub struct Finally<'a, T, F: FnMut(&mut T)>(pub &'a mut T, pub F);
-
-impl<T, F: FnMut(&mut T)> Drop for Finally<'_, T, F> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        (self.1)(self.0);
-    }
 }

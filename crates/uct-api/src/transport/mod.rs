@@ -3,7 +3,6 @@
 mod arbiter;
 mod batch;
 mod forward;
-mod hint;
 mod parts;
 mod table;
 mod turns;
@@ -17,11 +16,11 @@ pub use crate::memory::export::ExportedKey;
 pub use crate::memory::writable::write_for_peer;
 pub use crate::message::{Origin, RecvPool};
 pub use arbiter::{Arbiter, Blocked, Waiters};
-pub use batch::{Batching, Finally, batch};
-pub use hint::{likely, passes};
+pub use batch::{Batching, batch};
 pub use parts::Parts;
 pub use table::EpTable;
 pub use turns::{EVENTS, Turns};
+pub use uct_support::{Finally, likely, passes};
 
 /// Keeps applications from implementing the traits of an interface, so that those can grow.
 pub trait Sealed {}

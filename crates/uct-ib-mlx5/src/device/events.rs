@@ -152,7 +152,7 @@ impl Router {
                 Ok(None) => break,
                 // This is how the file of a removed device answers.
                 Err(refusal) => {
-                    tracing::debug!(error = %refusal.error, "cannot read device events");
+                    uct_support::log::debug!(error = %refusal.error, "cannot read device events");
                     table.route(AsyncEvent::DeviceFatal);
                     break;
                 }
@@ -164,7 +164,7 @@ impl Router {
 
 impl Table {
     fn route(&mut self, event: AsyncEvent) {
-        tracing::debug!(?event, "device event");
+        uct_support::log::debug!(?event, "device event");
         let everyone = self.mailboxes.iter().filter_map(Weak::upgrade);
         match event {
             AsyncEvent::DeviceFatal => {

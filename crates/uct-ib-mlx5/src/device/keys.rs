@@ -53,7 +53,7 @@ impl Keys {
                 adapter.info().limits.offloads.exported_keys && alias::export(adapter, key).is_ok(),
             ),
             Err(error) => {
-                tracing::warn!(%error, "no relaxed ordering, leases or remote flush");
+                uct_support::log::warn!(%error, "no relaxed ordering, leases or remote flush");
                 plain
             }
         }

@@ -53,7 +53,7 @@ impl Port {
         let info = device.query_port()?;
         let config = &device.settle(&info, config)?;
         let opened = Arc::new(choose(device, info, config)?);
-        tracing::debug!(device = device.name(), address = %opened.address(), gid = %opened.gid(), "port opened");
+        uct_support::log::debug!(device = device.name(), address = %opened.address(), gid = %opened.gid(), "port opened");
         Ok(Port(Arc::new(Shared {
             device: device.clone(),
             config: config.clone(),

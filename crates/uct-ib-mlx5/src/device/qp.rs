@@ -397,7 +397,7 @@ impl Qp {
     }
 
     fn modify(&self, state: QpState, change: QpChange) -> Result<(), SetupError> {
-        tracing::debug!(qpn = self.number, ?state, "QP transition");
+        uct_support::log::debug!(qpn = self.number, ?state, "QP transition");
         self.queue.owner.adapter().call(Subject::Qp, |driver| {
             self.transition(driver, state, &change)
         })

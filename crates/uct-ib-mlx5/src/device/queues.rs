@@ -120,7 +120,10 @@ impl Queues {
                 None => {
                     let created = thread_domain.then(|| driver.create_thread_domain());
                     let thread_domain = created.transpose().unwrap_or_else(|refusal| {
-                        tracing::debug!(?refusal, "no thread domain: using plain doorbells");
+                        uct_support::log::debug!(
+                            ?refusal,
+                            "no thread domain: using plain doorbells"
+                        );
                         None
                     });
                     let (channel, fd) = driver.create_channel()?;

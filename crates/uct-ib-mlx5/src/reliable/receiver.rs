@@ -271,5 +271,5 @@ fn is_message_too<T: Transport>(tx: &mut T, tag: u8, packet: Packet<'_>) -> bool
 pub(super) fn drop_packet(resources: &mut Resources, cqe: &Cqe64) {
     resources.counters.dropped += 1;
     let (qpn, len) = (cqe.qpn(), cqe.byte_cnt.get());
-    tracing::debug!(qpn, opcode = %cqe.opcode(), len, "dropped a failed or malformed receive");
+    uct_support::log::debug!(qpn, opcode = %cqe.opcode(), len, "dropped a failed or malformed receive");
 }

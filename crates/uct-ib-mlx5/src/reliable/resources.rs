@@ -262,7 +262,7 @@ impl Resources {
 
     /// Tells the handler that `ep` has failed, unless it is closed by then.
     pub fn report(&mut self, ep: EpId, failure: Failure) {
-        tracing::debug!(%ep, %failure, "endpoint failed");
+        uct_support::log::debug!(%ep, %failure, "endpoint failed");
         self.counters.failures += 1;
         self.notices
             .push_back(Notice::Failed(ep, Box::new(failure)));

@@ -479,7 +479,7 @@ impl SendQueue {
         let reset = self
             .qp
             .reset()
-            .inspect_err(|error| tracing::debug!(%error, "QP reset failed"));
+            .inspect_err(|error| uct_support::log::debug!(%error, "QP reset failed"));
         self.advance(resources, self.in_flight(), failure);
         if reset.is_ok() {
             self.ring.rewind();

@@ -352,7 +352,7 @@ impl<'a> Cqe<'a> {
     fn trace(self) {
         if TRACE {
             let (qpn, index, len) = (self.qpn(), self.wqe_counter.get(), self.byte_cnt.get());
-            tracing::trace!(qpn, index, opcode = %self.opcode(), len, "CQE");
+            uct_support::log::trace!(qpn, index, opcode = %self.opcode(), len, "CQE");
         }
     }
 

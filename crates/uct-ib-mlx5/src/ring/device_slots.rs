@@ -22,7 +22,7 @@ impl DeviceSlots {
         }
         let memory = queues.alloc_device_memory(count * SLOT_SIZE);
         let memory = memory
-            .inspect_err(|error| tracing::debug!(%error, "no device memory"))
+            .inspect_err(|error| uct_support::log::debug!(%error, "no device memory"))
             .ok()?;
         Some(DeviceSlots {
             memory,

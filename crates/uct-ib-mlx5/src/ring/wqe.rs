@@ -243,7 +243,7 @@ impl<'a> Wqe<'a> {
         }
         if TRACE {
             let (qpn, index, opcode) = (control.qpn(), self.index, control.opcode());
-            tracing::trace!(qpn, index, %opcode, size = self.size, flags = control.fm_ce_se, "WQE");
+            uct_support::log::trace!(qpn, index, %opcode, size = self.size, flags = control.fm_ce_se, "WQE");
         }
         self.ring.produced = self.index.wrapping_add(blocks);
         doorbell.ring(self.ring, self.index, self.first, blocks, self.contiguous);

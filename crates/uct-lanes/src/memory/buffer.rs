@@ -185,7 +185,7 @@ impl Buffer {
             && device.is_none_or(|device| device.is_reachable())
             && let Err(error) = self.pin(domains)
         {
-            tracing::debug!(%error, "a buffer cannot be registered, and will be copied");
+            uct_support::log::debug!(%error, "a buffer cannot be registered, and will be copied");
         }
         self.is_pinned(domains)
     }

@@ -66,7 +66,7 @@ impl<T> Drop for Handle<T> {
         // SAFETY: `create`'s caller paired the object with this function, and it runs once.
         let status = unsafe { (self.destroy)(self.as_ptr()) };
         if let Err(Refusal { error, .. }) = check("destroy", status) {
-            tracing::warn!(object = std::any::type_name::<T>(), %error, "cannot destroy");
+            uct_support::log::warn!(object = std::any::type_name::<T>(), %error, "cannot destroy");
         }
     }
 }

@@ -80,7 +80,7 @@ impl Receiver {
             if outcome == Outcome::UNEXPECTED && !cqe.is_error() {
                 on_unexpected(*tx, handler, &cqe, bytes, piece);
             } else if piece != Piece::Whole {
-                tracing::warn!(
+                uct_support::log::warn!(
                     "dropped a packet of a longer message: does the peer set multi_packet?"
                 );
                 drop_packet(tx.resources(), &cqe);

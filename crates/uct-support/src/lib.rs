@@ -1,0 +1,10 @@
+//! What every crate of `uct` needs, and none of its users: the counterpart of UCX's UCS.
+
+#![forbid(unsafe_code)]
+
+mod finally;
+mod hint;
+pub mod log;
+
+pub use finally::Finally;
+pub use hint::{likely, passes};
