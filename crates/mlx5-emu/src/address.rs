@@ -16,6 +16,15 @@ pub type Mac = [u8; 6];
 /// The lowest UDP source port of RoCE v2.
 const ROCE_SOURCE_PORT_BASE: u16 = 0xc000;
 
+/// The first 16 bits of a process-local fabric's subnet prefix. The other 48 are drawn.
+const PROCESS_LOCAL_SUBNET: u64 = 0xfd65;
+
+/// Whether an InfiniBand subnet prefix is that of some process's
+/// [`Fabric::process_local`](crate::Fabric::process_local). No other process can reach its ports.
+pub const fn is_process_local_subnet(prefix: u64) -> bool {
+    prefix >> 48 == PROCESS_LOCAL_SUBNET
+}
+
 /// What a port is plugged into.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkLayer {
@@ -135,6 +144,13 @@ impl Port {
             mtu: Mtu::B4096,
             gids,
             pkeys: vec![0xffff],
+        }
+    }
+
+    pub(crate) fn join_process_local_subnet(&mut self, identity: u64) {
+        let prefix = PROCESS_LOCAL_SUBNET << 48 | identity >> 16;
+        for row in self.gids.iter_mut().flatten() {
+            row.gid = Gid::from(u128::from(prefix) << 64 | u128::from(row.gid.to_bits() as u64));
         }
     }
 

@@ -332,8 +332,8 @@ pub struct DctAttr {
     pub mtu: Mtu,
     /// As [`QpChange::min_rnr_timer`].
     pub min_rnr_timer: u8,
-    /// The source GID index, hop limit and traffic class, recorded for the trace. Replies
-    /// retrace the request's path.
+    /// The source GID index, hop limit and traffic class. Replies retrace the request's path,
+    /// from the GID that is in that row at the time.
     pub path: Path,
     /// Copied into every CQE; 24 bits.
     pub user_index: u32,

@@ -19,6 +19,8 @@ pub enum Resource {
     Srq,
     /// A QP or a DCT.
     Qp,
+    /// Memory that is registered for rings and doorbell records.
+    Umem,
 }
 
 impl fmt::Display for Resource {
@@ -30,6 +32,7 @@ impl fmt::Display for Resource {
             Self::Cq => "CQ",
             Self::Srq => "SRQ",
             Self::Qp => "QP",
+            Self::Umem => "umem",
         })
     }
 }

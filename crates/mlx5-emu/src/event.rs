@@ -6,9 +6,9 @@
 pub enum Event {
     /// The armed CQ with this number has an entry.
     Completion(u32),
-    /// This CQ overran, and takes no more entries.
+    /// This CQ overran or failed, and takes no more entries.
     CqError(u32),
-    /// This QP failed on one of its own receive WQEs.
+    /// This QP failed because its CQ or its SRQ is in error.
     QpFatal(u32),
     /// This QP failed on an invalid request from its peer.
     QpRequestError(u32),
@@ -20,6 +20,8 @@ pub enum Event {
     LastWqeReached(u32),
     /// This SRQ has fewer WQEs than its armed limit.
     SrqLimitReached(u32),
+    /// This SRQ failed, and gives out no more WQEs.
+    SrqError(u32),
     /// The link came up.
     PortActive,
     /// The link went down.
@@ -49,6 +51,7 @@ impl Event {
             Self::PortError => 10,
             Self::LidChange => 11,
             Self::PkeyChange => 12,
+            Self::SrqError(_) => 14,
             Self::SrqLimitReached(_) => 15,
             Self::LastWqeReached(_) => 16,
             Self::GidChange => 18,
@@ -65,7 +68,7 @@ impl Event {
             | Self::QpAccessError(qpn)
             | Self::CommunicationEstablished(qpn)
             | Self::LastWqeReached(qpn) => Some((Qp, qpn)),
-            Self::SrqLimitReached(srqn) => Some((Srq, srqn)),
+            Self::SrqLimitReached(srqn) | Self::SrqError(srqn) => Some((Srq, srqn)),
             _ => None,
         }
     }

@@ -32,7 +32,9 @@ pub mod trace;
 mod violation;
 mod wire;
 
-pub use address::{Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mac, Mtu, Path, Port};
+pub use address::{
+    Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mac, Mtu, Path, Port, is_process_local_subnet,
+};
 pub use attr::{
     Access, CqAttr, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange, QpInfo,
     QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, UarKind,
@@ -44,7 +46,7 @@ pub use error::{Error, Resource, Result};
 pub use event::Event;
 pub use fabric::{Fabric, FabricBuilder, NicHandle};
 pub use faults::{FaultInjector, FaultStats, Faults, Filter, Verdict};
-pub use nic::{DcReads, Nic, PathOptions, TagListAttr, Usage};
+pub use nic::{DcReads, Nic, PathOptions, TagListAttr, Teardown, Usage};
 pub use packet::{Destination, Packet, PacketBuf, PacketQueue};
 pub use stats::{DropReason, Stats};
 pub use violation::{KeyFault, Violation};

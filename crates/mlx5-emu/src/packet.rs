@@ -173,6 +173,16 @@ pub struct Route {
     pub hop_limit: u8,
 }
 
+impl Network {
+    fn of(kind: GidKind) -> Self {
+        match kind {
+            GidKind::InfiniBand => Self::Global,
+            GidKind::RoceV1 => Self::RoceV1,
+            GidKind::RoceV2 => Self::RoceV2,
+        }
+    }
+}
+
 impl Route {
     /// The headers of packets that leave `port` by `path`; `None` if it has no source GID.
     pub(crate) fn new(port: &Port, path: &Path) -> Option<Self> {
@@ -182,11 +192,7 @@ impl Route {
         };
         if let Some(global) = path.global {
             let source = port.gid(global.sgid_index)?;
-            route.network = match source.kind {
-                GidKind::InfiniBand => Network::Global,
-                GidKind::RoceV1 => Network::RoceV1,
-                GidKind::RoceV2 => Network::RoceV2,
-            };
+            route.network = Network::of(source.kind);
             (route.sgid, route.dgid) = (source.gid.octets(), global.dgid.octets());
             route.flow_label = global.flow_label.into();
             (route.traffic_class, route.hop_limit) = (global.traffic_class, global.hop_limit);
@@ -203,6 +209,16 @@ impl Route {
             }
         }
         Some(route)
+    }
+
+    /// Takes the source GID from the row that `path` names. If that row is empty or of another
+    /// protocol, the source is zero, which no peer on RoCE accepts.
+    pub(crate) fn take_source_gid(&mut self, port: &Port, path: &Path) {
+        if let Some(global) = path.global.filter(|_| self.network != Network::Local) {
+            let row = port.gid(global.sgid_index);
+            let row = row.filter(|row| Network::of(row.kind) == self.network);
+            self.sgid = row.map_or([0; 16], |row| row.gid.octets());
+        }
     }
 
     /// The way back.

@@ -1,6 +1,6 @@
 //! Mistakes by the software that drives an adapter.
 
-use crate::{Access, Error};
+use crate::{Access, Error, Resource};
 
 /// Why a key does not allow an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -100,6 +100,10 @@ pub enum Violation {
         "CQ {cqn:#x} ignores overruns, and one of its {entries} entries was overwritten unread"
     )]
     CqeOverwritten { cqn: u32, entries: u32 },
+    #[error(
+        "the memory of {resource} {number:#x} was given back although it could not be destroyed; leak the memory instead"
+    )]
+    FreedInUse { resource: Resource, number: u32 },
     #[error("{0}")]
     IllegalTransition(Error),
 }

@@ -32,5 +32,5 @@ pub use mlx5_emu::packet::{Header, Op, Route, Transport};
 pub use mlx5_emu::{
     Access, BlueFlame, Destination, DropReason, Error, Fabric, FabricBuilder, FaultStats, Faults,
     GidEntry, GidKind, KeyFault, Limits, LinkLayer, Mtu, NicConfig, NicHandle, Packet, PacketBuf,
-    Port, QpKind, QpState, Resource, Stats, Usage, Verdict, Violation,
+    Port, QpKind, QpState, Resource, Stats, Teardown, Usage, Verdict, Violation,
 };

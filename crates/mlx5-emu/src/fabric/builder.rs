@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::network::Network;
 use super::{Fabric, Runner};
 use crate::error::require;
-use crate::{BlueFlame, FaultInjector, Faults, LinkLayer, NicConfig, Port, Result};
+use crate::{BlueFlame, Faults, LinkLayer, NicConfig, Port, Result};
 
 /// InfiniBand's unicast LIDs end here.
 const FIRST_MULTICAST_LID: usize = 0xc000;
@@ -58,7 +58,8 @@ impl FabricBuilder {
         Self { faults, ..self }
     }
 
-    /// What decides which packets the faults strike.
+    /// What decides which packets the faults strike, and every
+    /// [`nonce`](crate::NicHandle::nonce).
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -100,7 +101,7 @@ impl FabricBuilder {
             }
             config
         });
-        let network = Network::new(configs, FaultInjector::new(self.faults, self.seed));
+        let network = Network::new(configs, self.faults, self.seed);
         Ok(Fabric::over(Arc::new(Runner::new(network, self.threaded)?)))
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{Runner, Station};
 use crate::error::require;
 use crate::trace::Record;
-use crate::{Limits, Nic, NicConfig, Path, Port, Result, Stats, Usage, Violation};
+use crate::{Limits, Nic, NicConfig, Path, Port, Result, Stats, Teardown, Usage, Violation};
 
 /// Unread trace records that are kept. Later ones are lost.
 const MAX_TRACE: usize = 1 << 16;
@@ -52,6 +52,17 @@ impl NicHandle {
     /// The fabric's time.
     pub fn now(&self) -> Duration {
         self.runner.now()
+    }
+
+    /// Lets `duration` of the fabric's time pass, as [`Fabric::advance`](crate::Fabric::advance).
+    pub fn wait(&self, duration: Duration) {
+        self.runner.wait(duration);
+    }
+
+    /// A fresh random number, which the fabric's seed decides. Drawing one changes no fault, and
+    /// [`replace`](Self::replace) does not start the sequence again.
+    pub fn nonce(&self) -> u64 {
+        self.runner.lock().nonces.u64(..)
     }
 
     /// Its configuration, with any changes since.
@@ -114,14 +125,16 @@ impl NicHandle {
     }
 
     /// Puts a new adapter in its place, with the configuration that `change` makes of this one's.
-    /// That also revives a dead one. Nothing may be open on it.
+    /// That also revives a dead one. Nothing may be open on it; what was leaked goes.
     pub fn replace(&self, change: impl FnOnce(&mut NicConfig)) -> Result<()> {
         let mut changed = self.config();
         change(&mut changed);
         self.with(|station| {
-            let unused = station.contexts.is_empty() && station.nic.usage() == Usage::default();
-            require(unused, || "the adapter is in use; close it first".into())?;
+            require(station.handles == 0, || {
+                "the adapter is in use; close it first".into()
+            })?;
             station.nic = Nic::new(changed);
+            station.leaked.clear();
             Ok(())
         })
     }
@@ -145,6 +158,35 @@ impl NicHandle {
     /// Fails every such call, or stops doing so.
     pub fn fail_calls(&self, fail: bool) {
         self.with(|station| station.nic.refuses_calls = fail)
+    }
+
+    /// Fails the next `times` calls of this kind as out of memory, and leaves their objects alive
+    /// and working. `u32::MAX` fails all until further notice, and 0 none. Returns what was left of
+    /// the last such count.
+    pub fn fail_teardown(&self, call: Teardown, times: u32) -> u32 {
+        self.with(|station| station.nic.fail_teardown(call, times))
+    }
+
+    /// The numbers of its CQs, in ascending order.
+    pub fn cqs(&self) -> Vec<u32> {
+        self.with(|station| station.nic.cqs())
+    }
+
+    /// The numbers of its SRQs, with or without tag matching, in ascending order.
+    pub fn srqs(&self) -> Vec<u32> {
+        self.with(|station| station.nic.srqs())
+    }
+
+    /// Puts a CQ in error, as an overrun does: it raises its event and takes no more CQEs. A QP
+    /// fails once it loses a CQE there, and works until then. A DCT works on.
+    pub fn fail_cq(&self, cqn: u32) -> Result<()> {
+        self.with(|station| station.nic.fail_cq(cqn))
+    }
+
+    /// Puts an SRQ in error: it raises its event and gives out no more WQEs. A message that needs
+    /// one fails its sender and the receiving QP, but not a DCT. RDMA and posted tags work on.
+    pub fn fail_srq(&self, srqn: u32) -> Result<()> {
+        self.with(|station| station.nic.fail_srq(srqn))
     }
 }
 

@@ -7,8 +7,9 @@ mod runner;
 mod station;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::time::Duration;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 pub use builder::FabricBuilder;
 pub use handle::NicHandle;
@@ -43,13 +44,23 @@ impl Fabric {
 
     /// The threaded fabric of four InfiniBand adapters that all callers in this process share. It
     /// and its thread exist only while something refers to it.
+    ///
+    /// Its subnet prefix and its nonces are drawn for this process, so that no other process's
+    /// address names one of its ports; see [`is_process_local_subnet`](crate::is_process_local_subnet).
     pub fn process_local() -> Result<Fabric> {
         static CURRENT: Mutex<Weak<Runner>> = Mutex::new(Weak::new());
         let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(runner) = current.upgrade().filter(|runner| !runner.is_inherited()) {
             return Ok(Self::over(runner));
         }
-        let fabric = Self::builder(PROCESS_LOCAL_NICS).threaded().build()?;
+        // A forked child inherits the hasher's keys, and so hashes its own id.
+        static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let identity = KEYS.hash_one(std::process::id());
+        let fabric = Self::builder(PROCESS_LOCAL_NICS)
+            .seed(KEYS.hash_one((identity, Instant::now())))
+            .configure(move |_, config| config.port.join_process_local_subnet(identity))
+            .threaded()
+            .build()?;
         *current = Arc::downgrade(&fabric.runner);
         Ok(fabric)
     }
@@ -96,10 +107,7 @@ impl Fabric {
     /// Lets `duration` pass, with every timer in it running at its time. Software does not run
     /// meanwhile. On a threaded fabric this sleeps.
     pub fn advance(&self, duration: Duration) {
-        if self.is_threaded() {
-            return std::thread::sleep(duration);
-        }
-        self.runner.lock().advance(duration);
+        self.runner.wait(duration);
     }
 
     /// How long until an adapter's timer runs out or a delayed packet arrives, if either is ahead.

@@ -5,11 +5,13 @@
 use std::time::{Duration, Instant};
 
 use super::Station;
-use crate::{FaultInjector, NicConfig, Packet, PacketBuf, PacketQueue};
+use crate::{FaultInjector, Faults, NicConfig, Packet, PacketBuf, PacketQueue};
 
 pub(super) struct Network {
     pub stations: Vec<Station>,
     pub faults: FaultInjector,
+    /// Apart from the generator of faults, so that drawing a nonce changes no fault.
+    pub nonces: fastrand::Rng,
     pub now: Duration,
     /// When the real clock started, if that is the one in use.
     pub started: Option<Instant>,
@@ -50,12 +52,13 @@ fn crosses_partition(stations: &[Station], packet: Packet<'_>) -> bool {
 }
 
 impl Network {
-    pub fn new(configs: impl Iterator<Item = NicConfig>, faults: FaultInjector) -> Self {
+    pub fn new(configs: impl Iterator<Item = NicConfig>, faults: Faults, seed: u64) -> Self {
         let stations: Vec<_> = configs.map(Station::new).collect();
         Self {
             cables: vec![PacketQueue::default(); stations.len()],
             stations,
-            faults,
+            faults: FaultInjector::new(faults, seed),
+            nonces: fastrand::Rng::with_seed(seed).fork(),
             now: Duration::ZERO,
             started: None,
             switch: Switch::default(),

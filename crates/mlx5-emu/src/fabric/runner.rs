@@ -13,6 +13,8 @@ use crate::{Error, Result};
 /// How long after its last work the thread keeps looking without a pause.
 const EAGER: Duration = Duration::from_micros(200);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// Linux's default timer slack, by which any sleep may run over.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 
 struct Shared {
     network: Mutex<Network>,
@@ -60,6 +62,21 @@ impl Runner {
         match &self.thread {
             Some((_, started)) => started.elapsed(),
             None => self.lock().now,
+        }
+    }
+
+    /// Lets `duration` of the fabric's time pass.
+    pub fn wait(&self, duration: Duration) {
+        if !self.is_threaded() {
+            return self.lock().advance(duration);
+        }
+        if duration >= SHORTEST_SLEEP {
+            return thread::sleep(duration);
+        }
+        let start = Instant::now();
+        thread::yield_now();
+        while start.elapsed() < duration {
+            thread::yield_now();
         }
     }
 

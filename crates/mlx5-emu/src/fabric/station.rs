@@ -19,6 +19,10 @@ pub(crate) struct Station {
     pub cut_off: bool,
     /// Each open context's queue, for events about the port and the device.
     pub contexts: Vec<Arc<EventQueue>>,
+    /// How many of the adapter's objects the host layer has a handle to.
+    pub handles: usize,
+    /// The rings and records of objects that outlived their handles.
+    pub leaked: Vec<Box<dyn Send + Sync>>,
     listeners: HashMap<(Resource, u32), Listener>,
 }
 
@@ -28,6 +32,8 @@ impl Station {
             nic: Nic::new(config),
             cut_off: false,
             contexts: Vec::new(),
+            handles: 0,
+            leaked: Vec::new(),
             listeners: HashMap::new(),
         }
     }

@@ -27,6 +27,9 @@ use crate::{Error, Event, Nic, Resource};
 /// The number of the event queue for every completion vector.
 pub const COMPLETION_EQ: u32 = 1;
 
+/// `MLX5_EVENT_TYPE_SRQ_CATAS_ERROR`.
+const SRQ_CATAS_ERROR: u16 = 0x12;
+
 /// Why a command was refused. Hardware gives only the status, and an undocumented syndrome.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason} (status {status})")]
@@ -223,6 +226,7 @@ pub fn event_type(event: Event) -> Option<u16> {
         Event::QpAccessError(_) => event::WQ_ACCESS_ERROR,
         Event::CommunicationEstablished(_) => event::COMM_EST,
         Event::LastWqeReached(_) => event::SRQ_LAST_WQE,
+        Event::SrqError(_) => SRQ_CATAS_ERROR,
         _ => return None,
     })
 }

@@ -40,10 +40,13 @@ impl Context {
             access,
             tag: None,
         };
-        // SAFETY: the pages are dropped after the key.
-        let key = Object::create(self.nic(), Resource::Key, |nic| unsafe {
-            nic.create_key(&attr)
-        })?;
+        // SAFETY: the pages live as long as the key.
+        let key = Object::create(
+            self.nic(),
+            Resource::Key,
+            Some(Box::new(pages.clone())),
+            |nic| unsafe { nic.create_key(&attr) },
+        )?;
         Ok(DeviceMemory {
             key,
             pages,

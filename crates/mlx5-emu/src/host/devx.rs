@@ -1,7 +1,8 @@
 //! Firmware commands (`mlx5dv_devx_*`).
 
 use std::ptr::NonNull;
-use std::sync::{Arc, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use super::memory::pointer;
 use super::{Context, EventQueue, Uar};
@@ -9,17 +10,20 @@ use mlx5_abi::cmd::header;
 
 use crate::error::require;
 use crate::firmware::{self, Object, Refusal, UserContext};
-use crate::{BlueFlame, Error, Nic, Result, UarKind};
+use crate::{BlueFlame, Error, Nic, Resource, Result, Teardown, UarKind};
 
 /// What a firmware command created (`mlx5dv_devx_obj`). Drop it before what it refers to.
 pub struct FirmwareObject {
     object: Object,
+    destroyed: AtomicBool,
     context: Context,
 }
 
 /// Memory in which commands may place rings and records (`mlx5dv_devx_umem`).
 pub struct Umem {
     id: u32,
+    /// Whether it is destroyed or leaked.
+    released: AtomicBool,
     context: Context,
 }
 
@@ -31,7 +35,8 @@ impl Context {
     ///
     /// # Safety
     ///
-    /// The adapter may read and write the `len` bytes at `addr` until the result is dropped.
+    /// The adapter may read and write the `len` bytes at `addr` until the result is destroyed or
+    /// dropped, or for ever if it is leaked.
     pub unsafe fn register_umem(&self, addr: *mut u8, len: usize) -> Result<Umem> {
         let id = self.firmware(|user, _| {
             // SAFETY: the caller's promise. If a queue still lies there at the end, the adapter stops.
@@ -39,6 +44,7 @@ impl Context {
         })?;
         Ok(Umem {
             id,
+            released: AtomicBool::new(false),
             context: self.clone(),
         })
     }
@@ -66,16 +72,23 @@ impl Context {
     pub fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<FirmwareObject> {
         Ok(FirmwareObject {
             object: self.firmware(|user, nic| user.create(nic, input, output))?,
+            destroyed: AtomicBool::new(false),
             context: self.clone(),
         })
+    }
+
+    fn user_context(&self) -> MutexGuard<'_, UserContext> {
+        self.0
+            .user_context
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn firmware<T>(
         &self,
         command: impl FnOnce(&mut UserContext, &mut Nic) -> std::result::Result<T, Refusal>,
     ) -> Result<T> {
-        let user = self.0.user_context.lock();
-        let mut user = user.unwrap_or_else(PoisonError::into_inner);
+        let mut user = self.user_context();
         self.nic().with(|station| match station.nic.config().devx {
             true => command(&mut user, &mut station.nic).map_err(|refusal| refusal.cause),
             false => Err(Error::Unsupported("DEVX")),
@@ -90,8 +103,26 @@ impl FirmwareObject {
             header::OBJECT.get(input) == self.object.number().into(),
             || "the command names another object".into(),
         )?;
-        self.context
-            .firmware(|_, nic| firmware::modify(nic, input, output))
+        self.context.firmware(|_, nic| {
+            require(!self.destroyed.load(Ordering::Relaxed), || {
+                "the object is destroyed".into()
+            })?;
+            firmware::modify(nic, input, output)
+        })
+    }
+
+    /// Destroys it now. If that fails, it still works.
+    pub fn destroy(&self) -> Result<()> {
+        let mut user = self.context.user_context();
+        self.context.nic().with(|station| {
+            if !self.destroyed.load(Ordering::Relaxed) {
+                user.destroy(&mut station.nic, self.object)
+                    .map_err(|refusal| refusal.cause)?;
+                station.forget(self.object.subject());
+                self.destroyed.store(true, Ordering::Relaxed);
+            }
+            Ok(())
+        })
     }
 
     /// Sends all its events to `queue`.
@@ -107,14 +138,34 @@ impl Umem {
     pub fn id(&self) -> u32 {
         self.id
     }
+
+    /// Deregisters it now. That fails while an object lies in it.
+    pub fn destroy(&self) -> Result<()> {
+        self.context.firmware(|user, nic| {
+            if !self.released.load(Ordering::Relaxed) {
+                nic.begin_teardown(Teardown::DestroyUmem)?;
+                user.deregister_umem(self.id)?;
+                self.released.store(true, Ordering::Relaxed);
+            }
+            Ok(())
+        })
+    }
+
+    /// Drops it with the promise that its memory is never freed, so that objects may stay there.
+    pub fn leak(self) {
+        self.released.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Drop for Umem {
     fn drop(&mut self) {
-        _ = self.context.firmware(|user, nic| {
-            user.deregister_umem(self.id)
-                .inspect_err(|_| nic.fail_fatally())
-        });
+        if self.destroy().is_err() {
+            // A umem that no object lies in is never touched, whatever became of the call.
+            _ = self.context.firmware(|user, nic| {
+                user.deregister_umem(self.id)
+                    .inspect_err(|_| nic.lose_memory(Resource::Umem, self.id))
+            });
+        }
     }
 }
 
@@ -132,13 +183,9 @@ impl UarPage {
 
 impl Drop for FirmwareObject {
     fn drop(&mut self) {
-        self.context
-            .nic()
-            .with(|station| station.forget(self.object.subject()));
-        _ = self.context.firmware(|user, nic| {
-            // Its memory may be about to go, so the adapter must never look at it again.
-            user.destroy(nic, self.object)
-                .inspect_err(|_| nic.fail_fatally())
-        });
+        if self.destroy().is_err() {
+            let subject = self.object.subject();
+            self.context.nic().with(|station| station.forget(subject));
+        }
     }
 }

@@ -16,12 +16,13 @@ const PAGE_SIZE: usize = 4096;
 const RECORD_SIZE: usize = 64;
 
 /// Zeroed pages, to which no reference is ever made.
-pub(super) struct Pages(MmapRaw);
+#[derive(Clone)]
+pub(super) struct Pages(Arc<MmapRaw>);
 
 impl Pages {
     pub fn new(len: usize) -> Result<Self> {
         let pages = MmapMut::map_anon(len.max(1)).map_err(|error| Error::os("mmap", &error))?;
-        Ok(Self(pages.into()))
+        Ok(Self(Arc::new(pages.into())))
     }
 
     pub fn addr(&self) -> usize {
@@ -57,6 +58,7 @@ pub(super) fn pointer<T>(addr: usize) -> NonNull<T> {
 }
 
 /// A ring, and the pages under it.
+#[derive(Clone)]
 pub(super) struct OwnedRing {
     pub shape: Ring,
     pub pages: Pages,
@@ -97,7 +99,7 @@ pub(super) struct Record {
 }
 
 impl Records {
-    pub fn take(self: &Arc<Self>) -> Result<Record> {
+    pub fn take(self: &Arc<Self>) -> Result<Arc<Record>> {
         let mut pool = self.lock();
         let addr = match pool.free.pop() {
             Some(addr) => addr,
@@ -115,7 +117,7 @@ impl Records {
             records: Arc::clone(self),
         };
         record.clear();
-        Ok(record)
+        Ok(Arc::new(record))
     }
 
     fn lock(&self) -> MutexGuard<'_, Pool> {

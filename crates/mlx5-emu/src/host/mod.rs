@@ -3,6 +3,10 @@
 //! A [`Context`] allocates rings, doorbell records and UAR pages, creates queues on them, and
 //! tells where they are, as `mlx5dv_init_obj` does. Posting and polling are the caller's part.
 //! Every object keeps what it depends on alive, so they may be dropped in any order.
+//!
+//! Dropping an object destroys it. If that fails, it stays on the adapter with the memory that this
+//! layer allocated for it, as in libmlx5. A caller that wants to know calls `destroy` first. It must
+//! [`leak`](Key::leak) a [`Key`] or a [`Umem`] that cannot be destroyed, along with its memory.
 
 mod device_memory;
 mod devx;
@@ -12,9 +16,9 @@ mod qp;
 mod queues;
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use memmap2::MmapRaw;
 use mlx5_abi::AddressVector;
 use mlx5_abi::doorbell::UAR_PAGE_SIZE;
 
@@ -45,47 +49,79 @@ struct Shared {
 }
 
 /// Something on the adapter, which is destroyed when this is dropped. It must be dropped before
-/// its memory and before the objects that it refers to, so it is the first field of its owner.
+/// the objects that it refers to, so it is the first field of its owner.
 struct Object {
     nic: NicHandle,
     resource: Resource,
     number: u32,
+    destroyed: AtomicBool,
+    /// What keeps its memory valid should it outlive this handle; `None` if that is the caller's.
+    memory: Option<Box<dyn Send + Sync>>,
 }
 
 impl Object {
     fn create(
         nic: &NicHandle,
         resource: Resource,
+        memory: Option<Box<dyn Send + Sync>>,
         create: impl FnOnce(&mut Nic) -> Result<u32>,
     ) -> Result<Self> {
-        let number = nic.with(|station| create(&mut station.nic))?;
+        let number =
+            nic.with(|station| create(&mut station.nic).inspect(|_| station.handles += 1))?;
         Ok(Self {
             nic: nic.clone(),
             resource,
             number,
+            destroyed: AtomicBool::new(false),
+            memory,
         })
     }
-}
 
-impl Drop for Object {
-    fn drop(&mut self) {
-        let Self {
-            resource, number, ..
-        } = *self;
+    /// Runs a call on it, unless it is destroyed and its number may be another's.
+    fn call<T>(&self, call: impl FnOnce(&mut Nic, u32) -> Result<T>) -> Result<T> {
+        let (resource, number) = (self.resource, self.number);
+        self.nic
+            .with(|station| match self.destroyed.load(Ordering::Relaxed) {
+                true => Err(Error::NotFound { resource, number }),
+                false => call(&mut station.nic, number),
+            })
+    }
+
+    fn destroy(&self) -> Result<()> {
+        let (resource, number) = (self.resource, self.number);
         self.nic.with(|station| {
-            let destroyed = match resource {
+            if self.destroyed.load(Ordering::Relaxed) {
+                return Ok(());
+            }
+            match resource {
                 Resource::Pd => station.nic.free_pd(number),
                 Resource::Uar => station.nic.free_uar(number),
                 Resource::Key => station.nic.destroy_key(number),
                 Resource::Cq => station.nic.destroy_cq(number),
                 Resource::Srq => station.nic.destroy_srq(number),
                 Resource::Qp => station.nic.destroy_qp(number),
-            };
-            // Its memory is about to go, so the adapter must never look at it again.
-            if destroyed.is_err() {
-                station.nic.fail_fatally();
-            }
+                Resource::Umem => Err(Error::NotFound { resource, number }),
+            }?;
             station.forget((resource, number));
+            self.destroyed.store(true, Ordering::Relaxed);
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        let survives = self.destroy().is_err();
+        let memory = self.memory.take();
+        self.nic.with(|station| {
+            station.handles -= 1;
+            if survives {
+                station.forget((self.resource, self.number));
+                match memory {
+                    Some(memory) => station.leaked.push(memory),
+                    None => station.nic.lose_memory(self.resource, self.number),
+                }
+            }
         });
     }
 }
@@ -98,10 +134,13 @@ struct Uar {
 impl Uar {
     fn new(nic: &NicHandle, kind: UarKind) -> Result<Arc<Self>> {
         let page = Pages::new(UAR_PAGE_SIZE)?;
-        // SAFETY: the page is dropped after the object.
-        let object = Object::create(nic, Resource::Uar, |nic| unsafe {
-            nic.alloc_uar(page.addr(), kind)
-        })?;
+        // SAFETY: the page lives as long as the object.
+        let object = Object::create(
+            nic,
+            Resource::Uar,
+            Some(Box::new(page.clone())),
+            |nic| unsafe { nic.alloc_uar(page.addr(), kind) },
+        )?;
         Ok(Arc::new(Self { object, page }))
     }
 }
@@ -115,7 +154,6 @@ pub struct ThreadDomain {
 /// Registered memory (`ibv_mr`). The adapter does not touch it after this is dropped.
 pub struct Key {
     object: Object,
-    _dmabuf: Option<MmapRaw>,
     _context: Context,
 }
 
@@ -124,6 +162,17 @@ impl Key {
     pub fn value(&self) -> u32 {
         self.object.number
     }
+
+    /// `ibv_dereg_mr`. If it fails, the key still works.
+    pub fn destroy(&self) -> Result<()> {
+        self.object.destroy()
+    }
+
+    /// Drops the key with the promise that its memory is never freed, so that it may stay on the
+    /// adapter.
+    pub fn leak(mut self) {
+        self.object.memory.get_or_insert_with(|| Box::new(()));
+    }
 }
 
 impl Context {
@@ -131,7 +180,7 @@ impl Context {
     pub fn open(nic: &NicHandle) -> Result<Context> {
         let shared = Shared {
             nic: nic.clone(),
-            pd: Object::create(nic, Resource::Pd, Nic::alloc_pd)?,
+            pd: Object::create(nic, Resource::Pd, Some(Box::new(())), Nic::alloc_pd)?,
             uar: Uar::new(nic, UarKind::DoorbellOnly)?,
             blueflame: nic.config().blueflame,
             events: EventQueue::new()?,
@@ -156,8 +205,8 @@ impl Context {
     ///
     /// # Safety
     ///
-    /// Until the key is dropped, the adapter may at any time read the `len` bytes at `addr`, and
-    /// with [`Access::LOCAL_WRITE`] write them, as WQEs and peers tell it to.
+    /// Until the key is destroyed or dropped, or for ever if it is leaked, the adapter may at any
+    /// time read the `len` bytes at `addr`, and with [`Access::LOCAL_WRITE`] write them.
     pub unsafe fn register(&self, addr: *mut u8, len: usize, access: Access) -> Result<Key> {
         let addr = addr.expose_provenance();
         // SAFETY: the caller's promise.
@@ -180,9 +229,9 @@ impl Context {
     ) -> Result<Key> {
         let mapping = map_dmabuf(fd, offset, len, iova)?;
         let addr = mapping.as_mut_ptr().expose_provenance();
-        // SAFETY: the mapping is dropped after the key's object.
+        // SAFETY: the key's object keeps the mapping.
         let mut key = unsafe { self.create_key(addr, len, iova, access) }?;
-        key._dmabuf = Some(mapping);
+        key.object.memory = Some(Box::new(mapping));
         Ok(key)
     }
 
@@ -196,12 +245,11 @@ impl Context {
             tag: None,
         };
         // SAFETY: the caller's promise.
-        let object = Object::create(self.nic(), Resource::Key, |nic| unsafe {
+        let object = Object::create(self.nic(), Resource::Key, None, |nic| unsafe {
             nic.create_key(&attr)
         })?;
         Ok(Key {
             object,
-            _dmabuf: None,
             _context: self.clone(),
         })
     }
@@ -230,9 +278,10 @@ impl Context {
         &self,
         resource: Resource,
         channel: Option<&Arc<EventQueue>>,
+        memory: impl Send + Sync + 'static,
         create: impl FnOnce(&mut Nic) -> Result<u32>,
     ) -> Result<Object> {
-        let object = Object::create(self.nic(), resource, create)?;
+        let object = Object::create(self.nic(), resource, Some(Box::new(memory)), create)?;
         let subject = (resource, object.number);
         self.nic()
             .with(|station| station.listen(subject, &self.0.events, channel));

@@ -118,7 +118,7 @@ pub struct Qp {
     kind: QpKind,
     send: OwnedRing,
     recv: Option<OwnedRing>,
-    record: Record,
+    record: Arc<Record>,
     uar: Arc<Uar>,
     _uses: (Cq, Cq, Option<Srq>),
     context: Context,
@@ -180,8 +180,13 @@ impl Context {
             ..QpAttr::default()
         };
         Ok(Qp {
-            // SAFETY: the rings and the record are dropped after the object.
-            object: self.create_queue(Resource::Qp, None, |nic| unsafe { nic.create_qp(&attr) })?,
+            // SAFETY: the rings and the record live as long as the object.
+            object: self.create_queue(
+                Resource::Qp,
+                None,
+                (send.clone(), recv.clone(), Arc::clone(&record)),
+                |nic| unsafe { nic.create_qp(&attr) },
+            )?,
             kind,
             send,
             recv,
@@ -211,13 +216,18 @@ impl Context {
             scatter: scatter(options.inline_recv && cq.queue().stride == 128, cq),
         };
         Ok(Dct {
-            object: self.create_queue(Resource::Qp, None, |nic| nic.create_dct(&attr))?,
+            object: self.create_queue(Resource::Qp, None, (), |nic| nic.create_dct(&attr))?,
             _uses: (cq.clone(), srq.clone()),
         })
     }
 }
 
 impl Qp {
+    /// Destroys it now. If that fails, it still works.
+    pub fn destroy(&self) -> Result<()> {
+        self.object.destroy()
+    }
+
     /// Its number.
     pub fn number(&self) -> u32 {
         self.object.number
@@ -249,7 +259,8 @@ impl Qp {
         if let (QpKind::Rc, Some(path)) = (self.kind, &mut change.path) {
             *path = nic.resolve(*path)?;
         }
-        nic.with(|station| station.nic.modify_qp(self.number(), to, &change))?;
+        self.object
+            .call(|nic, qpn| nic.modify_qp(qpn, to, &change))?;
         if to == QpState::Reset {
             self.record.clear();
         }
@@ -258,27 +269,27 @@ impl Qp {
 
     /// Its state, attributes and counters.
     pub fn query(&self) -> Result<QpInfo> {
-        self.context
-            .nic()
-            .with(|station| station.nic.query_qp(self.number()))
+        self.object.call(|nic, qpn| nic.query_qp(qpn))
     }
 
     /// Changes its [`PathOptions`].
     pub fn set_path_options(&self, options: PathOptions) -> Result<()> {
-        self.context
-            .nic()
-            .with(|station| station.nic.set_path_options(self.number(), options))
+        self.object
+            .call(|nic, qpn| nic.set_path_options(qpn, options))
     }
 
     /// Lets a DCI's failed stream channel run WQEs again.
     pub fn reset_stream(&self, stream: u16) -> Result<()> {
-        self.context
-            .nic()
-            .with(|station| station.nic.reset_stream(self.number(), stream))
+        self.object.call(|nic, qpn| nic.reset_stream(qpn, stream))
     }
 }
 
 impl Dct {
+    /// Destroys it now. If that fails, it still works.
+    pub fn destroy(&self) -> Result<()> {
+        self.object.destroy()
+    }
+
     /// Its number.
     pub fn number(&self) -> u32 {
         self.object.number

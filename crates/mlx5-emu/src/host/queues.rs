@@ -87,7 +87,7 @@ impl Default for SrqOptions {
 pub(super) struct Parts {
     pub object: Object,
     ring: OwnedRing,
-    record: Record,
+    record: Arc<Record>,
     pub context: Context,
 }
 
@@ -120,9 +120,13 @@ impl Context {
             ignore_overrun,
             compress,
         };
-        // SAFETY: the ring and the record are dropped after the object.
-        let object =
-            self.create_queue(Resource::Cq, channel, |nic| unsafe { nic.create_cq(&attr) })?;
+        // SAFETY: the ring and the record live as long as the object.
+        let object = self.create_queue(
+            Resource::Cq,
+            channel,
+            (ring.clone(), Arc::clone(&record)),
+            |nic| unsafe { nic.create_cq(&attr) },
+        )?;
         for entry in 1..=entries as usize {
             ring.pages.write(
                 entry * cqe_size as usize - 2,
@@ -151,9 +155,13 @@ impl Context {
             record: record.addr,
             kind,
         };
-        // SAFETY: the ring and the record are dropped after the object.
-        let object =
-            self.create_queue(Resource::Srq, None, |nic| unsafe { nic.create_srq(&attr) })?;
+        // SAFETY: the ring and the record live as long as the object.
+        let object = self.create_queue(
+            Resource::Srq,
+            None,
+            (ring.clone(), Arc::clone(&record)),
+            |nic| unsafe { nic.create_srq(&attr) },
+        )?;
         for entry in 1..entries {
             let link = SrqNextSeg::new(entry as u16);
             ring.pages
@@ -169,6 +177,11 @@ impl Context {
 }
 
 impl Cq {
+    /// Destroys it now. If that fails, it still works.
+    pub fn destroy(&self) -> Result<()> {
+        self.0.object.destroy()
+    }
+
     /// Its number.
     pub fn number(&self) -> u32 {
         self.0.object.number
@@ -186,6 +199,11 @@ impl Cq {
 }
 
 impl Srq {
+    /// Destroys it now. If that fails, it still works.
+    pub fn destroy(&self) -> Result<()> {
+        self.0.object.destroy()
+    }
+
     /// Its number.
     pub fn number(&self) -> u32 {
         self.0.object.number
@@ -198,7 +216,6 @@ impl Srq {
 
     /// Asks for one event when fewer than `limit` WQEs are left; zero disarms.
     pub fn arm(&self, limit: u32) -> Result<()> {
-        let nic = self.0.context.nic();
-        nic.with(|station| station.nic.arm_srq(self.number(), limit))
+        self.0.object.call(|nic, srqn| nic.arm_srq(srqn, limit))
     }
 }

@@ -6,7 +6,7 @@ use super::cq::Cq;
 use super::keys::{Backing, Key};
 use super::recv::RecvQueue;
 use super::uar::Uar;
-use super::{Health, Nic};
+use super::{Health, Nic, Teardown};
 use crate::dma::Region;
 use crate::error::require;
 use crate::trace::Record;
@@ -245,6 +245,7 @@ impl Nic {
 
     /// Destroys the key with the same upper 24 bits. Its memory is not touched again.
     pub fn destroy_key(&mut self, key: u32) -> Result<()> {
+        self.begin_teardown(Teardown::DestroyKey)?;
         self.engine.settle_writes();
         let key = self.engine.keys.remove(key >> 8)?;
         self.pinned -= key.pinned;
@@ -291,6 +292,7 @@ impl Nic {
 
     /// Destroys a CQ that no QP or DCT uses.
     pub fn destroy_cq(&mut self, cqn: u32) -> Result<()> {
+        self.begin_teardown(Teardown::DestroyCq)?;
         self.take_doorbells();
         let attr = self.engine.cqs.remove(cqn)?.attr;
         self.page(attr.uar)?.cqs.retain(|&other| other != cqn);
@@ -361,6 +363,11 @@ impl Nic {
 
     /// Destroys an SRQ that no QP or DCT uses.
     pub fn destroy_srq(&mut self, srqn: u32) -> Result<()> {
+        self.begin_teardown(Teardown::DestroySrq)?;
+        self.remove_srq(srqn)
+    }
+
+    pub(super) fn remove_srq(&mut self, srqn: u32) -> Result<()> {
         let srq = self.engine.srqs.remove(srqn)?;
         self.pds.release(srq.pd);
         if let Some(list) = &srq.tags {

@@ -101,7 +101,9 @@ pub(super) struct Cq {
     last_event_sequence: Option<u32>,
     /// The turn of the latest entry, and `produced` when that turn began.
     turn: (u64, u64),
-    overran: bool,
+    /// Whether an unread entry has been overwritten, which is reported once.
+    overwritten: bool,
+    failed: bool,
     holding: bool,
     held: VecDeque<Completion>,
     zipper: Zipper,
@@ -122,7 +124,8 @@ impl Cq {
             armed_sequence: 0,
             last_event_sequence: None,
             turn: (0, 0),
-            overran: false,
+            overwritten: false,
+            failed: false,
             holding: false,
             held: VecDeque::new(),
             zipper: Zipper::default(),
@@ -164,7 +167,7 @@ impl Cq {
     #[inline]
     fn write(&mut self, completion: &Completion, turn: Option<u64>, report: &mut Report) {
         if !self.has_room(turn, report) {
-            return;
+            return report.lost_cqes.push(completion.cqe.qpn());
         }
         if self.attr.compress && self.compress(&completion.cqe, report) {
             return;
@@ -238,30 +241,39 @@ impl Cq {
 
     #[inline]
     fn has_room(&mut self, turn: Option<u64>, report: &mut Report) -> bool {
+        if self.failed {
+            return false;
+        }
         let (cqn, entries) = (self.number, self.attr.ring.entries);
         let consumed = self.record.record(CQ_CONSUMER_WORD);
         let unread = (self.produced as u32).wrapping_sub(consumed) & MASK_24;
         let full = unread >= entries;
         if !self.attr.ignore_overrun {
             // Verbs promises one entry fewer than the ring has.
-            if unread + 1 >= entries && !self.overran {
-                self.overran = true;
+            if unread + 1 >= entries {
                 report.violation(Violation::CqOverrun { cqn, entries });
-                report.raise(Event::CqError(cqn));
+                self.fail(report);
             }
-            return !self.overran;
+            return !self.failed;
         }
-        if let Some(turn) = turn.filter(|_| !self.overran) {
+        if let Some(turn) = turn.filter(|_| !self.overwritten) {
             if self.turn.0 != turn {
                 self.turn = (turn, self.produced);
             }
             // An index of zero may just never be published.
             if full && consumed != 0 || self.produced - self.turn.1 >= entries.into() {
-                self.overran = true;
+                self.overwritten = true;
                 report.violation(Violation::CqeOverwritten { cqn, entries });
             }
         }
         true
+    }
+
+    #[cold]
+    pub fn fail(&mut self, report: &mut Report) {
+        if !std::mem::replace(&mut self.failed, true) {
+            report.raise(Event::CqError(self.number));
+        }
     }
 
     pub fn has_arm_request(&self) -> bool {

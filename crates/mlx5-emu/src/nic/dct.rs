@@ -114,8 +114,10 @@ impl Dct {
             connection.abort(&self.target, engine);
             engine.report.stats.dc_full_handshakes += u64::from(self.target.options.full_handshake);
             connection.refusal = (header.key != self.attr.dc_key).then_some(Refusal::Access);
+            let mut back = route.reversed();
+            back.take_source_gid(&engine.config.port, &self.attr.path);
             let template = Header {
-                route: route.reversed(),
+                route: back,
                 transport: Transport::Dc,
                 session: header.session,
                 dest_qpn: header.src_qpn,
@@ -160,6 +162,17 @@ impl Dct {
             );
         }
         Ok(())
+    }
+
+    /// As [`Qp::follow_port`].
+    pub fn follow_port(&mut self, engine: &Engine) {
+        for connection in self.connections.values_mut() {
+            let template = &mut connection.responder.template;
+            template.pkey = engine.pkey(self.attr.pkey_index).into();
+            template
+                .route
+                .take_source_gid(&engine.config.port, &self.attr.path);
+        }
     }
 
     pub fn deadline(&self) -> Option<u64> {

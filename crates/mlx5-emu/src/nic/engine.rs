@@ -143,6 +143,10 @@ impl Engine {
         }
     }
 
+    pub fn srq_has_failed(&self, source: &Source) -> bool {
+        matches!(source, Source::Shared(srqn) if self.srqs.get(*srqn).is_some_and(RecvQueue::has_failed))
+    }
+
     pub fn set_filling(&mut self, source: &Source, wqe: RecvWqe, filling: bool) {
         if let Source::Shared(srqn) = source
             && let Some(srq) = self.srqs.get_mut(*srqn)

@@ -8,6 +8,7 @@ mod cq;
 mod dct;
 mod early;
 mod engine;
+mod injection;
 mod keys;
 mod path_options;
 mod qp;
@@ -29,6 +30,7 @@ mod zip;
 use std::time::Duration;
 
 use engine::Engine;
+pub use injection::Teardown;
 use mlx5_abi::MASK_24;
 pub use path_options::PathOptions;
 use queues::Queues;
@@ -92,6 +94,8 @@ pub struct Nic {
     calls_until_failure: Option<u32>,
     /// Whether every call that creates or modifies fails.
     pub(crate) refuses_calls: bool,
+    /// How many more calls of each kind fail.
+    teardown_failures: [u32; Teardown::ALL.len()],
     holding_events: bool,
 }
 
@@ -127,6 +131,7 @@ impl Nic {
             keys_created: 0,
             calls_until_failure: None,
             refuses_calls: false,
+            teardown_failures: Default::default(),
             holding_events: false,
         }
     }
@@ -157,6 +162,14 @@ impl Nic {
 
     fn take_doorbells(&mut self) -> bool {
         self.engine.turn += 1;
+        while self.health == Health::Running
+            && let Some(qpn) = self.engine.report.lost_cqes.pop()
+        {
+            if self.queues.qp(qpn).is_some() {
+                self.queues
+                    .with_qp(qpn, |qp| qp.fail_fatally(&mut self.engine));
+            }
+        }
         let pages = self.uars.values_mut().chain([&mut self.pageless]);
         self.health == Health::Running
             && pages.fold(false, |rung, uar| {
@@ -317,6 +330,9 @@ impl Nic {
             .into_iter()
             .filter(|&(happened, _)| happened)
             .for_each(|(_, event)| report.raise(event));
+        for entry in self.queues.table.values_mut() {
+            entry.queue.follow_port(&self.engine);
+        }
     }
 
     /// The limits, to change. What already exceeds one stays.

@@ -238,6 +238,28 @@ impl Qp {
         }
     }
 
+    /// Fails the QP because its CQ is in error, unless it has stopped already.
+    pub fn fail_fatally(&mut self, engine: &mut Engine) {
+        if !matches!(self.state, QpState::Reset | QpState::Error) {
+            engine.report.raise(Event::QpFatal(self.number()));
+            self.modify(QpState::Error, &QpChange::default(), engine);
+        }
+    }
+
+    /// A context holds indices into the port's tables, so a connection goes on with whatever a
+    /// change has left in those rows. A DCI's GID index is that of its latest address vector.
+    pub fn follow_port(&mut self, engine: &Engine) {
+        let port = &engine.config.port;
+        let path = match self.attr.kind {
+            QpKind::Rc => self.settings.path,
+            _ => self.requester.peer_path(port.link),
+        };
+        for template in [&mut self.requester.template, &mut self.responder.template] {
+            template.pkey = engine.pkey(self.target.pkey_index).into();
+            path.inspect(|path| template.route.take_source_gid(port, path));
+        }
+    }
+
     fn flush_all(&mut self, engine: &mut Engine) {
         self.fetch(engine);
         for wqe in self
@@ -249,7 +271,8 @@ impl Qp {
             engine.fail_receive(self.target.owner, wqe, Syndrome::FLUSHED, 0);
         }
         self.flush_receives(engine);
-        if matches!(self.target.source, Source::Shared(_)) {
+        let source = &self.target.source;
+        if matches!(source, Source::Shared(_)) && !engine.srq_has_failed(source) {
             engine.report.raise(Event::LastWqeReached(self.number()));
         }
     }
@@ -304,6 +327,7 @@ impl Qp {
             match refusal {
                 Refusal::Access => engine.report.raise(Event::QpAccessError(self.number())),
                 Refusal::Invalid => engine.report.raise(Event::QpRequestError(self.number())),
+                Refusal::SrqFailed => engine.report.raise(Event::QpFatal(self.number())),
                 Refusal::Receive(_) | Refusal::NotReady => {}
             }
             self.modify(QpState::Error, &QpChange::default(), engine);

@@ -8,7 +8,7 @@ use super::qp::Qp;
 use super::queues::Queue;
 use super::recv::{RecvQueue, Source};
 use super::transition::{check_values, firmware_objection, verbs_objection};
-use super::{Health, Nic};
+use super::{Health, Nic, Teardown};
 use crate::dma::Region;
 use crate::error::require;
 use crate::trace::Record;
@@ -201,6 +201,11 @@ impl Nic {
         objection: Objection,
     ) -> Result<()> {
         self.begin_call()?;
+        match to {
+            QpState::Error => self.begin_teardown(Teardown::QpToError)?,
+            QpState::Reset => self.begin_teardown(Teardown::QpToReset)?,
+            _ => {}
+        }
         self.take_doorbells();
         let QpInfo {
             state: from, attr, ..
@@ -293,6 +298,10 @@ impl Nic {
 
     /// Destroys a QP or a DCT. Its CQEs stay in their CQs; a QP's unfinished WQEs get none.
     pub fn destroy_qp(&mut self, qpn: u32) -> Result<()> {
+        self.begin_teardown(match self.queues.qp(qpn) {
+            Some(_) => Teardown::DestroyQp,
+            None => Teardown::DestroyDct,
+        })?;
         self.take_doorbells();
         let parents = match self.queues.remove(qpn)? {
             Queue::Qp(mut qp) => {

@@ -17,6 +17,13 @@ pub(super) enum Queue {
 }
 
 impl Queue {
+    pub fn follow_port(&mut self, engine: &Engine) {
+        match self {
+            Self::Qp(qp) => qp.follow_port(engine),
+            Self::Dct(dct) => dct.follow_port(engine),
+        }
+    }
+
     /// The part that sends requests.
     #[inline]
     fn sender(&mut self) -> Option<&mut Qp> {

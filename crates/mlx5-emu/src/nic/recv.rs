@@ -46,6 +46,7 @@ pub(super) struct RecvQueue {
     /// WQEs of a linked list that hold part of a message.
     filling: Vec<u16>,
     overrun: bool,
+    failed: bool,
     pub limit: u32,
     pub tags: Option<Box<TagList>>,
     pub strides: Option<Strides>,
@@ -71,6 +72,7 @@ impl RecvQueue {
             head: 0,
             filling: Vec::new(),
             overrun: false,
+            failed: false,
             limit: 0,
             tags: None,
             strides: None,
@@ -81,11 +83,21 @@ impl RecvQueue {
         (self.taken, self.overrun) = (0, false);
     }
 
+    pub fn fail(&mut self, report: &mut Report) {
+        if !std::mem::replace(&mut self.failed, true) {
+            report.raise(Event::SrqError(self.number));
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
     #[inline]
     pub fn take(&mut self, report: &mut Report) -> Option<RecvWqe> {
         let posted = u32::from((self.record.record(SRQ_WORD) as u16).wrapping_sub(self.taken));
         let (number, capacity) = (self.number, self.shape.entries);
-        if posted == 0 {
+        if posted == 0 || self.failed {
             return None;
         }
         if posted > capacity {

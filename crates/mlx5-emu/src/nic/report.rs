@@ -17,6 +17,8 @@ pub(super) struct Report {
     pub stats: Stats,
     pub events: VecDeque<Event>,
     pub violations: Vec<Violation>,
+    /// The QPs whose CQE a failed CQ has refused, and which have yet to fail for it.
+    pub lost_cqes: Vec<u32>,
     pub tracer: Option<Tracer>,
 }
 

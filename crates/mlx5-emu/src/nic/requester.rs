@@ -15,7 +15,7 @@ use super::send_queue::{SendQueue, Wqe};
 use super::tags::{self, Errand};
 use super::wqe::{Flaw, Verb, address_vector};
 use crate::packet::{Header, Op, Route, Transport, flags};
-use crate::{Path, PathOptions, QpAttr, QpKind};
+use crate::{LinkLayer, Path, PathOptions, QpAttr, QpKind};
 
 /// Request packets that may be unacknowledged.
 const WINDOW: u64 = 256;
@@ -159,6 +159,11 @@ impl Requester {
         } else {
             0
         }
+    }
+
+    /// The path in the latest WQE's address vector.
+    pub fn peer_path(&self, link: LinkLayer) -> Option<Path> {
+        self.peer.map(|peer| Path::from_av(&peer.av, link))
     }
 
     pub fn has_unsent(&self) -> bool {

@@ -46,6 +46,8 @@ pub(super) enum Refusal {
     Access,
     /// A receive WQE failed, and has its CQE.
     Receive(Syndrome),
+    /// It needs a receive WQE from an SRQ that is in error.
+    SrqFailed,
 }
 
 impl Refusal {
@@ -54,7 +56,7 @@ impl Refusal {
             Self::NotReady => aeth::RNR | target.min_rnr_timer,
             Self::Invalid | Self::Receive(Syndrome::LOCAL_LENGTH) => aeth::NAK_INVALID_REQUEST,
             Self::Access => aeth::NAK_ACCESS,
-            Self::Receive(_) => aeth::NAK_OPERATION,
+            Self::Receive(_) | Self::SrqFailed => aeth::NAK_OPERATION,
         }
     }
 }
@@ -159,7 +161,10 @@ impl Responder {
                 self.acknowledge(header, engine);
                 Ok(())
             }
-            Err(refusal) => {
+            Err(mut refusal) => {
+                if refusal == Refusal::NotReady && engine.srq_has_failed(&target.source) {
+                    refusal = Refusal::SrqFailed;
+                }
                 self.refuse(refusal, target, engine);
                 if refusal == Refusal::NotReady {
                     Ok(())

@@ -82,6 +82,11 @@ impl<T> Table<T> {
         self.get_mut(number).ok_or(missing)
     }
 
+    pub fn numbers(&self) -> impl Iterator<Item = u32> {
+        let rows = self.numbers.clone().zip(&self.rows);
+        rows.filter_map(|(number, row)| row.as_ref().map(|_| number))
+    }
+
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.rows.iter_mut().flatten().map(|row| &mut row.value)
     }

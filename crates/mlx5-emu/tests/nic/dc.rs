@@ -189,3 +189,46 @@ fn replies_retrace_the_lmc_path_of_their_request() {
         [(2, 4), (4, 2), (3, 5), (5, 3)]
     );
 }
+
+#[test]
+fn a_qp_and_a_dct_answer_from_the_gid_row_that_they_were_made_with() {
+    let mut rig = Rig::on(Fabric::builder(2).link(LinkLayer::Roce));
+    let ((mut sq, _peer), dct) = (rig.rc(), rig.b.dct());
+    let av = rig.a.av(rig.a.path_to(&rig.b), dct.number(), KEY.into());
+    let mut dci = rig.a.dci(DciStreams::default(), Terms::default());
+    for outcome in [None, Some(Syndrome::RETRY_EXCEEDED)] {
+        sq.post(Wqe::add(rig.b.remote(0), 1, rig.a.local(0, 8)));
+        dci.post(add(&rig, av));
+        rig.fabric.advance(LONG);
+        assert_eq!(rig.a.sends.outcomes(), [outcome; 2]);
+        rig.b.nic().change_port(|port| port.gids.rotate_right(2));
+    }
+}
+
+#[test]
+fn each_dct_on_an_srq_takes_only_its_own_key() {
+    let mut rig = Rig::new();
+    let dcts = [1, 2].map(|key| rig.b.dct_with(key));
+    (0..2).for_each(|_| rig.b.receive(8, 8));
+    for (target, key) in [(0, 2), (1, 1), (0, 1), (1, 2)] {
+        let av = rig.a.av(rig.a.path_to(&rig.b), dcts[target].number(), key);
+        let (remote, local) = (rig.b.remote(16), rig.a.local(0, 8));
+        let fits = key == target as u64 + 1;
+        for wqe in [
+            Wqe::send(b"x"),
+            Wqe::write(remote, local),
+            Wqe::read(remote, local),
+            Wqe::add(rig.b.remote(0), 1, local),
+        ] {
+            let mut dci = rig.a.dci(DciStreams::default(), Terms::default());
+            dci.post(wqe.to(av));
+            rig.run();
+            assert_eq!(
+                rig.a.sends.outcomes(),
+                [(!fits).then_some(Syndrome::REMOTE_ACCESS)]
+            );
+        }
+        assert_eq!(rig.b.receives.drain().len(), usize::from(fits));
+    }
+    assert_eq!((rig.b.word(0), rig.b.events()), (2, vec![]));
+}

@@ -131,3 +131,29 @@ fn impossible_settings_are_refused_with_their_numbers() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn nonces_follow_the_seed_and_outlast_a_restart() {
+    let draw = |seed| {
+        let fabric = Fabric::builder(1).seed(seed).build().unwrap();
+        let nic = &fabric.nics()[0];
+        let first = nic.nonce();
+        nic.replace(|_| {}).unwrap();
+        nic.wait(LONG);
+        assert_eq!(nic.now(), LONG);
+        [first, nic.nonce()]
+    };
+    assert_eq!(draw(1), draw(1));
+    assert_ne!(draw(1), draw(2));
+    assert_ne!(draw(1)[0], draw(1)[1]);
+}
+
+#[test]
+fn only_a_process_local_fabric_has_such_a_subnet() {
+    let is_marked = |fabric: Fabric| {
+        let gid = fabric.nics()[0].config().port.gid(0).unwrap().gid;
+        is_process_local_subnet((gid.to_bits() >> 64) as u64)
+    };
+    assert!(is_marked(Fabric::process_local().unwrap()));
+    assert!(!is_marked(Fabric::builder(1).build().unwrap()));
+}

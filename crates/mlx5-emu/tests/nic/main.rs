@@ -8,6 +8,7 @@ mod faults;
 mod offloads;
 mod rc;
 mod rig;
+mod teardown;
 mod ud;
 mod violations;
 mod wqe;

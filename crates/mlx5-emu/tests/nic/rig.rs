@@ -216,7 +216,12 @@ impl Node {
     }
 
     pub fn dct(&self) -> Dct {
-        let options = DctOptions::new(&self.receives.cq, &self.srq, KEY.into());
+        self.dct_with(KEY)
+    }
+
+    pub fn dct_with(&self, key: u32) -> Dct {
+        let mut options = DctOptions::new(&self.receives.cq, &self.srq, key.into());
+        options.path = self.path_to(self);
         self.context.create_dct(&options).unwrap()
     }
 }

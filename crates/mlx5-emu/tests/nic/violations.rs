@@ -413,7 +413,14 @@ fn a_cq_whose_index_is_not_published_overruns() {
     post_nops(&mut sq, 4);
     let cqn = cq.cq.number();
     assert_eq!(rig.violations(), [CqOverrun { cqn, entries: 4 }]);
-    assert_eq!(rig.a.events(), [Event::CqError(cqn)]);
+    assert_eq!(
+        rig.a.events(),
+        [
+            Event::CqError(cqn),
+            Event::QpFatal(sq.number()),
+            Event::LastWqeReached(sq.number())
+        ]
+    );
 }
 
 #[test]

@@ -64,7 +64,7 @@ impl Nic {
             }),
         };
         if let Err(error) = checked.and(self.query_cq(attr.cq)) {
-            return self.destroy_srq(srqn).and(Err(error));
+            return self.remove_srq(srqn).and(Err(error));
         }
         self.engine.srqs.find(srqn)?.tags = Some(Box::new(TagList::new(attr)));
         self.engine.cqs.hold(attr.cq);
