@@ -86,8 +86,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Checks a length or a count against its limit.
-    #[doc(hidden)]
+    /// Checks a length or a count against its limit, as the transports do. Past `max` the error is
+    /// [`Error::TooLong`].
     #[inline(always)]
     pub fn check_limit(limit: Limit, len: usize, max: usize) -> Result<(), Error> {
         if len <= max {

@@ -127,9 +127,9 @@ fn choices(available: &[String]) -> String {
     format!("use one of {}", available.join(", "))
 }
 
+/// A runtime on top of this library can report its own settings and addresses in the same words.
 impl SetupError {
     /// An [`InvalidSetting`](SetupError::InvalidSetting). `allowed` completes "set it to".
-    #[doc(hidden)]
     pub fn invalid_setting(
         name: &'static str,
         value: impl ToString,
@@ -142,8 +142,8 @@ impl SetupError {
         }
     }
 
-    /// A [`Malformed`](SetupError::Malformed).
-    #[doc(hidden)]
+    /// A [`Malformed`](SetupError::Malformed). `what` names the bytes, as in "worker address", and
+    /// `problem` is a clause such as "its version is 3".
     pub fn malformed(what: &'static str, problem: impl Into<String>) -> SetupError {
         SetupError::Malformed {
             what,
@@ -151,8 +151,8 @@ impl SetupError {
         }
     }
 
-    /// Checks that a numeric setting lies in `allowed`.
-    #[doc(hidden)]
+    /// Checks that a numeric setting lies in `allowed`. If not, the error is an
+    /// [`InvalidSetting`](SetupError::InvalidSetting) that gives the range.
     pub fn check_setting(
         name: &'static str,
         value: usize,

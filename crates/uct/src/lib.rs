@@ -22,7 +22,6 @@ pub use uct_api::{
     Unexpected, Unfinished, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
-#[doc(hidden)]
 pub use uct_ib_mlx5::device_address_len;
 pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 pub use uct_ib_mlx5::ring::DoorbellMode;
