@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::EpId;
+
 /// Why an endpoint can carry nothing more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -72,6 +74,18 @@ pub enum Cause {
     /// [`Sender::close`](crate::Sender::close) was called.
     #[error("the endpoint was closed first; flush it before closing to send everything")]
     Closed,
+    /// [`Iface::shutdown`](crate::Iface::shutdown) ran out of time.
+    #[error(
+        "the interface was shut down before the work had finished; check that the peer calls \
+         progress(), or give shutdown() a longer timeout"
+    )]
+    ShutDown,
+    /// The interface that the endpoint was connected to is gone, and another has its queue's number.
+    #[error(
+        "the peer's interface is gone, and another has taken its number; get the peer's new address \
+         and keys, and connect again"
+    )]
+    PeerRestarted,
 }
 
 /// The one report of an endpoint's failure, for [`Handler::on_error`](crate::Handler::on_error).
@@ -105,3 +119,36 @@ impl fmt::Display for Failure {
 }
 
 impl std::error::Error for Failure {}
+
+/// What [`Iface::shutdown`](crate::Iface::shutdown) could not get to its peers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ShutdownError {
+    /// The endpoints, open or closed, that failed with work unfinished. That work may or may not
+    /// have taken effect.
+    pub endpoints: Vec<(EpId, Failure)>,
+}
+
+impl fmt::Display for ShutdownError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.endpoints.len();
+        write!(
+            f,
+            "the shutdown left work unfinished on {count} endpoint(s)"
+        )?;
+        let first = self.endpoints.first();
+        first.map_or(Ok(()), |(ep, failure)| {
+            write!(f, "; endpoint {ep}: {failure}")
+        })
+    }
+}
+
+impl std::error::Error for ShutdownError {}
+
+/// The result of a shutdown that left work unfinished on these `endpoints`.
+pub fn shutdown_result(endpoints: Vec<(EpId, Failure)>) -> Result<(), ShutdownError> {
+    match endpoints.is_empty() {
+        true => Ok(()),
+        false => Err(ShutdownError { endpoints }),
+    }
+}

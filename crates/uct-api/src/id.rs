@@ -28,6 +28,18 @@ impl EpId {
     }
 }
 
+/// The id of the endpoint in slot `index` of a table.
+#[inline(always)]
+pub fn ep_id(index: u32, generation: NonZeroU32) -> EpId {
+    EpId { index, generation }
+}
+
+/// What tells `id` from the earlier and later ids of its slot.
+#[inline(always)]
+pub fn ep_generation(id: EpId) -> u32 {
+    id.generation.get()
+}
+
 impl fmt::Display for EpId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.index, self.generation)

@@ -24,7 +24,7 @@ pub use atomic::Atomic;
 pub use capabilities::{Capabilities, Features, Performance};
 pub use ep::{Ep, Refused, View};
 pub use error::{Error, Limit};
-pub use failure::{Cause, Failure};
+pub use failure::{Cause, Failure, ShutdownError};
 pub use handler::{Completion, Handler, Output, Turn};
 pub use id::{AmId, EpId};
 pub use iface::{Armed, Iface, Sender, Wake};

@@ -8,7 +8,9 @@ mod table;
 mod turns;
 
 pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS};
+pub use crate::failure::shutdown_result;
 pub use crate::forward_sender;
+pub use crate::id::{ep_generation, ep_id};
 pub use crate::memory::arena::Arena;
 pub use crate::memory::buf::{Held, Lend};
 pub use crate::memory::domain::{DmaBuf, DomainId, Guard, Pinned, Registrar, new_domain};
