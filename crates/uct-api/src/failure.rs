@@ -65,6 +65,18 @@ pub enum Cause {
     /// The device is gone.
     #[error("the device has failed or was removed; see the kernel log, and open it again")]
     DeviceLost,
+    /// A queue that all the endpoints of the interface use is in error. The device still works.
+    #[error(
+        "the adapter stopped a completion or receive queue of the interface with an error, such as \
+         an overrun; see the kernel log, and open a new interface on the same device"
+    )]
+    QueueError,
+    /// The local port's LID, GID or P_Key was replaced, or moved where the queue cannot follow.
+    #[error(
+        "the local port's address changed, or moved to another row of its table; connect a new \
+         endpoint, and if that fails too, open a new interface and give peers its address"
+    )]
+    AddressChanged,
     /// [`Ep::invalidate`](crate::Ep::invalidate) was called.
     #[error("the endpoint was invalidated; close it and connect a new one")]
     Invalidated,

@@ -125,7 +125,7 @@ impl DcConfig {
             let accepted = "a time above zero";
             return Err(SetupError::invalid_setting("request_timeout", 0, accepted));
         }
-        self.retry.validate()
+        Ok(())
     }
 }
 

@@ -60,6 +60,7 @@ impl DcIface {
     pub fn open(device: &Device, config: &DcConfig) -> Result<DcIface, SetupError> {
         config.validate()?;
         let port = Port::new(device, &config.port)?;
+        port.check_retry(&config.retry)?;
         let make = |resources, capabilities| DcSender::new(resources, capabilities, config);
         // SAFETY: each queue is found by its own QP number, and each permit is posted at once.
         unsafe { Engine::new(port, &config.queues, size_of::<AddressVector>(), make) }.map(DcIface)

@@ -78,6 +78,7 @@ impl DcSender {
             cq: &resources.recv_cq,
             srq: &resources.srq,
             inline_recv: config.queues.inline_recv != 0,
+            key: uct_ib_mlx5::UCX_KEY.into(),
         };
         let target = resources.queues.create_dct(&spec, &config.retry)?;
         resources.rendezvous_through(&target, &config.retry)?;
@@ -86,7 +87,7 @@ impl DcSender {
             dct: target.number(),
             version: limits.dc_version,
             max_reads: limits.max_rd_atomic_dc,
-            keys: resources.port.device().keys(),
+            keys: resources.port.keys(),
             matches_tags: resources.matches_tags(),
         };
         Ok(DcSender {

@@ -215,7 +215,7 @@ impl Transport for DcSender {
         if events.port_changed {
             self.shared.vectors.forget_replies();
         }
-        if events.fatal {
+        if events.failure.is_some() {
             self.on_device_lost();
         }
     }

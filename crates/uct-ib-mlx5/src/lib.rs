@@ -12,13 +12,15 @@ pub mod reliable;
 pub mod ring;
 
 pub use addr::{
-    AckTimeout, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortConfig, PortInfo,
-    PortState, RnrDelay, RoceVersion, UCX_KEY, device_address_len,
+    AckTimeout, AddressChange, DeviceAddress, Gid, GidEntry, LinkAddress, LinkLayer, LostAddress,
+    Mtu, PortConfig, PortInfo, PortState, RnrDelay, RoceVersion, TableRows, UCX_KEY,
+    device_address_len,
 };
 pub use device::{
-    Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, Events, Path, PeerKeys, Port, Psns, Qp,
-    QpKind, QpSpec, Queues, RetryConfig, Srq, TagSpec, devices, protect_from_fork,
+    Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, DmaOwned, Events, Path, PeerKeys, Port,
+    Psns, Qp, QpSpec, QueueFailure, QueueOptions, Queues, RetryConfig, Srq, Stopped, TagSpec,
+    devices, protect_from_fork,
 };
 pub use driver::{
-    AdapterInfo, CqMemory, ForkState, Limits, Offloads, RqMemory, SqMemory, SrqMemory,
+    AdapterInfo, CqMemory, ForkState, Limits, Offloads, QpKind, RqMemory, SqMemory, SrqMemory,
 };

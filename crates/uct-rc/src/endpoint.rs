@@ -113,7 +113,7 @@ impl Endpoint {
             .queue
             .qp()
             .connect_rc(path, peer.target_qpn, psns, retry);
-        connected.inspect_err(|_| drop(target.reset()))
+        connected.inspect_err(|_| drop(target.halt().and_then(|_| target.restart())))
     }
 
     /// Room for a WQE of the transport's own, which waits for neither waiters nor credits.

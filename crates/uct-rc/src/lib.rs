@@ -45,8 +45,8 @@ impl RcIface {
     /// Opens an interface on `device`.
     #[allow(unsafe_code, reason = "the crate's one promise to the layer below")]
     pub fn open(device: &Device, config: &RcConfig) -> Result<RcIface, SetupError> {
-        config.retry.validate()?;
         let port = Port::new(device, &config.port)?;
+        port.check_retry(&config.retry)?;
         let make = |resources, capabilities| RcSender::new(resources, capabilities, config);
         // SAFETY: each queue is found by its own QP number, and each permit is posted at once.
         unsafe { Engine::new(port, &config.queues, 0, make) }.map(RcIface)

@@ -197,7 +197,7 @@ impl Sender for RcSender {
         let address = EpAddress {
             qpn: ep.queue.qp().number(),
             target_qpn: ep.target.as_ref().map_or(0, |target| target.number()),
-            keys: self.shared.resources.port.device().keys(),
+            keys: self.shared.resources.port.keys(),
             psn: Some(ep.psn),
         };
         Ok(address.pack())

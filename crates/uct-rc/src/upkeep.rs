@@ -232,7 +232,11 @@ impl Transport for RcSender {
                 ep.fail(&mut self.shared, cause, format!("an event on QP {qpn:#x}"));
             }
         }
-        for index in self.endpoints.indexes().take_while(|_| events.fatal) {
+        for index in self
+            .endpoints
+            .indexes()
+            .take_while(|_| events.failure.is_some())
+        {
             let Some(ep) = self.endpoints.at(index) else {
                 continue;
             };

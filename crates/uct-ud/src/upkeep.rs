@@ -256,8 +256,8 @@ impl UdSender {
     }
 
     pub(crate) fn on_device_events(&mut self, events: &Events) {
-        if events.fatal {
-            self.die(Cause::DeviceLost, "a fatal device event");
+        if let Some(failure) = events.failure {
+            self.die(failure.cause(), &failure.to_string());
         } else if !events.qp_errors.is_empty() {
             self.die(Cause::Adapter, "an error event of the QP");
         }

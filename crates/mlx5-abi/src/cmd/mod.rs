@@ -136,6 +136,8 @@ values! {
         WQ_INVAL_REQ_ERROR = 0x10;
         WQ_ACCESS_ERROR = 0x11;
         SRQ_LAST_WQE = 0x13;
+        SRQ_CATAS_ERROR = 0x12;
+        XRQ_ERROR = 0x18;
     }
 }
 

@@ -1,5 +1,6 @@
 //! Our end of every path: which peers it reaches, and by what route.
 
+use super::change::{AddressChange, LostAddress, TableRows};
 use super::gid::{LINK_LOCAL, flid, is_site_local};
 use super::{
     DeviceAddress, FULL_MEMBER, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortError, PortInfo,
@@ -248,7 +249,76 @@ impl LocalPort {
         }
     }
 
-    /// The port as it was when it was opened.
+    /// The same address on the port as `info` shows it, with the rows that it has there. `None`
+    /// means that the port is down, or the GID absent, as they are for a while in a flap.
+    pub fn follow(&self, info: &PortInfo) -> Result<Option<LocalPort>, LostAddress> {
+        if info.check_active().is_err() {
+            return Ok(None);
+        }
+        if info.link == LinkLayer::InfiniBand && info.lid != self.info.lid {
+            let (old, new) = (self.info.lid, info.lid);
+            return Err(LostAddress::Lid { old, new });
+        }
+        if info.mtu < self.address.mtu {
+            let (old, new) = (self.address.mtu, info.mtu);
+            return Err(LostAddress::Mtu { old, new });
+        }
+        let pkey_index = match self.has_pkey_at(info, self.pkey_index) {
+            true => self.pkey_index,
+            false => (info.pkeys.iter())
+                .position(|&pkey| pkey == self.address.pkey)
+                .ok_or(LostAddress::Pkey(self.address.pkey))? as u16,
+        };
+        let in_row = info.gid_at(self.gid.index);
+        let mut candidates = in_row.iter().chain(&info.gids);
+        match (candidates.find(|entry| self.is_ours(entry)), in_row) {
+            (Some(&gid), _) => Ok(Some(LocalPort {
+                info: info.clone(),
+                gid,
+                pkey_index,
+                ..self.clone()
+            })),
+            // A RoCE address has a row for each version, and the kernel fills them one by one.
+            (None, Some(new)) if new.gid != self.gid.gid => {
+                let (old, new) = (self.gid.gid, new.gid);
+                Err(LostAddress::Gid { old, new })
+            }
+            (None, _) => Ok(None),
+        }
+    }
+
+    /// Whether a queue that was made with `rows` still has this address.
+    pub fn moved_from(&self, rows: TableRows) -> Option<AddressChange> {
+        let has_gid_at = |row| self.info.gid_at(row).is_some_and(|at| self.is_ours(&at));
+        if let Some(from) = rows.pkey.filter(|&row| !self.has_pkey_at(&self.info, row)) {
+            let to = self.pkey_index;
+            return Some(AddressChange::PkeyMoved { from, to });
+        }
+        let (from, to) = (rows.gid.filter(|&row| !has_gid_at(row))?, self.gid.index);
+        Some(AddressChange::GidMoved { from, to })
+    }
+
+    /// Without global addressing, peers know only the subnet prefix of the GID.
+    fn is_ours(&self, entry: &GidEntry) -> bool {
+        match self.is_global() {
+            true => (entry.gid, entry.roce) == (self.gid.gid, self.gid.roce),
+            false => entry.gid.subnet() == self.gid.gid.subnet(),
+        }
+    }
+
+    fn has_pkey_at(&self, info: &PortInfo, row: u16) -> bool {
+        info.link == LinkLayer::Roce || info.pkeys.get(usize::from(row)) == Some(&self.address.pkey)
+    }
+
+    /// The rows of its GID and its P_Key.
+    pub fn rows(&self) -> TableRows {
+        TableRows {
+            gid: self.is_global().then_some(self.gid.index),
+            pkey: Some(self.pkey_index),
+        }
+    }
+
+    /// The port as it was when this view of it was taken.
     pub fn info(&self) -> &PortInfo {
         &self.info
     }
@@ -419,6 +489,22 @@ impl LocalPort {
     /// The path from this port to itself, which holds every setting that no peer changes.
     pub fn loopback_path(&self) -> PathAttr {
         self.path_to_lid(self.info.lid, Some(self.gid.gid), 0)
+    }
+
+    /// Our end of every DC path. The other end comes with each WQE or request.
+    pub fn dc_path(&self) -> PathAttr {
+        let path = self.loopback_path();
+        let route = path.route.map(|route| Route {
+            dgid: Gid::default(),
+            flow_label: 0,
+            ..route
+        });
+        PathAttr {
+            dlid: 0,
+            src_path_bits: 0,
+            route,
+            ..path
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod change;
 mod gid;
 mod local;
 mod port;
@@ -10,8 +11,9 @@ mod select;
 mod time;
 
 pub use address::{DeviceAddress, LinkAddress, device_address_len};
+pub use change::{AddressChange, LostAddress, TableRows};
 pub use gid::{Gid, RoceVersion};
-pub use local::{LocalPort, PathAttr, PortConfig, Route};
+pub use local::{LocalPort, PathAttr, PortConfig};
 pub use port::{GidEntry, LinkLayer, Mtu, PortInfo, PortState};
 pub use select::PortError;
 pub use time::{AckTimeout, RnrDelay};

@@ -29,8 +29,7 @@ impl Mtu {
     ];
 
     /// The MTU with this `ibv_mtu` value.
-    #[doc(hidden)]
-    pub fn from_code(code: u8) -> Option<Self> {
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|&mtu| mtu as u8 == code)
     }
 
@@ -142,6 +141,10 @@ pub struct PortInfo {
 }
 
 impl PortInfo {
+    pub(super) fn gid_at(&self, row: u8) -> Option<GidEntry> {
+        self.gids.iter().copied().find(|entry| entry.index == row)
+    }
+
     pub(crate) fn check_active(&self) -> Result<(), PortError> {
         match self.state {
             PortState::Down => Err(PortError::Down(self.link)),

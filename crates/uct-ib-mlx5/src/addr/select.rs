@@ -80,7 +80,7 @@ pub(super) fn gid(
     wanted: Option<u8>,
     works: impl Fn(&GidEntry) -> bool,
 ) -> Result<GidEntry, PortError> {
-    let row = |index| port.gids.iter().copied().find(|entry| entry.index == index);
+    let row = |index| port.gid_at(index);
     if let Some(index) = wanted {
         return row(index).ok_or_else(|| PortError::NoSuchGid {
             index,

@@ -1,17 +1,18 @@
-//! An open adapter: its driver, its event routing, and what its refusals mean.
+//! An open adapter: its driver, its events, and what its refusals mean.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use uct_api::SetupError;
 
-use super::events::Router;
+use super::events::EventDispatcher;
 use super::fork::ProcessOwned;
 use crate::driver::{self, AdapterInfo, Driver, Memlock, Refusal};
 
 pub struct Adapter {
     driver: ProcessOwned<Box<dyn Driver>>,
-    pub router: Router,
+    events: EventDispatcher,
 }
 
 /// What a refused call was meant to create or change.
@@ -28,7 +29,7 @@ impl Adapter {
     pub fn new(driver: impl Driver + 'static) -> Arc<Self> {
         Arc::new(Self {
             driver: ProcessOwned::new(Box::new(driver)),
-            router: Router::default(),
+            events: EventDispatcher::default(),
         })
     }
 
@@ -36,8 +37,40 @@ impl Adapter {
         self.driver.info()
     }
 
-    pub fn now(&self) -> std::time::Duration {
+    pub fn now(&self) -> Duration {
         self.driver.now()
+    }
+
+    pub fn wait(&self, duration: Duration) {
+        match self.driver() {
+            Ok(driver) => driver.wait(duration),
+            Err(_) => std::thread::sleep(duration),
+        }
+    }
+
+    pub fn nonce(&self) -> u64 {
+        // A forked child can use nothing that a nonce goes into.
+        self.driver().map_or(0, Driver::nonce)
+    }
+
+    pub(super) fn events(&self) -> &EventDispatcher {
+        &self.events
+    }
+
+    /// Whether the adapter can no longer reach this process's memory, whatever queues and keys it
+    /// still has.
+    ///
+    /// That is so in a forked child, whose pages are its own. It is also so after
+    /// `IBV_EVENT_DEVICE_FATAL`. Linux sends that once it has destroyed every object of a removed
+    /// device, or when the device is in its internal-error state, in which the kernel itself counts
+    /// every destroy command as done. An `EIO` from a call proves nothing: it starts before the
+    /// objects of a removed device are destroyed, and is also the firmware's "internal error".
+    pub fn is_detached(&self) -> bool {
+        let Ok(driver) = self.driver() else {
+            return true;
+        };
+        self.events.poll(driver);
+        self.events.saw_device_fatal()
     }
 
     pub fn driver(&self) -> Result<&dyn Driver, SetupError> {

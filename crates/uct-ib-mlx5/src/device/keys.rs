@@ -6,11 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use uct_api::transport::{DmaBuf, ExportedKey, Guard, Pinned, Registrar, new_domain};
 use uct_api::{Access, MemoryFeatures, SetupError, Window};
 
-use super::PeerKeys;
 use super::adapter::{Adapter, Subject};
 use super::alias;
 use super::fork::ProcessOwned;
-use super::indirect::{ENTRY_SIZE, View};
+use super::indirect::{ENTRY_SIZE, PeerKeys, View};
 use crate::driver::{ForkState, Object};
 
 /// The tags of leases go round, so that a revoked key does not come back with its index.

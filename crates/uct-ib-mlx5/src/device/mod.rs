@@ -1,30 +1,51 @@
 //! The control path: devices, ports, queues and their events, over whichever driver.
+//!
+//! Each object keeps those to its left alive, so they may be dropped in any order:
+//!
+//! ```text
+//! Adapter ── Device ── Port ── QueueContext ─┬─ Queues, DmaOwned
+//!    └── DomainKeys                          └─ Cq, Srq ── Qp, Dct
+//! ```
 
 mod adapter;
 mod alias;
+mod context;
+mod cq;
+mod dct;
 mod discovery;
-#[cfg(feature = "emu")]
-mod emulated;
+mod dma_owned;
 mod events;
-mod fabric;
 mod fork;
+mod handle;
 mod indirect;
 mod keys;
-mod open;
 mod port;
 mod qp;
 mod queues;
-mod wake;
+mod retry;
+mod srq;
 
-pub use discovery::{devices, protect_from_fork};
-pub use events::Events;
+pub use context::Stopped;
+pub use cq::Cq;
+pub use dct::{Dct, DctSpec};
+pub use discovery::{DeviceInfo, devices, protect_from_fork};
+pub use dma_owned::DmaOwned;
+pub use events::{Events, QueueFailure};
+pub use handle::Device;
 pub use indirect::PeerKeys;
-pub use open::{Device, DeviceInfo};
 pub use port::{Path, Port};
-pub use qp::{Dct, DctSpec, Psns, Qp, QpKind, QpSpec, RetryConfig};
-pub use queues::{Cq, DeviceMemory, Queues, Srq, TagSpec};
+pub use qp::{Psns, Qp, QpSpec};
+pub use queues::{DeviceMemory, QueueOptions, Queues};
+pub use retry::RetryConfig;
+pub use srq::{Srq, TagSpec};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use static_assertions::assert_impl_all;
+
+assert_impl_all!(Device: Send, Sync);
+assert_impl_all!(Port: Send, Sync);
+assert_impl_all!((Queues, Cq, Srq, Qp, Dct, DeviceMemory, DmaOwned<u8>): Send);
 
 /// No code that can panic runs under these locks, so what they guard is always whole.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,84 +1,28 @@
-//! Queue pairs and DC targets, taken through their states with the attributes that UCX sets.
+//! Queue pairs, taken through their states with the attributes that UCX sets.
+//!
+//! ```text
+//!         new, restart        connect_rc, connect_dci, start_ud        to_error
+//! RESET ───────────────> INIT ─────────────────────────────────> RTS ───────────> ERR
+//!   ^──────────────────────┴──────────────── halt ────────────────┴────────────────┘
+//! ```
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::sync::Arc;
 
 use mlx5_abi::MASK_24;
 use uct_api::{Access, SetupError};
+use uct_support::log;
 
 use super::adapter::Subject;
-use super::queues::{Maker, Queue, ring_size};
-use super::{Cq, Path, Queues, Srq};
-use crate::addr::{AckTimeout, Gid, LocalPort, PathAttr, RnrDelay, Route, UCX_KEY};
-use crate::driver::devx::DcReads;
-use crate::driver::{
-    self, DctRequest, Driver, QpChange, QpRequest, QpState, QueueId, RqMemory, SqMemory,
-};
+use super::context::{QpIndex, QueueContext, Serial, Stoppable, Stopped, ring_size};
+use super::cq::Cq;
+use super::port::Path;
+use super::retry::RetryConfig;
+use super::srq::Srq;
+use crate::addr::{RnrDelay, TableRows, UCX_KEY};
+use crate::driver::{self, Driver, QpChange, QpKind, QpRequest, QpState, RqMemory, SqMemory};
 
-/// How long the adapter keeps trying before it fails an operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RetryConfig {
-    /// The wait for an acknowledgement, rounded to 4.096 µs times a power of two.
-    pub timeout: Duration,
-    /// Resends after such a wait, up to 7.
-    pub retries: u8,
-    /// The pause asked of a sender when there is no receive buffer, from 10 µs to 655 ms.
-    pub rnr_timeout: Duration,
-    /// Resends after such a pause, up to 7, which means for ever.
-    pub rnr_retries: u8,
-}
-
-impl Default for RetryConfig {
-    fn default() -> Self {
-        Self {
-            timeout: Duration::from_secs(1),
-            retries: 7,
-            rnr_timeout: Duration::from_millis(1),
-            rnr_retries: 7,
-        }
-    }
-}
-
-impl RetryConfig {
-    /// Checks that the counts fit the adapter's three bits.
-    #[doc(hidden)]
-    pub fn validate(&self) -> Result<(), SetupError> {
-        SetupError::check_setting("retries", self.retries.into(), 0..=7)?;
-        SetupError::check_setting("rnr_retries", self.rnr_retries.into(), 0..=7)
-    }
-
-    fn sender(&self, max_rd_atomic: u8) -> QpChange {
-        QpChange {
-            sq_psn: Some(0),
-            timeout: Some(AckTimeout::nearest(self.timeout).code()),
-            retry_count: Some(self.retries),
-            rnr_retry: Some(self.rnr_retries),
-            max_rd_atomic: Some(max_rd_atomic),
-            ..QpChange::default()
-        }
-    }
-}
-
-/// A QP's transport.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QpKind {
-    /// A reliable connection. It receives through an SRQ.
-    Rc,
-    /// Unreliable datagrams, with [`UCX_KEY`] as the Q_Key.
-    Ud {
-        /// The least number of WQEs in its own receive ring.
-        recv_entries: usize,
-    },
-    /// A DC initiator.
-    Dci {
-        /// Log2 of its stream channels, up to
-        /// [`max_log_dci_streams`](crate::Limits::max_log_dci_streams); zero for none. A failure in
-        /// one channel fails the whole DCI.
-        log_streams: u8,
-    },
-}
-
-/// What [`Queues::create_qp`] makes.
+/// What [`Queues::create_qp`](crate::Queues::create_qp) makes.
 #[derive(Clone, Copy)]
 pub struct QpSpec<'a> {
     /// The transport.
@@ -99,17 +43,6 @@ pub struct QpSpec<'a> {
     pub inline_reply: bool,
 }
 
-/// What [`Queues::create_dct`] makes.
-#[derive(Clone, Copy)]
-pub struct DctSpec<'a> {
-    /// Where receives complete.
-    pub cq: &'a Cq,
-    /// Where receive WQEs come from.
-    pub srq: &'a Srq,
-    /// Whether a short message may arrive in its CQE.
-    pub inline_recv: bool,
-}
-
 /// The packet sequence numbers at which an RC connection starts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Psns {
@@ -120,35 +53,32 @@ pub struct Psns {
 }
 
 /// A queue pair. Dropping it leaves its CQEs in the CQs, and its number free for the next QP.
+///
+/// Dropping it proves nothing, since the adapter can refuse to destroy it: [`halt`](Self::halt) it
+/// before giving back what was posted.
 pub struct Qp {
-    // Dropped before the queues that it refers to.
-    queue: Queue,
-    _uses: (Cq, Cq, Option<Srq>),
-    kind: QpKind,
+    index: QpIndex,
     number: u32,
+    is_rc: bool,
+    /// Names the time since its last transition, which a [`Stopped`] can be about.
+    run: Cell<Serial>,
+    rows: Cell<TableRows>,
     send: SqMemory,
     recv: Option<RqMemory>,
+    _uses: (Cq, Cq, Option<Srq>),
+    context: Arc<QueueContext>,
 }
 
-/// A DC target, with [`UCX_KEY`] as its access key.
-pub struct Dct {
-    // Dropped before the queues that it refers to.
-    _queue: Queue,
-    _uses: (Cq, Srq),
-    number: u32,
-}
-
-impl Queues {
-    /// A QP in the INIT state: it can be given receive WQEs, and is ready to be connected.
-    pub fn create_qp(&self, spec: &QpSpec<'_>) -> Result<Qp, SetupError> {
-        let limit = self.port().limits().max_qp_wr;
+impl Qp {
+    pub(super) fn new(context: &Arc<QueueContext>, spec: &QpSpec<'_>) -> Result<Qp, SetupError> {
+        let limits = context.port().limits();
+        let ring = |name, wanted| ring_size(name, wanted, 4, limits.max_qp_wr);
         let kind = match spec.kind {
             QpKind::Ud { recv_entries } => QpKind::Ud {
-                recv_entries: ring_size("the receive queue's length", recv_entries, 4, limit)?
-                    as usize,
+                recv_entries: ring("the receive queue's length", recv_entries)? as usize,
             },
             QpKind::Dci { log_streams } => {
-                let most = self.port().limits().max_log_dci_streams.into();
+                let most = limits.max_log_dci_streams.into();
                 SetupError::check_setting("log2 of a DCI's streams", log_streams.into(), 0..=most)?;
                 spec.kind
             }
@@ -156,116 +86,37 @@ impl Queues {
         };
         let request = QpRequest {
             kind,
-            thread_domain: match &*self.0.maker {
-                Maker::Verbs { thread_domain, .. } => thread_domain.as_ref(),
-                Maker::Devx(_) => None,
-            },
-            send_cq: spec.send_cq.object_for(&self.0)?,
-            recv_cq: spec.recv_cq.object_for(&self.0)?,
-            // A DCI never receives. Verbs gives it no SRQ, and UCX's command names one.
-            srq: (spec.srq)
-                .filter(|_| {
-                    !matches!(
-                        (kind, &*self.0.maker),
-                        (QpKind::Dci { .. }, Maker::Verbs { .. })
-                    )
-                })
-                .map(|srq| srq.object_for(&self.0))
-                .transpose()?,
+            thread_domain: None,
+            send_cq: spec.send_cq.object_for(context)?,
+            recv_cq: spec.recv_cq.object_for(context)?,
+            srq: spec.srq.map(|srq| srq.object_for(context)).transpose()?,
             send_blocks: match spec.send_blocks {
                 0 if spec.srq.is_some_and(Srq::matches_tags) => 0,
-                blocks => ring_size("the send queue's length", blocks, 4, limit)?,
+                blocks => ring("the send queue's length", blocks)?,
             },
             inline_recv: spec.inline_recv,
             inline_reply: spec.inline_reply,
         };
-        let new = self
-            .0
-            .adapter()
-            .call(Subject::Qp, |driver| match &*self.0.maker {
-                Maker::Verbs { .. } => driver.create_qp(&request),
-                Maker::Devx(devx) => devx.create_qp(driver, &request),
-            })?;
+        let (index, number, (send, recv)) = context.add_qp(false, |backend, driver| {
+            let new = backend.create_qp(driver, request)?;
+            Ok((new.object, new.number, (new.send, new.recv)))
+        })?;
+        let (send_cq, recv_cq) = (spec.send_cq.clone(), spec.recv_cq.clone());
         let qp = Qp {
-            queue: Queue::new(&self.0, new.object, QueueId::Qp(new.number)),
-            _uses: (
-                spec.send_cq.clone(),
-                spec.recv_cq.clone(),
-                spec.srq.cloned(),
-            ),
-            kind,
-            number: new.number,
-            send: new.send,
-            recv: new.recv,
+            index,
+            number,
+            is_rc: kind == QpKind::Rc,
+            run: Cell::new(Serial::next()),
+            rows: Cell::default(),
+            send,
+            recv,
+            _uses: (send_cq, recv_cq, spec.srq.cloned()),
+            context: Arc::clone(context),
         };
         qp.initialize()?;
         Ok(qp)
     }
 
-    /// Lets the DCT on a tag-matching SRQ read the data of a rendezvous.
-    pub fn allow_dc_reads(&self, srq: &Srq, retry: &RetryConfig) -> Result<(), SetupError> {
-        let (local, srq) = (self.port().local()?, srq.object_for(&self.0)?);
-        let reads = DcReads {
-            path: local.loopback_path(),
-            pkey_index: local.pkey_index(),
-            timeout: AckTimeout::nearest(retry.timeout).code(),
-            key: UCX_KEY.into(),
-        };
-        self.0
-            .adapter()
-            .call(Subject::Srq, |driver| match &*self.0.maker {
-                Maker::Verbs { .. } => Ok(()),
-                Maker::Devx(devx) => devx.allow_dc_reads(driver, srq, &reads),
-            })
-    }
-
-    /// A DC target that is ready to receive. It fails where the adapter has no DC.
-    pub fn create_dct(&self, spec: &DctSpec<'_>, retry: &RetryConfig) -> Result<Dct, SetupError> {
-        let local = self.port().local()?;
-        let request = DctRequest {
-            cq: spec.cq.object_for(&self.0)?,
-            srq: spec.srq.object_for(&self.0)?,
-            key: UCX_KEY.into(),
-            pkey_index: local.pkey_index(),
-            path: PathAttr {
-                service_level: 0,
-                ..path_to_nobody(&local)
-            },
-            min_rnr_timer: RnrDelay::nearest(retry.rnr_timeout).code(),
-            inline_recv: spec.inline_recv,
-        };
-        let (object, number) =
-            self.0
-                .adapter()
-                .call(Subject::Qp, |driver| match &*self.0.maker {
-                    Maker::Verbs { .. } => driver.create_dct(&request),
-                    Maker::Devx(devx) => devx.create_dct(driver, &request),
-                })?;
-        Ok(Dct {
-            _queue: Queue::new(&self.0, object, QueueId::Qp(number)),
-            _uses: (spec.cq.clone(), spec.srq.clone()),
-            number,
-        })
-    }
-}
-
-/// Our end of every DC path. The other end comes with each WQE or request.
-fn path_to_nobody(local: &LocalPort) -> PathAttr {
-    let path = local.loopback_path();
-    let route = path.route.map(|route| Route {
-        dgid: Gid::default(),
-        flow_label: 0,
-        ..route
-    });
-    PathAttr {
-        dlid: 0,
-        src_path_bits: 0,
-        route,
-        ..path
-    }
-}
-
-impl Qp {
     /// Its 24-bit number.
     pub fn number(&self) -> u32 {
         self.number
@@ -279,6 +130,12 @@ impl Qp {
     /// Where its own receive queue is, for as long as it lives. Only a UD QP has one.
     pub fn recv_memory(&self) -> Option<RqMemory> {
         self.recv
+    }
+
+    /// The rows of the port's tables that it uses until it is [restarted](Self::restart). Only a
+    /// connected RC QP has a GID row: on UD and DC, each WQE's address vector names one.
+    pub fn rows(&self) -> TableRows {
+        self.rows.get()
     }
 
     /// Connects an RC QP to `remote_qpn` at the end of `path`. After a failure it can be connected
@@ -298,20 +155,23 @@ impl Qp {
                 format!("no RC QP has the number {remote_qpn:#x}"),
             ));
         }
-        let port = &self.queue.owner.port;
-        let max_rd_atomic = port.limits().max_rd_atomic;
+        let port = self.context.port();
+        let (path, max_rd_atomic) = (port.refresh(path)?, port.limits().max_rd_atomic);
         let receiver = QpChange {
-            path: Some(path.attr),
-            path_index: path.index,
+            path: Some(path.attr()),
+            path_index: path.index(),
             dest_qpn: Some(remote_qpn),
             rq_psn: Some(psns.receive),
             max_dest_rd_atomic: Some(max_rd_atomic),
             min_rnr_timer: Some(RnrDelay::nearest(retry.rnr_timeout).code()),
             ..QpChange::default()
         };
-        let driver = self.queue.owner.adapter().driver()?;
-        let resolved = self.transition(driver, QpState::ReadyToReceive, &receiver);
-        resolved.map_err(|refusal| port.explain(Subject::Qp, path, refusal))?;
+        self.transition(port.adapter().driver()?, QpState::ReadyToReceive, &receiver)
+            .map_err(|refusal| port.explain(Subject::Qp, &path, refusal))?;
+        self.rows.set(TableRows {
+            gid: path.rows().gid,
+            ..self.rows()
+        });
         self.start_sending(QpChange {
             sq_psn: Some(psns.send),
             ..retry.sender(max_rd_atomic)
@@ -327,16 +187,13 @@ impl Qp {
         max_rd_atomic: u8,
     ) -> Result<(), SetupError> {
         retry.validate()?;
-        let port = &self.queue.owner.port;
-        let path = Some(path_to_nobody(&*port.local()?));
-        self.modify(
-            QpState::ReadyToReceive,
-            QpChange {
-                path,
-                path_index,
-                ..QpChange::default()
-            },
-        )?;
+        let port = self.context.port();
+        let change = QpChange {
+            path: Some(port.local()?.dc_path()),
+            path_index,
+            ..QpChange::default()
+        };
+        self.modify(QpState::ReadyToReceive, change)?;
         self.start_sending(retry.sender(max_rd_atomic.min(port.limits().max_rd_atomic_dc)))
     }
 
@@ -363,42 +220,48 @@ impl Qp {
         self.modify(QpState::Error, QpChange::default())
     }
 
-    /// Stops the QP without a flush: the adapter lets go of all that is posted.
-    pub fn halt(&self) -> Result<(), SetupError> {
-        self.modify(QpState::Reset, QpChange::default())
+    /// Stops the QP without a flush, and zeroes its doorbell record. Its CQEs stay in the CQs, and
+    /// WQEs that have none yet get none.
+    ///
+    /// It succeeds if the QP reached RESET, if the device is dead, and in a forked child. After an
+    /// error the QP may still be running, and the call can be repeated.
+    pub fn halt(&self) -> Result<Stopped, SetupError> {
+        log::debug!(qpn = self.number, state = ?QpState::Reset, "QP transition");
+        self.context.halt_qp(self.index, self.run.get())
     }
 
-    /// Makes the QP as it was when created, with its doorbell record zeroed and its unread events
-    /// dropped. Its CQEs stay in the CQs, and WQEs that have none yet get none.
-    pub fn reset(&self) -> Result<(), SetupError> {
-        self.halt()?;
-        let owner = &self.queue.owner;
-        owner.deliver_events(owner.adapter().driver()?);
-        owner.mailbox.discard(self.number);
+    /// Makes a [halted](Self::halt) QP as it was when created, with its unread events dropped. The
+    /// proof from that halt no longer covers it.
+    pub fn restart(&self) -> Result<(), SetupError> {
+        self.context.discard_events(self.number)?;
         self.initialize()
     }
 
     fn initialize(&self) -> Result<(), SetupError> {
-        let local = self.queue.owner.port.local()?;
+        let local = self.context.port().local()?;
         let change = QpChange {
             port: Some(local.info().number),
             pkey_index: Some(local.pkey_index()),
-            access: (self.kind == QpKind::Rc).then_some(Access::REMOTE | Access::LOCAL_WRITE),
-            qkey: matches!(self.kind, QpKind::Ud { .. }).then_some(UCX_KEY),
+            access: self.is_rc.then_some(Access::REMOTE | Access::LOCAL_WRITE),
+            qkey: self.recv.map(|_| UCX_KEY),
             ..QpChange::default()
         };
-        self.modify(QpState::Init, change)
+        self.modify(QpState::Init, change)?;
+        self.rows.set(TableRows {
+            gid: None,
+            ..local.rows()
+        });
+        Ok(())
     }
 
     fn start_sending(&self, change: QpChange) -> Result<(), SetupError> {
-        // The first error says more than one from undoing the step before it.
+        // The first error says more than one from going back to INIT.
         self.modify(QpState::ReadyToSend, change)
-            .inspect_err(|_| drop(self.reset()))
+            .inspect_err(|_| _ = self.halt().and_then(|_| self.restart()))
     }
 
     fn modify(&self, state: QpState, change: QpChange) -> Result<(), SetupError> {
-        uct_support::log::debug!(qpn = self.number, ?state, "QP transition");
-        self.queue.owner.adapter().call(Subject::Qp, |driver| {
+        self.context.call(Subject::Qp, |_, driver| {
             self.transition(driver, state, &change)
         })
     }
@@ -409,16 +272,20 @@ impl Qp {
         state: QpState,
         change: &QpChange,
     ) -> driver::Result<()> {
-        match &*self.queue.owner.maker {
-            Maker::Verbs { .. } => driver.modify_qp(&self.queue.object, state, change),
-            Maker::Devx(devx) => devx.modify_qp(driver, &self.queue.object, state, change),
-        }
+        log::debug!(qpn = self.number, ?state, "QP transition");
+        self.run.set(Serial::next());
+        self.context.modify_qp(driver, self.index, state, change)
     }
 }
 
-impl Dct {
-    /// Its 24-bit number.
-    pub fn number(&self) -> u32 {
-        self.number
+impl Stoppable for Qp {
+    fn serials(&self) -> [Serial; 2] {
+        [self.context.serial(), self.run.get()]
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        self.context.remove_qp(self.index);
     }
 }

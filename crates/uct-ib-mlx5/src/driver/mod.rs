@@ -2,14 +2,15 @@
 //! hands back their memory; it has no part in posting or polling, and makes no choices.
 
 mod attributes;
+pub mod backend;
 pub mod devx;
 #[cfg(feature = "emu")]
 pub mod emu;
 mod firmware;
+mod object;
+mod refusal;
 pub mod verbs;
 
-use std::any::Any;
-use std::io;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -20,52 +21,29 @@ use uct_api::{Access, Cause};
 
 pub use attributes::{AdapterInfo, CqMemory, ForkState, Limits, RqMemory, SqMemory, SrqMemory};
 pub use firmware::{Firmware, Offloads, Uar};
+pub use object::Object;
+pub use refusal::{Memlock, Refusal, Result};
 
-use crate::QpKind;
+use self::object::Resource;
 use crate::addr::{PathAttr, PortInfo};
 
-pub type Result<T> = std::result::Result<T, Refusal>;
-
-/// A call that failed.
-#[derive(Debug)]
-pub struct Refusal {
-    pub call: &'static str,
-    pub error: io::Error,
-    /// Present if the locked-memory limit was the cause.
-    pub memlock: Option<Memlock>,
-}
-
+/// A QP's transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memlock {
-    pub requested: u64,
-    pub pinned: u64,
-    pub limit: u64,
-}
-
-impl Refusal {
-    pub fn new(call: &'static str, error: io::Error) -> Self {
-        Self {
-            call,
-            error,
-            memlock: None,
-        }
-    }
-
-    /// For a call that has just set `errno`.
-    pub fn last(call: &'static str) -> Self {
-        Self::new(call, io::Error::last_os_error())
-    }
-}
-
-/// Something that a driver created, and destroys when this is dropped.
-pub type Object = Box<dyn Any + Send + Sync>;
-
-/// The driver's own type behind an [`Object`].
-fn downcast<T: Any>(object: &Object) -> Result<&T> {
-    let foreign = || io::Error::new(io::ErrorKind::InvalidInput, "it belongs to another device");
-    object
-        .downcast_ref()
-        .ok_or_else(|| Refusal::new("using a queue", foreign()))
+pub enum QpKind {
+    /// A reliable connection. It receives through an SRQ.
+    Rc,
+    /// Unreliable datagrams, with [`UCX_KEY`](crate::UCX_KEY) as the Q_Key.
+    Ud {
+        /// The least number of WQEs in its own receive ring.
+        recv_entries: usize,
+    },
+    /// A DC initiator.
+    Dci {
+        /// Log2 of its stream channels, up to
+        /// [`max_log_dci_streams`](crate::Limits::max_log_dci_streams); zero for none. A failure in
+        /// one channel fails the whole DCI.
+        log_streams: u8,
+    },
 }
 
 pub struct Key {
@@ -173,6 +151,10 @@ pub trait Driver: Firmware + Send + Sync {
     fn query_port(&self, number: u8) -> Result<PortInfo>;
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
+    /// Lets about `duration` of that time pass.
+    fn wait(&self, duration: Duration);
+    /// A random number that an earlier or later process is unlikely to draw.
+    fn nonce(&self) -> u64;
 
     /// # Safety
     /// As for [`Registrar::register`](uct_api::transport::Registrar::register).

@@ -149,7 +149,7 @@ impl QueueConfig {
                 "CQE compression",
             ),
         ];
-        port.device().needs_devx(&settings)
+        port.needs_devx(&settings)
     }
 
     pub(super) fn validate(&self, device: &Limits, is_dc: bool) -> Result<(), SetupError> {

@@ -253,7 +253,7 @@ impl<T: Transport> Engine<T> {
     fn maintain(&mut self) -> Upkeep {
         if self.awaits_events {
             let events = self.tx.resources().queues.take_events();
-            if events.fatal {
+            if events.failure.is_some() {
                 self.tx.resources().lose_tag_receives();
             }
             self.tx.on_device_events(events);

@@ -59,7 +59,7 @@ impl SizeLimits {
             },
             // A list must not fill a queue, nor wait for CQ credits before they count as short.
             max_put_list: (config.send_queue_len / 2).min(config.send_cq_len / 8),
-            max_dma: port.limits().offloads.max_dma * usize::from(config.dma_engine),
+            max_dma: port.max_dma() * usize::from(config.dma_engine),
             min_device_get: config.inline_reply + 1,
             atomics: Atomics::new(port.limits()),
         }
@@ -79,7 +79,7 @@ impl SizeLimits {
         all.features =
             Features::AM | Features::PUT_SHORT | Features::PUT | Features::GET | Features::CHECK;
         all.features |= self.atomics.features();
-        let flush_key = port.device().keys().flush_key();
+        let flush_key = port.keys().flush_key();
         all.features
             .set(Features::REMOTE_FLUSH, flush_key.is_some());
         all.max_am_short = wqe

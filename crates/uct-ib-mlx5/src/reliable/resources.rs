@@ -87,7 +87,15 @@ impl Resources {
     ) -> Result<Resources, SetupError> {
         use super::config::cqe_size;
         let domain = port.device().domain();
-        let queues = Queues::reliable(&port, config)?;
+        let queues = Queues::with_options(
+            &port,
+            crate::QueueOptions {
+                thread_domain: config.thread_domain,
+                devx: config.needs_devx(&port)?,
+                dma_engine: config.dma_engine,
+                cyclic_srq: config.cyclic_srq,
+            },
+        )?;
         let ops = Pool::with_reserve(config.send_cq_len + FLUSH_RECORDS);
         let bounce = Arena::new(domain, config.bounce_buffers as u32, config.segment_size)?;
         // Verbs promises one entry fewer than the ring has.

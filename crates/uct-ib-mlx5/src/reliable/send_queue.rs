@@ -478,7 +478,8 @@ impl SendQueue {
     ) -> bool {
         let reset = self
             .qp
-            .reset()
+            .halt()
+            .and_then(|_| self.qp.restart())
             .inspect_err(|error| uct_support::log::debug!(%error, "QP reset failed"));
         self.advance(resources, self.in_flight(), failure);
         if reset.is_ok() {

@@ -137,10 +137,10 @@ impl Devx {
         };
         let is_rc = request.kind == QpKind::Rc;
         let (send_cq, recv_cq) = (
-            downcast::<Queue>(request.send_cq)?,
-            downcast::<Queue>(request.recv_cq)?,
+            request.send_cq.downcast::<Queue>()?,
+            request.recv_cq.downcast::<Queue>()?,
         );
-        let srq = request.srq.map(downcast::<Queue>).transpose()?;
+        let srq = request.srq.map(Object::downcast::<Queue>).transpose()?;
         let scatter =
             |wanted: bool, cq: &Queue, [short, long]: [u8; 2]| match (wanted, cq.has_long_cqes) {
                 (false, _) => 0,
@@ -178,7 +178,7 @@ impl Devx {
 
     pub(super) fn dct_command(&self, request: &DctRequest<'_>) -> Result<Vec<u8>> {
         let (cq, options, route) = (
-            downcast::<Queue>(request.cq)?,
+            request.cq.downcast::<Queue>()?,
             self.options,
             request.path.route,
         );
@@ -188,8 +188,8 @@ impl Devx {
         fill!(dct::create_in::DCTC.of_mut(&mut input);
             dctc::PD => self.pd,
             dctc::CQN => cq.number,
-            dctc::SRQN_XRQN => downcast::<Queue>(request.srq)?.number,
-            dctc::OFFLOAD_TYPE => downcast::<Queue>(request.srq)?.matches_tags,
+            dctc::SRQN_XRQN => request.srq.downcast::<Queue>()?.number,
+            dctc::OFFLOAD_TYPE => request.srq.downcast::<Queue>()?.matches_tags,
             dctc::DC_ACCESS_KEY => request.key,
             dctc::RRE => true,
             dctc::RWE => true,

@@ -1,8 +1,10 @@
 //! The memory of a DEVX queue.
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
+use uct_support::log;
 
 use crate::driver::{Driver, ForkState, Object, Refusal, Result};
 
@@ -12,11 +14,12 @@ const RECORD_SIZE: usize = 128;
 /// Zeroed pages that hold a ring and its doorbell record, registered as user memory, and after
 /// them perhaps some that the adapter never sees.
 pub struct Umem {
-    // Dropped before the pages.
-    _object: Object,
+    object: Object,
     pub id: u32,
     pub record_offset: usize,
-    pages: MmapRaw,
+    /// Unmapped only once the adapter has let go of them.
+    pages: ManuallyDrop<MmapRaw>,
+    is_leaked: bool,
 }
 
 impl Umem {
@@ -24,19 +27,26 @@ impl Umem {
         let record_offset = ring_size.next_multiple_of(RECORD_SIZE);
         let pinned = record_offset + RECORD_SIZE;
         let pages = MmapMut::map_anon(pinned + unpinned_size);
-        let pages = MmapRaw::from(pages.map_err(|error| Refusal::new("mmap", error))?);
+        let pages = MmapRaw::from(pages.map_err(Refusal::of("mmap"))?);
         if driver.info().fork != ForkState::Safe {
-            let kept = pages.advise(Advice::DontFork);
-            kept.map_err(|error| Refusal::new("madvise", error))?;
+            pages
+                .advise(Advice::DontFork)
+                .map_err(Refusal::of("madvise"))?;
         }
         // SAFETY: the pages outlive the object, and no reference to them is ever made.
-        let (_object, id) = unsafe { driver.register_umem(pages.as_mut_ptr(), pinned) }?;
+        let (object, id) = unsafe { driver.register_umem(pages.as_mut_ptr(), pinned) }?;
         Ok(Umem {
-            _object,
+            object,
             id,
             record_offset,
-            pages,
+            pages: ManuallyDrop::new(pages),
+            is_leaked: false,
         })
+    }
+
+    /// Leaves the pages mapped for good, for a queue that the adapter refused to destroy.
+    pub fn leak(mut self) {
+        self.is_leaked = true;
     }
 
     fn at<T>(&self, offset: usize) -> NonNull<T> {
@@ -60,5 +70,17 @@ impl Umem {
     pub fn clear_record(&self) {
         // SAFETY: the record's two words lie in the pages.
         unsafe { self.record(0).cast::<u64>().write_volatile(0) }
+    }
+}
+
+impl Drop for Umem {
+    fn drop(&mut self) {
+        if !self.is_leaked && self.object.destroy().is_ok() {
+            // SAFETY: nothing uses the pages after this.
+            return unsafe { ManuallyDrop::drop(&mut self.pages) };
+        }
+        self.object.leak();
+        let bytes = self.pages.len();
+        log::error!(bytes, "leaking a ring that the adapter may still use");
     }
 }

@@ -10,6 +10,7 @@ use mlx5_abi::cmd::{event, reply};
 use mlx5_abi::doorbell::{BLUEFLAME_BUFFER_SIZE, QP_SEND_WORD};
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 use uct_api::Cause;
+use uct_support::log;
 
 use self::memory::Umem;
 use super::*;
@@ -58,7 +59,7 @@ pub struct DcReads {
 }
 
 /// What a [`Devx`] channel tells.
-pub enum Notice {
+pub enum ChannelEvent {
     /// The CQ with this number has a completion.
     Completion(u32),
     Async(AsyncEvent),
@@ -70,12 +71,10 @@ pub struct Devx {
     pd: u32,
     uar: Uar,
     channel: Object,
-    pub channel_fd: RawFd,
 }
 
 /// A firmware object, and the memory that it lies in.
 struct Queue {
-    // Dropped first.
     object: Object,
     memory: Option<Umem>,
     number: u32,
@@ -86,18 +85,35 @@ struct Queue {
     matches_tags: bool,
 }
 
+impl Resource for Queue {
+    fn destroy(&mut self) -> Result<()> {
+        self.object.destroy()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.object.destroy().is_err()
+            && let Some(memory) = self.memory.take()
+        {
+            memory.leak();
+        }
+    }
+}
+
 impl Devx {
-    /// With `blueflame`, its QPs get a register to themselves if one is to be had.
-    pub fn new(driver: &dyn Driver, options: Options, blueflame: bool) -> Result<Devx> {
+    /// With `blueflame`, its QPs get a register to themselves if one is to be had. Also
+    /// returns the descriptor of the event channel.
+    pub fn new(driver: &dyn Driver, options: Options, blueflame: bool) -> Result<(Devx, RawFd)> {
         let own = blueflame.then(|| driver.create_uar(true).ok()).flatten();
         let (channel, channel_fd) = driver.create_event_channel()?;
-        Ok(Devx {
+        let devx = Devx {
             options,
             pd: driver.domain_number()?,
             uar: own.map_or_else(|| driver.create_uar(false), Ok)?,
             channel,
-            channel_fd,
-        })
+        };
+        Ok((devx, channel_fd))
     }
 
     fn create(
@@ -155,7 +171,7 @@ impl Devx {
         )?;
         queue.has_long_cqes = cqe_size == 128;
         let number = queue.number;
-        Ok((Box::new(queue), CqMemory { number, ..memory }))
+        Ok((Object::new(queue), CqMemory { number, ..memory }))
     }
 
     /// As [`Driver::create_srq`], except that the WQEs are not linked yet.
@@ -185,12 +201,19 @@ impl Devx {
         let mut queue = self.create(driver, &command, Some(umem), &[])?;
         queue.matches_tags = tags.is_some();
         let number = queue.number;
-        Ok((Box::new(queue), number, memory))
+        let of_xrq = tags.map(|_| event::XRQ_ERROR);
+        for event in of_xrq.into_iter().chain([event::SRQ_CATAS_ERROR]) {
+            // The firmware chooses which events users may have, and UCX asks for neither.
+            if let Err(refusal) = driver.subscribe(&self.channel, &queue.object, event, number) {
+                log::debug!(?refusal, event, "an SRQ's error will show only on its QPs");
+            }
+        }
+        Ok((Object::new(queue), number, memory))
     }
 
     /// Says how DCTs on a tag-matching SRQ read the data of a rendezvous.
     pub fn allow_dc_reads(&self, driver: &dyn Driver, srq: &Object, reads: &DcReads) -> Result<()> {
-        let srq = downcast::<Queue>(srq)?;
+        let srq = srq.downcast::<Queue>()?;
         let command = self.dc_reads_command(srq.number, reads);
         driver.modify_object(&srq.object, &command, &mut [0; reply::SIZE])
     }
@@ -216,7 +239,7 @@ impl Devx {
         queue.is_dci = request.kind != QpKind::Rc;
         Ok(NewQp {
             number: queue.number,
-            object: Box::new(queue),
+            object: Object::new(queue),
             send,
             recv: None,
         })
@@ -230,7 +253,7 @@ impl Devx {
         state: QpState,
         change: &QpChange,
     ) -> Result<()> {
-        let qp = downcast::<Queue>(qp)?;
+        let qp = qp.downcast::<Queue>()?;
         let command = self.transition(driver, qp, state, change)?;
         driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
         if state == QpState::Init && self.options.dma_engine {
@@ -251,18 +274,21 @@ impl Devx {
     ) -> Result<(Object, u32)> {
         let queue = self.create(driver, &self.dct_command(request)?, None, &[])?;
         let number = queue.number;
-        Ok((Box::new(queue), number))
+        Ok((Object::new(queue), number))
     }
 
     /// Takes one event. It may be about a queue that has been destroyed since.
-    pub fn next_notice(&self, driver: &dyn Driver) -> Result<Option<Notice>> {
+    pub fn next_event(&self, driver: &dyn Driver) -> Result<Option<ChannelEvent>> {
         Ok(driver
             .next_subscribed(&self.channel)?
             .map(|(kind, number)| {
                 let failed = |cause| AsyncEvent::Failed(QueueId::Qp(number), cause);
-                Notice::Async(match kind {
-                    event::COMPLETION => return Notice::Completion(number),
+                ChannelEvent::Async(match kind {
+                    event::COMPLETION => return ChannelEvent::Completion(number),
                     event::CQ_ERROR => AsyncEvent::Failed(QueueId::Cq(number), Cause::Adapter),
+                    event::SRQ_CATAS_ERROR | event::XRQ_ERROR => {
+                        AsyncEvent::Failed(QueueId::Srq(number), Cause::Adapter)
+                    }
                     event::SRQ_LAST_WQE => AsyncEvent::LastWqe(number),
                     event::WQ_CATAS_ERROR => failed(Cause::Adapter),
                     event::WQ_INVAL_REQ_ERROR => failed(Cause::PeerRequest),

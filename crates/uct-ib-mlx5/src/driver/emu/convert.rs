@@ -183,6 +183,7 @@ pub fn event(event: Event) -> AsyncEvent {
     match event {
         Event::DeviceFatal => AsyncEvent::DeviceFatal,
         Event::CqError(cqn) => AsyncEvent::Failed(QueueId::Cq(cqn), Cause::Adapter),
+        Event::SrqError(srqn) => AsyncEvent::Failed(QueueId::Srq(srqn), Cause::Adapter),
         Event::QpFatal(qpn) => AsyncEvent::Failed(QueueId::Qp(qpn), Cause::Adapter),
         Event::QpRequestError(qpn) => AsyncEvent::Failed(QueueId::Qp(qpn), Cause::PeerRequest),
         Event::QpAccessError(qpn) => AsyncEvent::Failed(QueueId::Qp(qpn), Cause::PeerAccess),

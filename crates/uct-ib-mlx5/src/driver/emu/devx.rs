@@ -8,7 +8,7 @@ use mlx5_emu::host::{EventQueue, FirmwareObject};
 use mlx5_emu::{UarKind, firmware};
 
 use super::{Emulator, refusal};
-use crate::driver::{Driver, Firmware, Object, Result, Uar, downcast};
+use crate::driver::{Driver, Firmware, Object, Result, Uar};
 
 impl Firmware for Emulator {
     fn domain_number(&self) -> Result<u32> {
@@ -17,11 +17,12 @@ impl Firmware for Emulator {
 
     fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<Object> {
         let object = self.context.create_object(input, output);
-        Ok(Box::new(object.map_err(refusal("a firmware command"))?))
+        Ok(Object::new(object.map_err(refusal("a firmware command"))?))
     }
 
     fn modify_object(&self, object: &Object, input: &[u8], output: &mut [u8]) -> Result<()> {
-        downcast::<FirmwareObject>(object)?
+        object
+            .downcast::<FirmwareObject>()?
             .modify(input, output)
             .map_err(refusal("a firmware command"))
     }
@@ -37,7 +38,7 @@ impl Firmware for Emulator {
         let umem = unsafe { self.context.register_umem(addr, len) }
             .map_err(refusal("registering a ring"))?;
         let id = umem.id();
-        Ok((Box::new(umem), id))
+        Ok((Object::new(umem), id))
     }
 
     fn create_uar(&self, blueflame: bool) -> Result<Uar> {
@@ -57,7 +58,7 @@ impl Firmware for Emulator {
             page: uar.start(),
             register,
             blueflame,
-            _object: Box::new(uar),
+            _object: Object::new(uar),
         })
     }
 
@@ -70,12 +71,14 @@ impl Firmware for Emulator {
     }
 
     fn subscribe(&self, channel: &Object, object: &Object, _: u16, _: u32) -> Result<()> {
-        downcast::<FirmwareObject>(object)?.subscribe(downcast(channel)?);
+        object
+            .downcast::<FirmwareObject>()?
+            .subscribe(channel.downcast()?);
         Ok(())
     }
 
     fn next_subscribed(&self, channel: &Object) -> Result<Option<(u16, u32)>> {
-        let channel = downcast::<Arc<EventQueue>>(channel)?;
+        let channel = channel.downcast::<Arc<EventQueue>>()?;
         let mut events = std::iter::from_fn(|| channel.pop());
         Ok(events.find_map(|event| Some((firmware::event_type(event)?, event.subject()?.1))))
     }

@@ -39,6 +39,49 @@ impl Emulator {
     }
 }
 
+macro_rules! destroyable {
+    ($($type:ident: $call:literal,)*) => {$(
+        impl Resource for host::$type {
+            fn destroy(&mut self) -> Result<()> {
+                host::$type::destroy(self).map_err(refusal($call))
+            }
+        }
+    )*};
+}
+
+destroyable! {
+    Cq: "destroying a CQ",
+    Srq: "destroying an SRQ",
+    Qp: "destroying a QP",
+    Dct: "destroying a DCT",
+    FirmwareObject: "destroying a firmware object",
+}
+
+impl Resource for host::Key {
+    fn destroy(&mut self) -> Result<()> {
+        host::Key::destroy(self).map_err(refusal("deregistering memory"))
+    }
+
+    fn leak(self: Box<Self>) {
+        host::Key::leak(*self);
+    }
+}
+
+impl Resource for host::Umem {
+    fn destroy(&mut self) -> Result<()> {
+        host::Umem::destroy(self).map_err(refusal("deregistering a ring"))
+    }
+
+    fn leak(self: Box<Self>) {
+        host::Umem::leak(*self);
+    }
+}
+
+impl Resource for host::DeviceMemory {}
+impl Resource for host::ThreadDomain {}
+impl Resource for host::UarPage {}
+impl Resource for Arc<EventQueue> {}
+
 impl Driver for Emulator {
     fn info(&self) -> &AdapterInfo {
         &self.info
@@ -50,6 +93,14 @@ impl Driver for Emulator {
 
     fn now(&self) -> Duration {
         self.context.nic().now()
+    }
+
+    fn wait(&self, duration: Duration) {
+        self.context.nic().wait(duration);
+    }
+
+    fn nonce(&self) -> u64 {
+        self.context.nic().nonce()
     }
 
     unsafe fn register(
@@ -73,7 +124,7 @@ impl Driver for Emulator {
         Ok(Key {
             local: key.value(),
             remote: key.value(),
-            object: Box::new(key),
+            object: Object::new(key),
         })
     }
 
@@ -90,13 +141,13 @@ impl Driver for Emulator {
         Ok(OnDevice {
             start: memory.start().cast(),
             key: memory.key(),
-            object: Box::new(memory),
+            object: Object::new(memory),
         })
     }
 
     fn create_thread_domain(&self) -> Result<Object> {
         let domain = self.context.create_thread_domain();
-        Ok(Box::new(
+        Ok(Object::new(
             domain.map_err(refusal("creating a thread domain"))?,
         ))
     }
@@ -104,7 +155,7 @@ impl Driver for Emulator {
     fn create_channel(&self) -> Result<(Object, RawFd)> {
         let channel = EventQueue::new().map_err(refusal("creating a completion channel"))?;
         let fd = channel.as_fd().as_raw_fd();
-        Ok((Box::new(channel), fd))
+        Ok((Object::new(channel), fd))
     }
 
     fn create_cq(
@@ -116,7 +167,7 @@ impl Driver for Emulator {
         let options = CqOptions {
             entries,
             cqe_size,
-            channel: Some(downcast(channel)?),
+            channel: Some(channel.downcast()?),
             ..CqOptions::default()
         };
         let cq = self
@@ -133,7 +184,7 @@ impl Driver for Emulator {
             uar: cq.uar(),
             number: cq.number(),
         };
-        Ok((Box::new(cq), memory))
+        Ok((Object::new(cq), memory))
     }
 
     fn create_srq(&self, entries: u32) -> Result<(Object, u32, SrqMemory)> {
@@ -155,7 +206,7 @@ impl Driver for Emulator {
             number,
         ) = (srq.queue(), srq.number());
         Ok((
-            Box::new(srq),
+            Object::new(srq),
             number,
             SrqMemory {
                 ring,
@@ -168,10 +219,10 @@ impl Driver for Emulator {
     }
 
     fn create_qp(&self, request: &QpRequest<'_>) -> Result<NewQp> {
-        let mut options = QpOptions::new(mlx5_emu::QpKind::Rc, downcast(request.send_cq)?);
-        options.recv_cq = downcast(request.recv_cq)?;
-        options.srq = request.srq.map(downcast).transpose()?;
-        options.thread_domain = request.thread_domain.map(downcast).transpose()?;
+        let mut options = QpOptions::new(mlx5_emu::QpKind::Rc, request.send_cq.downcast()?);
+        options.recv_cq = request.recv_cq.downcast()?;
+        options.srq = request.srq.map(Object::downcast).transpose()?;
+        options.thread_domain = request.thread_domain.map(Object::downcast).transpose()?;
         options.send_blocks = request.send_blocks;
         options.inline_recv = request.inline_recv;
         options.inline_reply = request.inline_reply;
@@ -215,19 +266,19 @@ impl Driver for Emulator {
                 entries: queue.entries,
                 record: queue.record,
             }),
-            object: Box::new(qp),
+            object: Object::new(qp),
         })
     }
 
     fn modify_qp(&self, qp: &Object, state: QpState, change: &QpChange) -> Result<()> {
-        downcast::<host::Qp>(qp)?
+        qp.downcast::<host::Qp>()?
             .modify(convert::state(state), &convert::change(change))
             .map_err(refusal("modifying a QP"))
     }
 
     fn create_dct(&self, request: &DctRequest<'_>) -> Result<(Object, u32)> {
         let mut options =
-            DctOptions::new(downcast(request.cq)?, downcast(request.srq)?, request.key);
+            DctOptions::new(request.cq.downcast()?, request.srq.downcast()?, request.key);
         options.pkey_index = request.pkey_index;
         options.path = convert::path(&request.path);
         options.mtu = convert::mtu(request.path.mtu);
@@ -238,11 +289,11 @@ impl Driver for Emulator {
             .create_dct(&options)
             .map_err(refusal("creating a DCT"))?;
         let number = dct.number();
-        Ok((Box::new(dct), number))
+        Ok((Object::new(dct), number))
     }
 
     fn next_completion(&self, channel: &Object) -> Result<Option<u32>> {
-        let event = downcast::<Arc<EventQueue>>(channel)?.pop();
+        let event = channel.downcast::<Arc<EventQueue>>()?.pop();
         Ok(event.and_then(Event::subject).map(|(_, cqn)| cqn))
     }
 

@@ -3,9 +3,21 @@
 use mlx5dv_sys::*;
 
 use super::Verbs;
-use super::handle::Zeroed;
+use super::handle::{Handle, Zeroed};
 use super::queues::mapped;
-use crate::driver::{OnDevice, Result};
+use crate::driver::{Object, OnDevice, Resource, Result};
+
+struct Registered {
+    // Dropped first. If that fails, the kernel refuses to free the memory too.
+    mr: Handle<ibv_mr>,
+    _memory: Handle<ibv_dm>,
+}
+
+impl Resource for Registered {
+    fn destroy(&mut self) -> Result<()> {
+        self.mr.destroy()
+    }
+}
 
 impl Verbs {
     pub(super) fn device_memory(&self, length: usize) -> Result<OnDevice> {
@@ -38,7 +50,10 @@ impl Verbs {
         Ok(OnDevice {
             start: mapped(out.buf)?,
             key,
-            object: Box::new((mr, memory)),
+            object: Object::new(Registered {
+                mr,
+                _memory: memory,
+            }),
         })
     }
 }

@@ -10,7 +10,7 @@ use mlx5dv_sys::*;
 use super::Verbs;
 use super::handle::{Handle, Zeroed, check, got_event, set_nonblocking};
 use super::queues::mapped;
-use crate::driver::{Firmware, Object, Refusal, Result, Uar, downcast};
+use crate::driver::{Firmware, Object, Refusal, Result, Uar};
 
 /// Adds the firmware's verdict, which the error number hides.
 fn with_verdict(mut refusal: Refusal, input: &[u8], output: &[u8]) -> Refusal {
@@ -56,7 +56,7 @@ impl Firmware for Verbs {
     fn modify_object(&self, object: &Object, input: &[u8], output: &mut [u8]) -> Result<()> {
         let (modify, object) = (
             self.context.lib.mlx5dv_devx_obj_modify,
-            downcast::<Handle<_>>(object)?,
+            object.downcast::<Handle<_>>()?,
         );
         // SAFETY: the object is alive, and each mailbox comes with its length.
         let status = unsafe {
@@ -90,7 +90,7 @@ impl Firmware for Verbs {
                 lib.mlx5dv_devx_umem_dereg,
             )?;
             let id = (*umem.as_ptr()).umem_id;
-            Ok((Box::new(umem), id))
+            Ok((Object::new(umem), id))
         }
     }
 
@@ -112,7 +112,7 @@ impl Firmware for Verbs {
                 page: mapped(base_addr)?,
                 register: mapped(reg_addr)?,
                 blueflame,
-                _object: Box::new(uar),
+                _object: Object::new(uar),
             })
         }
     }
@@ -144,7 +144,7 @@ impl Firmware for Verbs {
             let channel = self.own(call, 0, create, destroy_channel)?;
             let fd = (*channel.as_ptr()).fd;
             set_nonblocking(fd)?;
-            Ok((Box::new(channel), fd))
+            Ok((Object::new(channel), fd))
         }
     }
 
@@ -162,8 +162,8 @@ impl Firmware for Verbs {
             .mlx5dv_devx_subscribe_devx_event
             .ok_or_else(|| too_old(call))?;
         let (channel, object) = (
-            downcast::<Handle<_>>(channel)?,
-            downcast::<Handle<_>>(object)?,
+            channel.downcast::<Handle<_>>()?,
+            object.downcast::<Handle<_>>()?,
         );
         let cookie = u64::from(event) << 32 | u64::from(number);
         // SAFETY: both are alive, and the list of events comes with its size.
@@ -179,7 +179,7 @@ impl Firmware for Verbs {
     }
 
     fn next_subscribed(&self, channel: &Object) -> Result<Option<(u16, u32)>> {
-        let channel = downcast::<Handle<mlx5dv_devx_event_channel>>(channel)?;
+        let channel = channel.downcast::<Handle<mlx5dv_devx_event_channel>>()?;
         let mut cookie = 0u64;
         // SAFETY: the channel is alive, and `cookie` has room for an event without data.
         let read = unsafe {
@@ -229,7 +229,7 @@ impl Firmware for Verbs {
                 lib.mlx5dv_devx_obj_destroy,
             )
         };
-        Ok(Box::new(
+        Ok(Object::new(
             object.map_err(|refusal| with_verdict(refusal, input, output))?,
         ))
     }

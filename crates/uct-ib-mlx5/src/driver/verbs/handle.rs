@@ -9,14 +9,15 @@ use std::sync::Arc;
 use mlx5dv_sys::ibv_context;
 
 use super::memlock::Pin;
-use crate::driver::{Refusal, Result};
+use crate::driver::{Refusal, Resource, Result};
 
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
-/// An object of rdma-core, destroyed on drop.
+/// An object of rdma-core, destroyed on drop. If that fails, rdma-core keeps the object's rings.
 pub struct Handle<T> {
     object: NonNull<T>,
-    destroy: Destroy<T>,
+    /// `None` once it has succeeded.
+    destroy: Option<Destroy<T>>,
     _pin: Pin,
     /// Closing the context would free what `destroy` needs. Any other wrong order only fails.
     _context: Option<Arc<Handle<ibv_context>>>,
@@ -50,7 +51,7 @@ impl<T> Handle<T> {
         };
         Ok(Self {
             object,
-            destroy,
+            destroy: Some(destroy),
             _pin: Pin::new(pinned),
             _context: context.cloned(),
         })
@@ -59,14 +60,30 @@ impl<T> Handle<T> {
     pub fn as_ptr(&self) -> *mut T {
         self.object.as_ptr()
     }
+
+    fn release(&mut self) -> Result<()> {
+        if let Some(destroy) = self.destroy {
+            // SAFETY: `create`'s caller paired the object with this function, which has not
+            // succeeded yet.
+            check(std::any::type_name::<T>(), unsafe {
+                destroy(self.as_ptr())
+            })?;
+            self.destroy = None;
+        }
+        Ok(())
+    }
+}
+
+impl<T: 'static> Resource for Handle<T> {
+    fn destroy(&mut self) -> Result<()> {
+        self.release()
+    }
 }
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
-        // SAFETY: `create`'s caller paired the object with this function, and it runs once.
-        let status = unsafe { (self.destroy)(self.as_ptr()) };
-        if let Err(Refusal { error, .. }) = check("destroy", status) {
-            uct_support::log::warn!(object = std::any::type_name::<T>(), %error, "cannot destroy");
+        if let Err(Refusal { call, error, .. }) = self.release() {
+            uct_support::log::warn!(object = call, %error, "cannot destroy");
         }
     }
 }

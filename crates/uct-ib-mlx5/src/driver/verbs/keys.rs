@@ -9,7 +9,7 @@ use uct_api::transport::DmaBuf;
 
 use super::handle::Zeroed;
 use super::{Verbs, attr};
-use crate::driver::{Key, Refusal, Result};
+use crate::driver::{Key, Object, Refusal, Result};
 
 impl Verbs {
     /// # Safety
@@ -48,7 +48,7 @@ impl Verbs {
             }?;
             let ibv_mr { lkey, rkey, .. } = *mr.as_ptr();
             Ok(Key {
-                object: Box::new(mr),
+                object: Object::new(mr),
                 local: lkey,
                 remote: rkey,
             })

@@ -11,9 +11,10 @@ mod query;
 mod queues;
 
 use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::RawFd;
 use std::ptr;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use mlx5_abi::AddressVector;
 use mlx5dv_sys::*;
@@ -38,6 +39,8 @@ struct ThreadDomain {
     parent: Handle<ibv_pd>,
     _td: Handle<ibv_td>,
 }
+
+impl Resource for ThreadDomain {}
 
 pub fn fork_init(lib: &Library) -> Result<()> {
     // SAFETY: the call has no preconditions; it fails if memory is registered already.
@@ -99,6 +102,16 @@ impl Driver for Verbs {
         self.opened.elapsed()
     }
 
+    fn wait(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+
+    fn nonce(&self) -> u64 {
+        // The hasher's keys come from the kernel, once for each thread. A forked child inherits
+        // them, and so the process and the time are hashed.
+        RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+    }
+
     unsafe fn register(
         &self,
         addr: *mut u8,
@@ -148,7 +161,7 @@ impl Driver for Verbs {
                 create,
                 self.context.lib.ibv_dealloc_pd,
             )?;
-            Ok(Box::new(ThreadDomain { parent, _td: td }))
+            Ok(Object::new(ThreadDomain { parent, _td: td }))
         }
     }
 
@@ -165,7 +178,7 @@ impl Driver for Verbs {
             )?;
             let fd = (*channel.as_ptr()).fd;
             set_nonblocking(fd)?;
-            Ok((Box::new(channel), fd))
+            Ok((Object::new(channel), fd))
         }
     }
 
@@ -187,7 +200,7 @@ impl Driver for Verbs {
     }
 
     fn modify_qp(&self, qp: &Object, state: QpState, change: &QpChange) -> Result<()> {
-        self.modify(downcast(qp)?, state, change)
+        self.modify(qp.downcast()?, state, change)
     }
 
     fn create_dct(&self, request: &DctRequest<'_>) -> Result<(Object, u32)> {
@@ -196,7 +209,7 @@ impl Driver for Verbs {
 
     fn next_completion(&self, channel: &Object) -> Result<Option<u32>> {
         let lib = self.context.lib;
-        let channel = downcast::<Handle<ibv_comp_channel>>(channel)?;
+        let channel = channel.downcast::<Handle<ibv_comp_channel>>()?;
         let (mut cq, mut number) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive. So is the CQ: destroying it waits for the acknowledgement.
         unsafe {

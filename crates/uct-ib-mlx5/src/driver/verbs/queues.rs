@@ -12,7 +12,6 @@ use uct_api::Access;
 
 use super::handle::{Handle, Zeroed, check};
 use super::{ThreadDomain, Verbs, attr};
-use crate::QpKind;
 use crate::driver::*;
 
 /// libmlx5 sizes a send ring in WQEs of the largest size that the capabilities imply. Ours imply
@@ -34,7 +33,7 @@ impl Verbs {
         let mut attr = ibv_cq_init_attr_ex {
             // libmlx5 adds one.
             cqe: entries - 1,
-            channel: downcast::<Handle<ibv_comp_channel>>(channel)?.as_ptr(),
+            channel: channel.downcast::<Handle<ibv_comp_channel>>()?.as_ptr(),
             ..Zeroed::zeroed()
         };
         let mut dv_attr = mlx5dv_cq_init_attr {
@@ -69,7 +68,7 @@ impl Verbs {
             uar: mapped(out.cq_uar)?,
             number: out.cqn,
         };
-        Ok((Box::new(cq), memory))
+        Ok((Object::new(cq), memory))
     }
 
     pub(super) fn srq(&self, entries: u32) -> Result<(Object, u32, SrqMemory)> {
@@ -105,13 +104,13 @@ impl Verbs {
             cyclic: false,
             record: mapped(out.dbrec.cast())?,
         };
-        Ok((Box::new(srq), out.srqn, memory))
+        Ok((Object::new(srq), out.srqn, memory))
     }
 
     pub(super) fn qp(&self, request: &QpRequest<'_>) -> Result<NewQp> {
         let domain = request
             .thread_domain
-            .map(downcast::<ThreadDomain>)
+            .map(Object::downcast::<ThreadDomain>)
             .transpose()?;
         let pd = domain.map_or(&self.pd, |domain| &domain.parent);
         let mut attr = init_attr(pd, request.send_cq, request.recv_cq, request.srq)?;
@@ -173,7 +172,7 @@ impl Verbs {
         }
         Ok(NewQp {
             number: number(&qp),
-            object: Box::new(qp),
+            object: Object::new(qp),
             send,
             recv,
         })
@@ -203,7 +202,7 @@ impl Verbs {
         // Only this step creates the DCT on the adapter and gives it a number.
         self.modify(&dct, QpState::ReadyToReceive, &ready)?;
         let number = number(&dct);
-        Ok((Box::new(dct), number))
+        Ok((Object::new(dct), number))
     }
 
     pub(super) fn modify(
@@ -254,11 +253,11 @@ fn init_attr(
     recv_cq: &Object,
     srq: Option<&Object>,
 ) -> Result<ibv_qp_init_attr_ex> {
-    let srq = srq.map(downcast::<Handle<ibv_srq>>).transpose()?;
+    let srq = srq.map(Object::downcast::<Handle<ibv_srq>>).transpose()?;
     Ok(ibv_qp_init_attr_ex {
         qp_type: IBV_QPT_DRIVER,
-        send_cq: downcast::<Handle<ibv_cq>>(send_cq)?.as_ptr(),
-        recv_cq: downcast::<Handle<ibv_cq>>(recv_cq)?.as_ptr(),
+        send_cq: send_cq.downcast::<Handle<ibv_cq>>()?.as_ptr(),
+        recv_cq: recv_cq.downcast::<Handle<ibv_cq>>()?.as_ptr(),
         srq: srq.map_or(ptr::null_mut(), Handle::as_ptr),
         comp_mask: IBV_QP_INIT_ATTR_PD,
         pd: pd.as_ptr(),

@@ -128,7 +128,7 @@ impl Resources {
             reserved: [0; 4],
             dc_key: u64::from(UCX_KEY).into(),
         });
-        self.queues.allow_dc_reads(&self.srq, retry)
+        self.queues.allow_dc_reads(&self.srq, retry, UCX_KEY.into())
     }
 
     /// [`Sender::cancel_rendezvous`](uct_api::Sender::cancel_rendezvous).

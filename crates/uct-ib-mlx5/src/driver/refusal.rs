@@ -1,0 +1,41 @@
+//! How a driver reports a failed call.
+
+use std::io;
+
+pub type Result<T> = std::result::Result<T, Refusal>;
+
+/// A call that failed.
+#[derive(Debug)]
+pub struct Refusal {
+    pub call: &'static str,
+    pub error: io::Error,
+    /// Present if the locked-memory limit was the cause.
+    pub memlock: Option<Memlock>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memlock {
+    pub requested: u64,
+    pub pinned: u64,
+    pub limit: u64,
+}
+
+impl Refusal {
+    pub fn new(call: &'static str, error: io::Error) -> Self {
+        Self {
+            call,
+            error,
+            memlock: None,
+        }
+    }
+
+    /// For `map_err` on the result of a system call.
+    pub fn of<E: Into<io::Error>>(call: &'static str) -> impl Fn(E) -> Self {
+        move |error| Self::new(call, error.into())
+    }
+
+    /// For a call that has just set `errno`.
+    pub fn last(call: &'static str) -> Self {
+        Self::new(call, io::Error::last_os_error())
+    }
+}
