@@ -4,37 +4,19 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput};
+use rustix::time::{ClockId, clock_gettime};
 use uct::emu::Fabric;
-use uct::{AmId, Device, Ep, Handler, Iface, Message, RcConfig, RcIface, Sender};
-
-#[derive(Default)]
-struct Arrivals(u64);
-
-impl Handler for Arrivals {
-    fn on_am(&mut self, _: &mut impl Sender, _: Message<'_>) {
-        self.0 += 1;
-    }
-}
+use uct::{AmId, Device, Ep, FnHandler, Iface, RcConfig, RcIface, Sender};
 
 fn cpu_time() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
 }
 
 fn message_rate(criterion: &mut Criterion) {
     let fabric = Fabric::builder(2).build().unwrap();
     let open = |nic| RcIface::open(&Device::emulated(nic).unwrap(), &RcConfig::default()).unwrap();
     let (mut a, mut b) = (open(&fabric.nics()[0]), open(&fabric.nics()[1]));
-    let (to_b, to_a) = (a.create_ep().unwrap(), b.create_ep().unwrap());
-    a.connect_ep(to_b, b.address(), &b.ep_address(to_a).unwrap())
-        .unwrap();
-    b.connect_ep(to_a, a.address(), &a.ep_address(to_b).unwrap())
-        .unwrap();
+    let (to_b, _) = uct::pair(&mut a, &mut b).unwrap();
     let id = AmId::new(0).unwrap();
 
     let mut group = criterion.benchmark_group("emulator");
@@ -42,8 +24,8 @@ fn message_rate(criterion: &mut Criterion) {
     for burst in [1, 64] {
         group.bench_function(format!("am_short_8/{burst}_per_step"), |bencher| {
             bencher.iter_custom(|messages| {
-                let (mut sent, mut arrivals, start) = (0, Arrivals::default(), cpu_time());
-                while arrivals.0 < messages {
+                let (mut sent, mut arrivals, start) = (0, 0, cpu_time());
+                while arrivals < messages {
                     let end = messages.min(sent + burst);
                     while sent < end
                         && a.ep(to_b)
@@ -54,7 +36,8 @@ fn message_rate(criterion: &mut Criterion) {
                         sent += 1;
                     }
                     fabric.step();
-                    while a.progress(&mut ()) + b.progress(&mut arrivals) > 0 {}
+                    let mut count = FnHandler::new().on_am(|_| arrivals += 1);
+                    while a.progress(&mut ()) + count.progress(&mut b).unwrap() > 0 {}
                 }
                 cpu_time() - start
             });

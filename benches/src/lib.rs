@@ -3,6 +3,7 @@
 //! They are on two software NICs, or on the devices that `UCT_DEVICE` names: `mlx5_0:1` for both, or
 //! `mlx5_0:1,mlx5_1:1`. UCX's variables apply, so a site's GID index and service level do.
 
+mod events;
 mod operation;
 
 use std::time::{Duration, Instant};
@@ -10,15 +11,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use uct::emu::Fabric;
 use uct::{
-    AnyIface, Buf, Capabilities, Completion, Device, Environment, Ep, EpId, Error, Failure,
-    Features, Handler, Iface, Message, Output, Sender, Transport, Window,
+    AnyIface, Capabilities, Device, Environment, Ep, EpId, Error, Iface, Sender, Transport, Window,
 };
 
+use events::Events;
 pub use operation::Operation;
 
 /// Zero-copy operations in flight in a stream, as in `ucx_perftest`.
 const DEPTH: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const POLLS_PER_CLOCK_READ: u32 = 1 << 10;
 
 /// Where the benchmarks run.
@@ -81,34 +82,6 @@ pub struct Pair<'a> {
     message: Vec<u8>,
 }
 
-#[derive(Default)]
-struct Events {
-    messages: u64,
-    in_flight: usize,
-    buffers: Vec<Buf>,
-    failure: Option<anyhow::Error>,
-}
-
-impl Handler for Events {
-    fn on_am(&mut self, _: &mut impl Sender, _: Message<'_>) {
-        self.messages += 1;
-    }
-
-    fn on_complete(&mut self, _: &mut impl Sender, done: Completion<'_>) {
-        self.in_flight -= 1;
-        if let Err(error) = done.result {
-            self.failure.get_or_insert(error.into());
-        }
-        if let Output::Buf(buf) = done.output {
-            self.buffers.push(buf);
-        }
-    }
-
-    fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
-        self.failure = Some(failure.into());
-    }
-}
-
 impl<'a> Pair<'a> {
     /// Connects two interfaces, with memory for messages of up to `largest` bytes.
     pub fn connect(site: &'a Site, transport: Transport, largest: usize) -> Result<Pair<'a>> {
@@ -116,18 +89,7 @@ impl<'a> Pair<'a> {
         config.ud.put = true;
         let open = |device| AnyIface::open(device, transport, &config);
         let (mut sender, mut peer) = (open(&site.devices[0])?, open(&site.devices[1])?);
-        let ep = if sender
-            .capabilities()
-            .features
-            .contains(Features::CONNECT_TO_EP)
-        {
-            let (near, far) = (sender.create_ep()?, peer.create_ep()?);
-            sender.connect_ep(near, peer.address(), &peer.ep_address(far)?)?;
-            peer.connect_ep(far, sender.address(), &sender.ep_address(near)?)?;
-            near
-        } else {
-            sender.connect(peer.address())?
-        };
+        let (ep, _) = uct::pair(&mut sender, &mut peer)?;
         let sending = Events {
             buffers: sender.domain().alloc_many(DEPTH, largest)?,
             ..Events::default()
@@ -253,10 +215,10 @@ impl<'a> Pair<'a> {
             self.poll()?;
             polls = polls.wrapping_add(1);
             if polls % POLLS_PER_CLOCK_READ == 0
-                && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+                && since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT
             {
                 bail!(
-                    "nothing happened for {PATIENCE:?}: {:?}",
+                    "nothing happened for {TIMEOUT:?}: {:?}",
                     self.sender.snapshot()
                 );
             }

@@ -2,7 +2,7 @@
 
 use uct::{AmId, Atomic, Buf, Capabilities, Ep, Error, Features, Refused, Remote};
 
-use crate::Events;
+use crate::events::Events;
 
 const ID: AmId = AmId::from_low_bits(0);
 

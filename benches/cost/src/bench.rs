@@ -46,15 +46,13 @@ impl Handler for Tally {
     }
 }
 
+/// Like UCX's driver, it makes no endpoint back on a transport that needs none.
 fn connect(from: &mut impl Iface, to: &mut impl Iface) -> Result<EpId> {
     let features = from.capabilities().features;
-    if !features.contains(Features::CONNECT_TO_EP) {
-        return Ok(from.connect(to.address())?);
-    }
-    let (ep, back) = (from.create_ep()?, to.create_ep()?);
-    from.connect_ep(ep, to.address(), &to.ep_address(back)?)?;
-    to.connect_ep(back, from.address(), &from.ep_address(ep)?)?;
-    Ok(ep)
+    Ok(match features.contains(Features::CONNECT_TO_EP) {
+        true => uct::pair(from, to)?.0,
+        false => from.connect(to.address())?,
+    })
 }
 
 /// Calls `post` until it fails or has succeeded `count` times, and returns its successes. To the

@@ -5,17 +5,9 @@
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use uct::{AmId, Armed, Ep, Handler, Iface, Message, Sender, Wake};
+use uct::{AmId, Armed, Ep, FnHandler, Handler, Iface, Sender, Wake};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-struct Inbox(Vec<String>);
-
-impl Handler for Inbox {
-    fn on_am(&mut self, _: &mut impl Sender, message: Message<'_>) {
-        self.0.push(String::from_utf8_lossy(message.data()).into());
-    }
-}
 
 /// Handles events, or sleeps if there are none. Arming before each sleep loses no wake-up.
 fn progress_or_sleep(iface: &mut impl Iface, handler: &mut impl Handler) -> Result<()> {
@@ -31,20 +23,19 @@ fn progress_or_sleep(iface: &mut impl Iface, handler: &mut impl Handler) -> Resu
 
 fn main() -> Result<()> {
     let device = std::env::var("UCT_DEVICE").unwrap_or("emu".into());
-    let (mut sender, mut sleeper) = (
-        uct::open(&device, "rc_mlx5")?,
-        uct::open(&device, "rc_mlx5")?,
-    );
-    let (ep, back) = (sender.create_ep()?, sleeper.create_ep()?);
-    sender.connect_ep(ep, sleeper.address(), &sleeper.ep_address(back)?)?;
-    sleeper.connect_ep(back, sender.address(), &sender.ep_address(ep)?)?;
+    let open = || uct::open(&device, "rc_mlx5");
+    let (mut sender, mut sleeper) = (open()?, open()?);
+    let (ep, _) = uct::pair(&mut sender, &mut sleeper)?;
 
     let waiting = std::thread::spawn(move || -> Result<_> {
-        let mut inbox = Inbox(Vec::new());
-        while inbox.0.len() < 3 {
-            progress_or_sleep(&mut sleeper, &mut inbox)?;
+        let mut words = Vec::new();
+        while words.len() < 3 {
+            let mut handler = FnHandler::new()
+                .on_am(|message| words.push(String::from_utf8_lossy(message.data()).into_owned()));
+            progress_or_sleep(&mut sleeper, &mut handler)?;
+            handler.check()?;
         }
-        Ok(inbox.0)
+        Ok(words)
     });
     for word in ["one", "two", "three"] {
         std::thread::sleep(Duration::from_millis(20));

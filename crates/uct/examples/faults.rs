@@ -42,9 +42,7 @@ fn scenario(seed: u64) -> Result<(), Box<dyn std::error::Error>> {
     let fabric = Fabric::builder(2).faults(faults).seed(seed).build()?;
     let open = |nic| RcIface::open(&Device::emulated(nic)?, &RcConfig::default());
     let (mut a, mut b) = (open(&fabric.nics()[0])?, open(&fabric.nics()[1])?);
-    let (ep, back) = (a.create_ep()?, b.create_ep()?);
-    a.connect_ep(ep, b.address(), &b.ep_address(back)?)?;
-    b.connect_ep(back, a.address(), &a.ep_address(ep)?)?;
+    let (ep, _) = uct::pair(&mut a, &mut b)?;
     let (mut at_a, mut at_b) = (Application::default(), Application::default());
 
     // Every message arrives once and in order, whatever happens to its packets.

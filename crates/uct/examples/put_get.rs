@@ -2,41 +2,34 @@
 //!
 //! It runs on the emulator, or on the device in `UCT_DEVICE`.
 
-use uct::{Atomic, Completion, Ep, Error, Handler, Iface, Output, Remote, Sender};
+use uct::{Atomic, Completion, Ep, FnHandler, Iface, Output, Remote, Sender};
 
-/// Keeps what the last operation gave back.
-struct Done(Option<Result<Output<'static>, Error>>);
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-impl Handler for Done {
-    fn on_complete(&mut self, _: &mut impl Sender, done: Completion<'_>) {
-        self.0 = Some(done.result.map(|()| match done.output {
-            Output::Buf(buf) => Output::Buf(buf),
-            Output::Value(value) => Output::Value(value),
-            _ => Output::None,
-        }));
-    }
-}
-
-fn wait(iface: &mut impl Iface) -> Result<Output<'static>, Error> {
-    let mut done = Done(None);
+/// Waits for the one operation in flight, and returns what it gives back.
+fn wait(iface: &mut impl Iface) -> Result<Output<'static>> {
     loop {
-        iface.progress(&mut done);
-        match done.0.take() {
-            Some(result) => return result,
+        let mut outcome = None;
+        let keep = |done: Completion<'_>| {
+            outcome = Some(done.result.map(|()| match done.output {
+                Output::Buf(buf) => Output::Buf(buf),
+                Output::Value(value) => Output::Value(value),
+                _ => Output::None,
+            }));
+        };
+        FnHandler::new().on_complete(keep).progress(iface)?;
+        match outcome {
+            Some(outcome) => return Ok(outcome?),
             None => std::thread::yield_now(),
         }
     }
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> Result<()> {
     let device = std::env::var("UCT_DEVICE").unwrap_or("emu".into());
-    let (mut origin, mut target) = (
-        uct::open(&device, "rc_mlx5")?,
-        uct::open(&device, "rc_mlx5")?,
-    );
-    let (ep, back) = (origin.create_ep()?, target.create_ep()?);
-    origin.connect_ep(ep, target.address(), &target.ep_address(back)?)?;
-    target.connect_ep(back, origin.address(), &origin.ep_address(ep)?)?;
+    let open = || uct::open(&device, "rc_mlx5");
+    let (mut origin, mut target) = (open()?, open()?);
+    let (ep, _) = uct::pair(&mut origin, &mut target)?;
 
     // These 16 bytes are all that a peer needs to reach the window.
     let window = target.domain().window(8 + 65536)?;

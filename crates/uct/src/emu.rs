@@ -13,9 +13,7 @@
 //! let fabric = Fabric::builder(2).link(LinkLayer::Roce).faults(faults).seed(7).build()?;
 //! let open = |nic| RcIface::open(&Device::emulated(nic)?, &RcConfig::default());
 //! let (mut a, mut b) = (open(&fabric.nics()[0])?, open(&fabric.nics()[1])?);
-//! let (to_b, to_a) = (a.create_ep()?, b.create_ep()?);
-//! a.connect_ep(to_b, b.address(), &b.ep_address(to_a)?)?;
-//! b.connect_ep(to_a, a.address(), &a.ep_address(to_b)?)?;
+//! let (to_b, _) = uct::pair(&mut a, &mut b)?;
 //!
 //! let window = b.domain().window(8)?;
 //! a.ep(to_b)?.put_short(b"hello", window.remote())?;

@@ -8,10 +8,16 @@ mod any;
 #[cfg(feature = "emu")]
 pub mod emu;
 mod env;
+mod fn_handler;
+mod pairing;
+mod pending;
 mod transport;
 
 pub use any::AnyIface;
 pub use env::{BadVariable, Environment, Setting};
+pub use fn_handler::{FnHandler, HandlerError, Reply};
+pub use pairing::{Pairing, pair};
+pub use pending::{LostMessage, PendingMessages};
 pub use transport::{Config, Transport};
 pub use uct_api::{
     Access, Address, AmId, Armed, Atomic, Buf, Capabilities, Cause, Completion, Content, Counters,

@@ -1,6 +1,12 @@
 //! Settings from UCX's environment variables.
+//!
+//! A variable is `UCX_`, a prefix and a key, and one setting can be reached under several prefixes.
+//! `variables` lists each field with its key and its `syntax`. The `reader` looks that key up from
+//! the most specific prefix to the least, and notes which variables it used. Whatever is left over is
+//! reported as ignored, so that a misspelt name does not go unseen.
 
 mod reader;
+mod report;
 mod selection;
 mod syntax;
 mod variables;
@@ -9,6 +15,7 @@ use std::ffi::OsStr;
 
 use crate::{Config, Device, SetupError, Transport, devices};
 use reader::Reader;
+pub use report::{BadVariable, Setting};
 use selection::{Names, Selection};
 
 /// The settings that a site has made for UCX: `UCX_NET_DEVICES`, `UCX_TLS`, and `UCX_IB_*`,
@@ -34,35 +41,6 @@ pub struct Environment {
     transports: Vec<Transport>,
     settings: Vec<Setting>,
     ignored: Vec<String>,
-}
-
-/// One setting, and where its value came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Setting {
-    /// The variable that sets it and nothing else, as `ucx_info -c` names it.
-    pub name: String,
-    /// Its value, in a form that the variable accepts.
-    pub value: String,
-    /// What it does.
-    pub meaning: &'static str,
-    /// What it accepts.
-    pub accepts: String,
-    /// The variable that gave the value, or `None` for the default.
-    pub origin: Option<String>,
-}
-
-/// A variable with a value that it does not accept.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{name} is {value:?}; set it to {accepts}")]
-#[non_exhaustive]
-pub struct BadVariable {
-    /// The variable.
-    pub name: String,
-    /// Its value.
-    pub value: String,
-    /// What it accepts.
-    pub accepts: String,
 }
 
 impl Environment {

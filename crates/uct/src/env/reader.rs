@@ -1,10 +1,10 @@
-//! Looking a setting up under each of its prefixes, and keeping account.
+//! Looking a setting up under each of its prefixes, and noting which variables were used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 
+use super::report::{BadVariable, Setting};
 use super::syntax::Syntax;
-use super::{BadVariable, Setting};
 
 pub struct Reader {
     vars: BTreeMap<String, String>,

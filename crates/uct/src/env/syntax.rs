@@ -72,9 +72,9 @@ impl<T: TryFrom<u64> + PartialOrd + std::fmt::Display> Syntax<T> for Number<T> {
     fn parse(&self, text: &str) -> Option<T> {
         let number = match text.strip_prefix("0x") {
             Some(digits) => u64::from_str_radix(digits, 16).ok(),
-            // The parser would round a fraction of one.
+            // `parse_size` would round a fraction without a unit.
             None if text.contains('.') && text.parse::<f64>().is_ok() => None,
-            // And it can overflow on a digit more than any `u64` has.
+            // `parse_size` can overflow on more digits than any `u64` has.
             None if text.bytes().filter(u8::is_ascii_digit).count() > 20 => None,
             None => parse_size::Config::new()
                 .with_binary()
@@ -142,7 +142,7 @@ impl Syntax<Duration> for Time {
     }
 }
 
-/// UCX's kinds of receive queue, as whether they leave only a cyclic one.
+/// UCX's list of SRQ topologies. The value is true if the list allows only a cyclic SRQ.
 pub struct Topologies;
 
 impl Syntax<bool> for Topologies {

@@ -38,7 +38,7 @@ const DOORBELL: Words<DoorbellMode> = Words(&[
     ("db_lock", DoorbellMode::Plain),
 ]);
 
-/// Trying leaves it to the administrator too, since only `y` and `n` may fail.
+/// `try` keeps the adapter's own setting, as `auto` does, because it must never fail.
 const ADAPTIVE: Words<Option<bool>> = Words(&[
     ("auto", None),
     ("try", None),
