@@ -12,6 +12,16 @@ pub fn root() -> &'static Path {
     xtask.parent().unwrap_or(xtask)
 }
 
+/// The compiler that cargo uses here, as in `rustc 1.95.0`.
+pub fn compiler() -> Result<String> {
+    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
+    let version = Command::new(rustc).arg("-V").current_dir(root()).output();
+    let version = String::from_utf8(version.context("cannot run rustc")?.stdout)?;
+    let words: Vec<_> = version.split_whitespace().take(2).collect();
+    ensure!(words.len() == 2, "`rustc -V` printed {version:?}");
+    Ok(words.join(" "))
+}
+
 /// The workspace's products in one cargo profile.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Build {
@@ -44,6 +54,11 @@ impl Build {
         let mut args = vec!["build", self.profile()];
         args.extend(packages.iter().flat_map(|package| ["-p", package]));
         cargo(&args).map(drop)
+    }
+
+    /// Builds an example of `uct`, which is then the product `examples/NAME`.
+    pub fn compile_example(&self, name: &str) -> Result<()> {
+        cargo(&["build", self.profile(), "-p", "uct", "--example", name]).map(drop)
     }
 
     /// Cargo's target directory.

@@ -12,10 +12,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use cases::{Case, HEAP, TRANSPORTS};
-use harness::{Harness, Library};
-use profile::Disassembler;
-use row::Row;
+use self::cases::{Case, HEAP, TRANSPORTS};
+use self::harness::{Harness, Library};
+use self::profile::Disassembler;
+use self::row::{Checked, Row};
+use crate::workspace;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,13 +58,14 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let mut meter = Meter {
         args,
+        compiler: workspace::compiler()?,
         harness: Harness::build(!args.no_build)?,
         code: Disassembler::default(),
     };
     if !args.json {
         println!("On the emulator. Pairs are ours|UCX.\n{}", row::HEADING);
     }
-    let mut rises = String::new();
+    let (mut rises, mut not_compared) = (String::new(), Vec::new());
     for (transport, mut case) in selected {
         case.endpoints = args.endpoints.map_or(case.endpoints, usize::from);
         let row = meter.measure(transport, &case)?;
@@ -74,11 +76,22 @@ pub fn run(args: &Args) -> Result<()> {
         if args.record {
             row.record()?;
         }
-        if args.check
-            && let Err(rise) = row.check(&row::recorded(transport)?)
-        {
-            rises += &format!("{rise}\n");
+        if args.check {
+            match row.check(&row::recorded(transport)?) {
+                Ok(Checked::WithinTolerance) => {}
+                Ok(Checked::RecordedWith(compiler)) => not_compared.push(compiler),
+                Err(rise) => rises += &format!("{rise}\n"),
+            }
         }
+    }
+    if let Some(recorded) = not_compared.first() {
+        eprintln!(
+            "warning: {} instruction counts were NOT COMPARED: they were recorded with {recorded}, \
+             and this is {}. The heap per endpoint was, and each operation took effect without \
+             allocating. To compare counts, run `cargo xtask cost --ours --record` before your change.",
+            not_compared.len(),
+            meter.compiler
+        );
     }
     ensure!(
         rises.is_empty(),
@@ -123,6 +136,7 @@ fn select(filters: &[String]) -> Result<Vec<(&'static str, Case)>> {
 
 struct Meter<'a> {
     args: &'a Args,
+    compiler: String,
     harness: Harness,
     code: Disassembler,
 }
@@ -144,6 +158,7 @@ impl Meter<'_> {
         let mut row = Row {
             transport: transport.into(),
             case: case.name.into(),
+            compiler: self.compiler.clone(),
             ..Row::default()
         };
         if case.name == HEAP {

@@ -19,6 +19,8 @@ const TOLERANCE: f64 = 0.03;
 pub struct Row {
     pub transport: String,
     pub case: String,
+    /// The compiler that built our side, as in `rustc 1.95.0`.
+    pub compiler: String,
     /// Instructions; or for [`HEAP`], bytes.
     pub ours: f64,
     pub ucx: Option<f64>,
@@ -35,6 +37,14 @@ pub struct Row {
     pub ucx_movable_fences: Option<f64>,
     pub ours_mmio_bytes: Option<f64>,
     pub ucx_mmio_bytes: Option<f64>,
+}
+
+/// The outcome of a check that did not fail.
+#[derive(Debug, PartialEq)]
+pub enum Checked {
+    WithinTolerance,
+    /// The count was not compared, because the record is of this other compiler.
+    RecordedWith(String),
 }
 
 pub const HEADING: &str = "transport case                    ours    ucx share target     \
@@ -95,11 +105,15 @@ impl Row {
         Ok(serde_json::from_value(merged)?)
     }
 
-    /// Fails if our figure has risen over the one in `recorded`.
-    pub fn check(&self, recorded: &[Row]) -> Result<()> {
+    /// Fails if our figure has risen over the one in `recorded`. Instructions compare only under
+    /// one compiler, and bytes of heap under any.
+    pub fn check(&self, recorded: &[Row]) -> Result<Checked> {
         let name = format!("{} {}", self.transport, self.case);
         let old = recorded.iter().find(|row| row.case == self.case);
         let old = old.with_context(|| format!("{name} has no recorded value"))?;
+        if self.case != HEAP && self.compiler != old.compiler {
+            return Ok(Checked::RecordedWith(old.compiler.clone()));
+        }
         ensure!(
             self.ours <= old.ours * (1.0 + TOLERANCE),
             "{name} rose from {} to {}, more than {}%",
@@ -107,7 +121,7 @@ impl Row {
             self.ours,
             TOLERANCE * 100.0
         );
-        Ok(())
+        Ok(Checked::WithinTolerance)
     }
 }
 
@@ -164,6 +178,18 @@ mod tests {
         let recorded = [row("a", 100.0, None)];
         assert!(row("a", 102.9, None).check(&recorded).is_ok());
         assert!(row("a", 103.1, None).check(&recorded).is_err());
+        assert!(row("b", 1.0, None).check(&recorded).is_err());
+    }
+
+    #[test]
+    fn under_another_compiler_only_the_heap_is_compared() {
+        let recorded = [row("a", 100.0, None), row(HEAP, 100.0, None)].map(|row| Row {
+            compiler: "rustc 1.0.0".into(),
+            ..row
+        });
+        let skipped = row("a", 200.0, None).check(&recorded).unwrap();
+        assert_eq!(skipped, Checked::RecordedWith("rustc 1.0.0".into()));
+        assert!(row(HEAP, 200.0, None).check(&recorded).is_err());
         assert!(row("b", 1.0, None).check(&recorded).is_err());
     }
 
