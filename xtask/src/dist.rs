@@ -17,6 +17,19 @@ const PRODUCTS: &[(&str, &str)] = &[
     ("libuct_rs.so", "lib/ucx/libuct_rs.so.0"),
 ];
 
+/// The manual, with the sources that its pages link to.
+const MANUAL: &[&str] = &[
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "SECURITY.md",
+    "LICENSE",
+    "docs",
+    "crates/uct/src/tour.md",
+    "crates/uct/examples",
+    "crates/uct-lanes/examples",
+];
+
 pub fn run() -> Result<()> {
     println!("{}", archive()?.display());
     Ok(())
@@ -39,8 +52,9 @@ pub fn archive() -> Result<PathBuf> {
         fs::copy(build.product(product), place)
             .with_context(|| format!("cannot pack {product}"))?;
     }
-    let manual = ["README.md", "LICENSE", "docs"].map(|file| workspace::root().join(file));
-    Cmd::new("cp").arg("-R").args(manual).arg(&top).run()?;
+    let in_workspace = Cmd::new("env").arg("-C").arg(workspace::root());
+    let copy = in_workspace.words("cp -R --parents").args(MANUAL);
+    copy.arg(&top).run()?;
 
     let directory = build.target_dir().join("dist");
     fs::create_dir_all(&directory)?;

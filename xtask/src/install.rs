@@ -141,7 +141,7 @@ impl User {
         let install = self.cargo(&self.home, "install --debug --locked uct-tools --git");
         install.arg(self.url()).arg("--root").arg(&root).run()?;
 
-        // Its advice must work word for word.
+        // Without its library the launcher prints commands, which must work word for word.
         let refusal = self
             .command(&self.home, root.join("bin/mlx5-emu"))
             .words("run -- true")
@@ -172,6 +172,14 @@ impl User {
             .run()?;
         let plugin = root.join("lib/ucx/libuct_rs.so.0");
         ensure!(plugin.is_file(), "the archive has no plug-in");
+        let readme = fs::read_to_string(root.join("README.md"))?;
+        let links = readme.split("](").skip(1);
+        for link in links.filter_map(|rest| rest.split([')', '#']).next()) {
+            ensure!(
+                link.contains("://") || root.join(link).exists(),
+                "the README links to {link}, which is not in the archive"
+            );
+        }
         self.try_tools(&root)
     }
 
