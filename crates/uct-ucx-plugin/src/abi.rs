@@ -1,19 +1,21 @@
 //! The structures that UCX 1.22 shares with a component, on 64-bit Linux.
 //!
-//! One that only UCX allocates stops at the last field that we use.
+//! A structure that only UCX allocates stops at the last field that we use.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
-use std::ptr::{null, null_mut};
+use std::ptr::{NonNull, null, null_mut};
 
-use crate::domain::Memory;
-use crate::operations::Notice;
+use static_assertions::const_assert_eq;
+
 use crate::status::Status;
 
 /// A C function that only UCX calls.
 pub type Function = *const ();
 pub type Pack = unsafe extern "C" fn(to: *mut u8, argument: *mut c_void) -> usize;
 pub type Unpack = unsafe extern "C" fn(argument: *mut c_void, data: *const u8, len: usize);
+/// A `uct_completion_t *`, which may be null.
+pub type CompletionPtr = Option<NonNull<Completion>>;
 
 pub const MD_NAME_SIZE: usize = 16;
 pub const UNKNOWN_SYS_DEVICE: u8 = u8::MAX;
@@ -70,7 +72,7 @@ pub struct Component {
 
 /// `uct_tl_t`.
 #[repr(C)]
-pub struct Transport {
+pub struct Tl {
     pub name: [u8; 10],
     pub query_devices: Function,
     pub iface_open: Function,
@@ -136,8 +138,8 @@ pub struct PackParams {
 pub struct DeregParams {
     pub field_mask: u64,
     pub flags: c_uint,
-    pub memh: *mut Memory,
-    pub completion: Notice,
+    pub memh: *mut c_void,
+    pub completion: CompletionPtr,
 }
 
 /// `uct_iface_ops_t`.
@@ -282,7 +284,7 @@ pub struct IfaceAttr {
 #[repr(C)]
 pub struct EpParams {
     pub field_mask: u64,
-    pub iface: *const crate::interface::Interface,
+    pub iface: *const c_void,
     _user_data: usize,
     pub device_address: *const u8,
     pub iface_address: *const u8,
@@ -312,7 +314,7 @@ pub struct ConnectedParams {
 pub struct Iov {
     pub buffer: *const u8,
     pub length: usize,
-    pub memh: *const Memory,
+    pub memh: *const c_void,
     _stride: usize,
     pub count: c_uint,
 }
@@ -332,8 +334,9 @@ pub struct Request {
     pub next: *mut Request,
 }
 
-const _: () = {
-    assert!(size_of::<IfaceOps>() == 400 && size_of::<Iov>() == 40);
-    assert!(size_of::<IfaceAttr>() == 536 && offset_of!(IfaceAttr, overhead) == 472);
-    assert!(offset_of!(EpParams, path_index) == 104 && offset_of!(IfaceParams, transport) == 144);
-};
+const_assert_eq!(size_of::<IfaceOps>(), 400);
+const_assert_eq!(size_of::<Iov>(), 40);
+const_assert_eq!(size_of::<IfaceAttr>(), 536);
+const_assert_eq!(offset_of!(IfaceAttr, overhead), 472);
+const_assert_eq!(offset_of!(EpParams, path_index), 104);
+const_assert_eq!(offset_of!(IfaceParams, transport), 144);

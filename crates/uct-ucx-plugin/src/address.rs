@@ -42,3 +42,12 @@ pub unsafe fn ep_part<'a>(address: *const u8) -> &'a [u8] {
     // SAFETY: the caller's promise.
     unsafe { part(part(address).as_ptr_range().end) }
 }
+
+/// Copies an address to the caller's buffer.
+///
+/// # Safety
+/// `to` has room for `bytes`.
+pub unsafe fn write(bytes: &[u8], to: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+}

@@ -7,7 +7,7 @@ use uct::{AnyIface, Features, Sender};
 use crate::abi::{IfaceAttr, RmaLimits, Sizes};
 use crate::address::EP_PART_SIZE;
 use crate::domain::MemoryDomain;
-use crate::post::MAX_IOV;
+use crate::iov::MAX_IOV;
 
 // `UCT_IFACE_FLAG_*`.
 const AM: u64 = 0b111;
@@ -48,7 +48,7 @@ pub fn describe(attributes: &mut IfaceAttr, iface: &AnyIface, domain: &MemoryDom
     let ours = iface.capabilities();
     let has = |feature| ours.features.contains(feature);
     let port = domain.info.port.as_ref();
-    // By this UCP knows that a transport with a QP for each peer does not scale.
+    // This limit tells UCP that a transport with a QP for each peer does not scale.
     if !has(Features::CONNECT_TO_IFACE) && attributes.max_num_eps > u32::MAX as usize {
         attributes.max_num_eps = 256;
     }

@@ -4,13 +4,27 @@ use std::rc::Rc;
 
 use uct::{Completion, EpId, Error, Failure, Handler, Message, Output, Sender, Turn};
 
-use crate::host::{Level, host, log};
-use crate::interface::Interface;
-use crate::operations::{self, Ending};
+use crate::handles::Interface;
+use crate::operations::{self, OnComplete};
 use crate::pending;
 use crate::status::Status;
+use crate::ucx::{Level, log, ucx};
 
 pub struct Callbacks<'a>(pub &'a Interface);
+
+impl Callbacks<'_> {
+    fn end_flush(&self, ep: Option<EpId>, result: Result<(), Error>) {
+        match ep.and_then(|id| self.0.endpoints.get(id)) {
+            Some(ep) => ep.outstanding.end_flush(),
+            None => self.0.outstanding.end_flush(),
+        }
+        // The flush of an interface fails for what a destroyed endpoint lost. In UCT, destroying an
+        // endpoint gives up its operations, so that is no error of `uct_iface_flush`.
+        if let (None, Err(error)) = (ep, result) {
+            log(Level::Diagnostic, &error);
+        }
+    }
+}
 
 impl Handler for Callbacks<'_> {
     /// The callback is not offered the buffer, so it copies what it wants to keep.
@@ -27,22 +41,19 @@ impl Handler for Callbacks<'_> {
             return;
         };
         // SAFETY: the caller's pointers are valid until its operation ends, which is now. Destroying
-        // an endpoint takes them, and itself, out of its operations.
+        // an endpoint takes them out of its operations.
         unsafe {
-            match (operation.ending, done.output) {
-                (Ending::Flush, _) => {
-                    let ep = operation.ep.as_ref();
-                    ep.map_or(&self.0.traffic, |ep| &ep.traffic).end_flush();
-                }
-                (Ending::Store32(to), Output::Value(value)) => to.write_unaligned(value as u32),
-                (Ending::Store64(to), Output::Value(value)) => to.write_unaligned(value),
-                (Ending::Unpack(unpack, argument), Output::Bytes(data)) => {
+            match (operation.on_complete, done.output) {
+                (OnComplete::Flush, _) => self.end_flush(operation.ep, done.result),
+                (OnComplete::Store32(to), Output::Value(value)) => to.write_unaligned(value as u32),
+                (OnComplete::Store64(to), Output::Value(value)) => to.write_unaligned(value),
+                (OnComplete::Unpack(unpack, argument), Output::Bytes(data)) => {
                     let call = || unpack(argument, data.as_ptr(), data.len());
                     self.0.lend(tx, call);
                 }
                 _ => {}
             }
-            if let Some(completion) = operation.notice {
+            if let Some(completion) = operation.completion {
                 let status = Status::of(done.result);
                 self.0.lend(tx, || operations::complete(completion, status));
             }
@@ -56,11 +67,11 @@ impl Handler for Callbacks<'_> {
 
     fn on_turn_lost(&mut self, _tx: &mut impl Sender, ep: EpId, _token: u64, _error: Error) {
         if let Some(ep) = self.0.endpoints.get(ep) {
-            pending::count_waiter(&ep, -1);
+            ep.count_waiters(-1);
         }
     }
 
-    /// UCT's users count on a failure that nobody handles to end the process, and would hang.
+    /// As in UCX, a failure that no error handler takes ends the process. The caller would hang otherwise.
     fn on_error(&mut self, tx: &mut impl Sender, id: EpId, failure: Failure) {
         let Some(ep) = self.0.endpoints.get(id) else {
             return tx.close(id);
@@ -68,7 +79,7 @@ impl Handler for Callbacks<'_> {
         let (base, handle) = (self.0.base(), Rc::as_ptr(&ep).cast());
         // SAFETY: the interface and the endpoint are open.
         let call =
-            || unsafe { (host().uct_iface_handle_ep_err)(base, handle, failure.cause.into()) };
+            || unsafe { (ucx().uct_iface_handle_ep_err)(base, handle, failure.cause.into()) };
         match self.0.lend(tx, call) {
             Status::OK => log(Level::Diagnostic, &failure),
             _ => log(Level::Fatal, &failure),

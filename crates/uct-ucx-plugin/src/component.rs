@@ -7,18 +7,14 @@ use uct::Transport;
 
 use crate::abi::{self, ConfigEntry, DeviceResource, UNLINKED};
 use crate::domain::{self, MemoryDomain};
-use crate::host::{c_text, hand_over, host};
+use crate::errors::{attempt, succeed, unsupported};
 use crate::interface;
-use crate::status::{Status, attempt, succeed, unsupported};
-
-/// `rc_rs` for `rc_mlx5`, and so on.
-pub fn name(transport: Transport) -> String {
-    transport.name().replace("_mlx5", "_rs")
-}
+use crate::status::Status;
+use crate::ucx::{c_text, hand_over, ucx};
 
 /// UCX keeps what it is given here until the process ends.
 pub fn register() {
-    let host = host();
+    let ucx = ucx();
     let component = Box::into_raw(Box::new(abi::Component {
         name: abi::name("rs"),
         query_md_resources: domain::list as _,
@@ -27,11 +23,11 @@ pub fn register() {
         rkey_unpack: domain::unpack_key as _,
         rkey_ptr: unsupported as _,
         rkey_release: succeed as _,
-        rkey_compare: host.uct_base_rkey_compare,
+        rkey_compare: ucx.uct_base_rkey_compare,
         md_config: ConfigEntry {
             name: c"rs memory domain".as_ptr(),
             prefix: c"RS_".as_ptr(),
-            table: host.uct_md_config_table,
+            table: ucx.uct_md_config_table,
             size: 1,
             ..ConfigEntry::EMPTY
         },
@@ -45,16 +41,16 @@ pub fn register() {
     unsafe {
         (*component).transports = [(&raw mut (*component).transports).cast(); 2];
         for &transport in Transport::ALL {
-            (host.uct_tl_register)(component, Box::into_raw(Box::new(describe(transport))));
+            (ucx.uct_tl_register)(component, Box::into_raw(Box::new(describe(transport))));
         }
-        (host.uct_component_register)(component);
+        (ucx.uct_component_register)(component);
     }
 }
 
-fn describe(transport: Transport) -> abi::Transport {
-    let name = name(transport);
+fn describe(transport: Transport) -> abi::Tl {
+    let name = interface::name(transport);
     let leak = |text: String| CString::into_raw(c_text(&text)).cast_const();
-    abi::Transport {
+    abi::Tl {
         name: abi::name(&name),
         query_devices: match transport {
             Transport::Dc => devices::<true> as _,
@@ -64,7 +60,7 @@ fn describe(transport: Transport) -> abi::Transport {
         config: ConfigEntry {
             name: leak(format!("{name} transport")),
             prefix: leak(name.to_uppercase() + "_"),
-            table: host().uct_iface_config_table,
+            table: ucx().uct_iface_config_table,
             size: abi::IFACE_CONFIG_SIZE,
             ..ConfigEntry::EMPTY
         },

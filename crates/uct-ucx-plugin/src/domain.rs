@@ -7,9 +7,10 @@ use std::sync::{LazyLock, OnceLock};
 use uct::{Access, Device, DeviceInfo, Lease, MemoryFeatures, Registration};
 
 use crate::abi::{self, DeregParams, MD_NAME_SIZE, MdAttr, MdOps, PackParams, RegParams};
-use crate::host::{Level, c_text, hand_over, host, log};
+use crate::errors::{attempt, guard, setup_status, unsupported};
 use crate::operations;
-use crate::status::{Status, attempt, guard, unsupported};
+use crate::status::Status;
+use crate::ucx::{Level, c_text, hand_over, log, ucx};
 
 /// `uct_md_t`, and what is ours.
 #[repr(C)]
@@ -102,7 +103,7 @@ fn sys_device(port: &DeviceInfo) -> Option<u8> {
     let path = std::fs::canonicalize(format!("/sys/class/infiniband/{name}/device")).ok()?;
     let (name, path) = (c_text(name), c_text(&path.display()));
     // SAFETY: both are C strings, which the call copies.
-    Some(unsafe { (host().ucs_topo_get_sysfs_dev)(name.as_ptr(), path.as_ptr(), 0) })
+    Some(unsafe { (ucx().ucs_topo_get_sysfs_dev)(name.as_ptr(), path.as_ptr(), 0) })
 }
 
 extern "C" fn close(domain: Box<MemoryDomain>) {
@@ -116,7 +117,7 @@ unsafe extern "C" fn query(domain: &MemoryDomain, attributes: *mut MdAttr) -> St
     attempt(|| {
         // SAFETY: UCX passes a whole, zeroed `uct_md_attr_v2_t`.
         let attributes = unsafe {
-            (host().uct_md_base_md_query)(attributes);
+            (ucx().uct_md_base_md_query)(attributes);
             &mut *attributes
         };
         attributes.flags = REGISTERS_AND_NEEDS_BOTH_KEYS;
@@ -168,7 +169,7 @@ unsafe extern "C" fn register(
                 return error.into();
             }
             log(Level::Diagnostic, &error);
-            Status::quietly(&error)
+            setup_status(&error)
         })?;
         let lease = OnceLock::new();
         handle.write(Box::new(Memory {
@@ -190,7 +191,7 @@ unsafe extern "C" fn deregister(_: &MemoryDomain, params: *const DeregParams) ->
         if !has(HAS_HANDLE) || (*params).memh.is_null() {
             return Err(Status::INVALID_PARAM);
         }
-        drop(Box::from_raw((*params).memh));
+        drop(Box::from_raw((*params).memh.cast::<Memory>()));
         if has(HAS_FLAGS_AND_COMPLETION)
             && (*params).flags & INVALIDATE != 0
             && let Some(completion) = (*params).completion

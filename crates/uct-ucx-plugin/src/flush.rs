@@ -1,107 +1,83 @@
-//! Flushes. UCT's answer at once whether all is done, and may be polled; the library's complete.
+//! `uct_ep_flush` and `uct_iface_flush`.
+//!
+//! A UCT flush answers at once whether all is done, and callers poll it until it is. The library's
+//! flush is posted once, and completes later. So the first call posts a flush and answers
+//! `UCS_INPROGRESS`, later calls post another only if they ask for more, and the answer is `UCS_OK`
+//! once no flush is in flight and nothing was sent since the last began.
 
 #![forbid(unsafe_code)]
 
-use std::cell::Cell;
 use std::ffi::c_uint;
 
-use crate::endpoint::Endpoint;
-use crate::interface::Interface;
-use crate::operations::{Ending, Notice, Operation};
-use crate::status::{Status, attempt};
+use crate::abi::CompletionPtr;
+use crate::errors::attempt;
+use crate::handles::{Endpoint, Interface};
+use crate::operations::{OnComplete, Operation};
+use crate::outstanding::FlushFlags;
+use crate::status::Status;
 
-/// What an endpoint or an interface has outstanding.
-#[derive(Default)]
-pub struct Traffic {
-    /// Whether it has sent since its last flush began.
-    sent: Cell<bool>,
-    /// Whether that flush was not a remote one.
-    only_acknowledged: Cell<bool>,
-    canceled: Cell<bool>,
-    flushes: Cell<u32>,
-    /// Its places in the library's pending queue.
-    pub waiters: Cell<u32>,
-}
-
-impl Traffic {
-    fn is_idle(&self) -> bool {
-        !self.sent.get() && !self.is_flushing() && self.waiters.get() == 0
-    }
-
-    fn is_flushing(&self) -> bool {
-        self.flushes.get() != 0
-    }
-
-    fn begin_flush(&self) {
-        self.sent.set(false);
-        self.flushes.update(|count| count + 1);
-    }
-
-    pub fn end_flush(&self) {
-        self.flushes.update(|count| count - 1);
-    }
-}
-
-impl Endpoint {
-    #[inline(always)]
-    pub fn note_send_on(&self, iface: &Interface) {
-        self.traffic.sent.set(true);
-        iface.traffic.sent.set(true);
-    }
-}
-
-pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, notice: Notice) -> Status {
+pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, completion: CompletionPtr) -> Status {
     const CANCEL: c_uint = 1;
     const REMOTE: c_uint = 1 << 1;
-    let (iface, traffic) = (ep.iface(), &ep.traffic);
-    let (cancels, is_remote) = (flags & CANCEL != 0, flags & REMOTE != 0);
+    let (iface, outstanding, id) = (ep.iface(), &ep.outstanding, ep.id());
+    let flags = FlushFlags {
+        cancel: flags & CANCEL != 0,
+        remote: flags & REMOTE != 0,
+    };
     attempt(|| {
-        iface.enter(|tx| {
-            let goes_further = is_remote && traffic.only_acknowledged.get();
-            if traffic.is_idle() && !goes_further {
+        iface.with_tx(|tx| {
+            if outstanding.is_flushed(flags) {
                 return Ok(());
             }
-            let is_news = notice.is_some() || goes_further || cancels && !traffic.canceled.get();
-            if is_news || !traffic.is_flushing() {
-                let ending = Ending::Flush;
-                let operation = Operation { ep, notice, ending };
-                let post = |token| match cancels {
-                    true => tx.cancel(ep.id, token),
-                    false if is_remote => tx.flush_remote(ep.id, token),
-                    false => tx.flush(ep.id, token),
+            if completion.is_some() || !outstanding.is_flushing_with(flags) {
+                let operation = Operation {
+                    ep: Some(id),
+                    completion,
+                    on_complete: OnComplete::Flush,
+                };
+                let post = |token| match flags.cancel {
+                    true => tx.cancel(id, token),
+                    false if flags.remote => tx.flush_remote(id, token),
+                    false => tx.flush(id, token),
                 };
                 iface.operations.borrow_mut().start(operation, post)?;
-                iface.wakeup.stir();
-                traffic.only_acknowledged.set(!is_remote);
-                traffic.begin_flush();
-                traffic.canceled.update(|before| before || cancels);
+                iface.wakeup.signal();
+                outstanding.begin_flush(flags);
             }
             Err(Status::IN_PROGRESS)
         })
     })
 }
 
-/// Like UCX's own, it can only be polled.
-pub extern "C" fn interface(iface: &Interface, _flags: c_uint, notice: Notice) -> Status {
-    let traffic = &iface.traffic;
+/// Like UCX's own, it can only be polled, waits for pending requests, and leaves errors to the
+/// endpoints' error handler.
+pub extern "C" fn interface(
+    iface: &Interface,
+    _flags: c_uint,
+    completion: CompletionPtr,
+) -> Status {
+    let (outstanding, flags) = (&iface.outstanding, FlushFlags::default());
     attempt(|| {
-        iface.enter(|tx| {
-            if notice.is_some() {
+        iface.with_tx(|tx| {
+            if completion.is_some() {
                 return Err(Status::UNSUPPORTED);
             }
-            if traffic.is_idle() {
+            if outstanding.is_flushed(flags) {
                 return Ok(());
             }
-            if traffic.sent.get() && !traffic.is_flushing() {
-                let (ep, ending) = (std::ptr::null(), Ending::Flush);
-                let mut operations = iface.operations.borrow_mut();
+            if outstanding.has_sent() && !outstanding.is_flushing() {
+                let operation = Operation {
+                    ep: None,
+                    completion,
+                    on_complete: OnComplete::Flush,
+                };
                 let post = |token| tx.flush_interface(token);
-                match operations.start(Operation { ep, notice, ending }, post) {
-                    Ok(()) => traffic.begin_flush(),
+                match iface.operations.borrow_mut().start(operation, post) {
+                    Ok(()) => outstanding.begin_flush(flags),
                     Err(Status::NO_RESOURCE) => {}
                     Err(failure) => return Err(failure),
                 }
-                iface.wakeup.stir();
+                iface.wakeup.signal();
             }
             Err(Status::IN_PROGRESS)
         })

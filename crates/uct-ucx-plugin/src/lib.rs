@@ -3,6 +3,13 @@
 //! UCX loads this library as `libuct_rs.so.0` from `UCX_PLUGIN_PATH`. It uses the public API of
 //! `uct` and the base classes of libuct, and none of UCX's InfiniBand code.
 //!
+//! | Layer | Files |
+//! |---|---|
+//! | The calls of `uct.h` | `component`, `domain`, `interface`, `endpoint`, `post`, `flush`, `pending` |
+//! | The library's events, as UCT's callbacks | `callbacks` |
+//! | The state behind the handles | `handles`, `lock`, `sender`, `operations`, `outstanding`, `pending_queue`, `wakeup` |
+//! | UCX's layouts, symbols and conventions | `abi`, `ucx`, `status`, `errors`, `address`, `iov`, `attributes` |
+//!
 //! # Safety
 //!
 //! Every `extern "C"` function here implements the call of `uct.h` that it is named for, and relies
@@ -15,25 +22,31 @@ mod callbacks;
 mod component;
 mod domain;
 mod endpoint;
+mod errors;
 mod flush;
-mod gate;
-mod host;
+mod handles;
 mod interface;
+mod iov;
+mod lock;
 mod operations;
+mod outstanding;
 mod pending;
+mod pending_queue;
 mod post;
 mod sender;
 mod status;
+mod ucx;
 mod wakeup;
 
 use std::io::Write;
 
-use crate::status::{Status, guard};
+use crate::errors::guard;
+use crate::status::Status;
 
 /// UCX calls this once, after loading the library, and unloads it on failure.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_module_global_init() -> Status {
-    guard(Status::IO_ERROR, || match host::attach() {
+    guard(Status::IO_ERROR, || match ucx::attach() {
         Ok(()) => {
             component::register();
             Status::OK

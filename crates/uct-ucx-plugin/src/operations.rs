@@ -4,18 +4,17 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use slab::Slab;
+use uct::EpId;
 
-use crate::abi::{Completion, Unpack};
-use crate::endpoint::Endpoint;
+use crate::abi::{Completion, CompletionPtr, Unpack};
 use crate::status::Status;
 
 /// The token of an operation whose end nobody waits for.
 pub const NO_TOKEN: u64 = u64::MAX;
 
-pub type Notice = Option<NonNull<Completion>>;
-
+/// What to do with the output of an operation, before its completion is called.
 #[derive(Clone, Copy)]
-pub enum Ending {
+pub enum OnComplete {
     Nothing,
     Flush,
     Store32(*mut u32),
@@ -24,10 +23,10 @@ pub enum Ending {
 }
 
 pub struct Operation {
-    /// Null for a flush of the interface, and once the endpoint is destroyed.
-    pub ep: *const Endpoint,
-    pub notice: Notice,
-    pub ending: Ending,
+    /// `None` for a flush of the interface, and once the endpoint is destroyed.
+    pub ep: Option<EpId>,
+    pub completion: CompletionPtr,
+    pub on_complete: OnComplete,
 }
 
 /// An operation's token is its key here. The library bounds their number.
@@ -53,16 +52,16 @@ impl Operations {
         self.0.try_remove(token as usize)
     }
 
-    /// Makes the ends of an endpoint's operations do nothing. Returns their completions, and whether
-    /// any was more than a flush.
-    pub fn abandon(&mut self, ep: &Endpoint) -> (Vec<NonNull<Completion>>, bool) {
+    /// Detaches an endpoint's operations from their callers, so that nothing happens when they end.
+    /// Returns their completions, and whether any was not a flush and so may use the caller's memory.
+    pub fn abandon(&mut self, ep: EpId) -> (Vec<NonNull<Completion>>, bool) {
         let (mut completions, mut holds_memory) = (Vec::new(), false);
         let count = self.0.len();
         for (_, operation) in self.0.iter_mut().take(count) {
-            if std::ptr::eq(operation.ep, ep) {
-                completions.extend(operation.notice.take());
-                holds_memory |= !matches!(operation.ending, Ending::Flush);
-                (operation.ep, operation.ending) = (std::ptr::null(), Ending::Nothing);
+            if operation.ep == Some(ep) {
+                completions.extend(operation.completion.take());
+                holds_memory |= !matches!(operation.on_complete, OnComplete::Flush);
+                (operation.ep, operation.on_complete) = (None, OnComplete::Nothing);
             }
         }
         (completions, holds_memory)

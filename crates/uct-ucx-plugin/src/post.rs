@@ -1,78 +1,17 @@
 //! The operations of an endpoint.
 
 use std::ffi::{c_uint, c_void};
-use std::ops::Deref;
 
 use arrayvec::ArrayVec;
-use uct::{AmId, Atomic, EpId, Error, Limit, Remote, RemoteKey, Span};
+use uct::{AmId, Atomic, Remote, RemoteKey};
 
-use crate::abi::{Iov, Pack, Unpack};
-use crate::endpoint::Endpoint;
-use crate::operations::{Ending, NO_TOKEN, Notice, Operation};
-use crate::sender::{Erased, Tx, Variant};
-use crate::status::{Status, attempt, guard};
-
-/// The most pieces that one operation may have.
-pub const MAX_IOV: usize = 16;
-
-/// Memory that is fit for a zero-copy operation until that ends.
-pub struct Spans(ArrayVec<Span, MAX_IOV>);
-
-impl Spans {
-    /// # Safety
-    /// The arguments are those of a zero-copy call of `uct.h`, and the result is used for that call.
-    #[inline(always)]
-    unsafe fn new(iov: *const Iov, count: usize) -> Result<Spans, Status> {
-        let mut spans = ArrayVec::new();
-        // SAFETY: the caller's promise.
-        for (piece, len) in unsafe { pieces(iov, count) }? {
-            // SAFETY: a memory handle is null or one of ours.
-            let memory = unsafe { piece.memh.as_ref() }.ok_or(Error::ForeignMemory)?;
-            let whole = &memory.registration;
-            let offset = piece
-                .buffer
-                .addr()
-                .wrapping_sub(whole.remote().addr() as usize);
-            spans.push(whole.span(offset, len)?);
-        }
-        Ok(Spans(spans))
-    }
-}
-
-impl Deref for Spans {
-    type Target = [Span];
-
-    fn deref(&self) -> &[Span] {
-        &self.0
-    }
-}
-
-/// # Safety
-/// Unless `len` is 0, `start` points to that many items, which nobody writes during `'a`.
-#[inline(always)]
-unsafe fn items<'a, T>(start: *const T, len: usize) -> &'a [T] {
-    match len {
-        0 => &[],
-        // SAFETY: the caller's promise.
-        _ => unsafe { std::slice::from_raw_parts(start, len) },
-    }
-}
-
-/// The pieces that are not empty, with their lengths. Like UCX, it ignores strides.
-///
-/// # Safety
-/// As for [`items`].
-#[inline(always)]
-unsafe fn pieces<'a>(
-    iov: *const Iov,
-    count: usize,
-) -> Result<impl Iterator<Item = (&'a Iov, usize)>, Error> {
-    Error::check_limit(Limit::Spans, count, MAX_IOV)?;
-    let measured = |piece: &'a Iov| (piece, piece.length.saturating_mul(piece.count as usize));
-    // SAFETY: the caller's promise.
-    let all = unsafe { items(iov, count) }.iter().map(measured);
-    Ok(all.filter(|(_, len)| *len != 0))
-}
+use crate::abi::{CompletionPtr, Iov, Pack, Unpack};
+use crate::errors::{attempt, guard};
+use crate::handles::Endpoint;
+use crate::iov::{MAX_IOV, Spans, items, pieces};
+use crate::operations::{NO_TOKEN, OnComplete};
+use crate::sender::{DynSender, Variant};
+use crate::status::Status;
 
 #[inline(always)]
 fn am_id(id: u8) -> Result<AmId, Status> {
@@ -84,45 +23,12 @@ fn remote(address: u64, key: u64) -> Result<Remote, Status> {
     Ok(Remote::new(address, RemoteKey::unpack(&key.to_le_bytes())?))
 }
 
-impl Endpoint {
-    #[inline(always)]
-    fn send<T>(&self, post: impl FnOnce(&mut Tx, EpId) -> Result<T, Status>) -> Result<T, Status> {
-        let sent = || {
-            self.iface().enter(|tx| {
-                self.note_send_on(self.iface());
-                post(tx, self.id)
-            })
-        };
-        guard(Err(Status::IO_ERROR), sent)
-    }
-
-    /// Sends an operation that ends later.
-    #[inline(always)]
-    fn start(
-        &self,
-        notice: Notice,
-        ending: Ending,
-        post: impl FnOnce(&mut Tx, EpId, u64) -> Result<(), Status>,
-    ) -> Status {
-        let started = self.send(|tx, id| {
-            let operation = Operation {
-                ep: self,
-                notice,
-                ending,
-            };
-            let mut operations = self.iface().operations.borrow_mut();
-            operations.start(operation, |token| post(tx, id, token))
-        });
-        started.map_or_else(|refusal| refusal, |()| Status::IN_PROGRESS)
-    }
-}
-
 #[inline(always)]
 fn length(packed: Result<usize, Status>) -> isize {
     packed.map_or_else(Status::as_length, usize::cast_signed)
 }
 
-/// A copy for each transport, since this is the call that sets a message rate.
+/// It is compiled for each transport, since this is the call that sets a message rate.
 pub unsafe extern "C" fn am_short<T: Variant>(
     ep: &Endpoint,
     id: u8,
@@ -137,24 +43,28 @@ pub unsafe extern "C" fn am_short<T: Variant>(
         Some(Status::IO_ERROR),
         #[inline(always)]
         || {
-            iface.enter(
+            iface.with_tx(
                 #[inline(always)]
                 |tx| {
                     let (own, id) = (T::of(tx)?, AmId::new(id)?);
                     ep.note_send_on(iface);
-                    Some(Status::of(Erased::am_short(
-                        own, ep.id, id, header, payload,
+                    Some(Status::of(DynSender::am_short(
+                        own,
+                        ep.id(),
+                        id,
+                        header,
+                        payload,
                     )))
                 },
             )
         },
     );
-    sent.unwrap_or_else(|| am_short_in_general(ep, id, header, payload))
+    sent.unwrap_or_else(|| am_short_slow_path(ep, id, header, payload))
 }
 
 #[cold]
 #[inline(never)]
-fn am_short_in_general(ep: &Endpoint, id: u8, header: u64, payload: &[u8]) -> Status {
+fn am_short_slow_path(ep: &Endpoint, id: u8, header: u64, payload: &[u8]) -> Status {
     Status::of(ep.send(|tx, ep| tx.am_short(ep, am_id(id)?, header, payload)))
 }
 
@@ -194,9 +104,9 @@ pub unsafe extern "C" fn am_zcopy(
     iov: *const Iov,
     count: usize,
     _flags: c_uint,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
-    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+    ep.start(completion, OnComplete::Nothing, |tx, ep, token| {
         // SAFETY: they are this call's arguments.
         let (header, spans) =
             unsafe { (items(header, header_len as usize), Spans::new(iov, count)?) };
@@ -234,9 +144,9 @@ pub unsafe extern "C" fn put_zcopy(
     count: usize,
     address: u64,
     key: u64,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
-    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+    ep.start(completion, OnComplete::Nothing, |tx, ep, token| {
         // SAFETY: they are this call's arguments.
         let spans = unsafe { Spans::new(iov, count) }?;
         tx.put_zcopy(ep, &spans, remote(address, key)?, token)
@@ -250,11 +160,13 @@ pub unsafe extern "C" fn get_bcopy(
     len: usize,
     address: u64,
     key: u64,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
-    ep.start(notice, Ending::Unpack(unpack, argument), |tx, ep, token| {
-        tx.get_bcopy(ep, len, remote(address, key)?, token)
-    })
+    ep.start(
+        completion,
+        OnComplete::Unpack(unpack, argument),
+        |tx, ep, token| tx.get_bcopy(ep, len, remote(address, key)?, token),
+    )
 }
 
 pub unsafe extern "C" fn get_zcopy(
@@ -263,9 +175,9 @@ pub unsafe extern "C" fn get_zcopy(
     count: usize,
     address: u64,
     key: u64,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
-    ep.start(notice, Ending::Nothing, |tx, ep, token| {
+    ep.start(completion, OnComplete::Nothing, |tx, ep, token| {
         // SAFETY: they are this call's arguments.
         let spans = unsafe { Spans::new(iov, count) }?;
         tx.get_zcopy(ep, &spans, remote(address, key)?, token)
@@ -277,7 +189,7 @@ pub trait Word: Copy {
     /// By `uct_atomic_op_t`, up to compare-and-swap.
     fn operation(self, code: c_uint) -> Result<Atomic, Status>;
     fn compare_swap(compare: Self, swap: Self) -> Atomic;
-    fn store(to: *mut Self) -> Ending;
+    fn store(to: *mut Self) -> OnComplete;
 }
 
 macro_rules! word {
@@ -294,8 +206,8 @@ macro_rules! word {
                 Atomic::$compare_swap { compare, swap }
             }
 
-            fn store(to: *mut Self) -> Ending {
-                Ending::$store(to)
+            fn store(to: *mut Self) -> OnComplete {
+                OnComplete::$store(to)
             }
         }
     };
@@ -321,9 +233,9 @@ pub unsafe extern "C" fn atomic_fetch<W: Word>(
     result: *mut W,
     address: u64,
     key: u64,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
-    ep.start(notice, W::store(result), |tx, ep, token| {
+    ep.start(completion, W::store(result), |tx, ep, token| {
         tx.fetch_atomic(ep, operand.operation(code)?, remote(address, key)?, token)
     })
 }
@@ -335,25 +247,27 @@ pub unsafe extern "C" fn atomic_cswap<W: Word>(
     address: u64,
     key: u64,
     result: *mut W,
-    notice: Notice,
+    completion: CompletionPtr,
 ) -> Status {
     let op = W::compare_swap(compare, swap);
-    ep.start(notice, W::store(result), |tx, ep, token| {
+    ep.start(completion, W::store(result), |tx, ep, token| {
         tx.fetch_atomic(ep, op, remote(address, key)?, token)
     })
 }
 
 pub extern "C" fn fence(ep: &Endpoint, _flags: c_uint) -> Status {
-    attempt(|| ep.iface().enter(|tx| tx.fence(ep.id)))
+    attempt(|| ep.iface().with_tx(|tx| tx.fence(ep.id())))
 }
 
-pub extern "C" fn check(ep: &Endpoint, _flags: c_uint, notice: Notice) -> Status {
-    ep.iface().enter(|_| ep.iface().wakeup.stir());
-    if notice.is_some() {
-        return ep.start(notice, Ending::Nothing, |tx, ep, token| tx.check(ep, token));
+pub extern "C" fn check(ep: &Endpoint, _flags: c_uint, completion: CompletionPtr) -> Status {
+    ep.iface().with_tx(|_| ep.iface().wakeup.signal());
+    if completion.is_some() {
+        return ep.start(completion, OnComplete::Nothing, |tx, ep, token| {
+            tx.check(ep, token)
+        });
     }
     match ep.send(|tx, ep| tx.check(ep, NO_TOKEN)) {
-        // What takes up the resources will show whether the peer lives.
+        // The operations that hold the resources will show whether the peer lives.
         Err(Status::NO_RESOURCE) => Status::OK,
         sent => Status::of(sent),
     }

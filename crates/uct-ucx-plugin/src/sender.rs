@@ -5,12 +5,13 @@
 
 use uct::{Address, AmId, AnyIface, Atomic, Ep, EpId, Error, Remote, Sender, SetupError};
 
-use crate::post::Spans;
+use crate::iov::Spans;
 use crate::status::Status;
 
+/// The interface itself, or during a callback the handler's `Sender`.
 pub enum Tx<'a> {
     Own(&'a mut AnyIface),
-    Lent(&'a mut dyn Erased),
+    Lent(&'a mut dyn DynSender),
 }
 
 /// The interface of one transport.
@@ -38,11 +39,11 @@ variants!(Rc: uct::RcIface, Dc: uct::DcIface, Ud: uct::UdIface);
 /// Defines each call once, for any [`Sender`] called `$tx`.
 macro_rules! calls {
     ($tx:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
-        pub trait Erased {
+        pub trait DynSender {
             $(fn $name(&mut self, $($argument: $type),*) $(-> $result)?;)*
         }
 
-        impl<S: Sender> Erased for S {$(
+        impl<S: Sender> DynSender for S {$(
             #[inline(always)]
             fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
                 let $tx = self;
@@ -54,10 +55,10 @@ macro_rules! calls {
             #[inline(always)]
             pub fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
                 match self {
-                    Tx::Own(tx) => Erased::$name(*tx, $($argument),*),
+                    Tx::Own(tx) => DynSender::$name(*tx, $($argument),*),
                     Tx::Lent(tx) => {
                         in_callback();
-                        Erased::$name(*tx, $($argument),*)
+                        DynSender::$name(*tx, $($argument),*)
                     }
                 }
             }

@@ -1,5 +1,7 @@
-//! The descriptor that UCX sleeps on. It knows of no timeout, so the interface's timers must show
-//! there too.
+//! The descriptor that UCX sleeps on.
+//!
+//! `uct_iface_event_arm` returns no timeout, but the library has timers. So the descriptor is an
+//! epoll set of the library's descriptor and a timerfd.
 
 #![forbid(unsafe_code)]
 
@@ -12,7 +14,7 @@ use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 pub struct Wakeup {
-    both: OwnedFd,
+    epoll: OwnedFd,
     timer: OwnedFd,
     timer_is_set: Cell<bool>,
     is_armed: Cell<bool>,
@@ -20,14 +22,14 @@ pub struct Wakeup {
 
 impl Wakeup {
     pub fn new(events: BorrowedFd) -> io::Result<Wakeup> {
-        let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         for source in [events, timer.as_fd()] {
             let no_data = epoll::EventData::new_u64(0);
-            epoll::add(&both, source, no_data, epoll::EventFlags::IN)?;
+            epoll::add(&epoll, source, no_data, epoll::EventFlags::IN)?;
         }
         Ok(Wakeup {
-            both,
+            epoll,
             timer,
             timer_is_set: false.into(),
             is_armed: false.into(),
@@ -35,7 +37,7 @@ impl Wakeup {
     }
 
     pub fn fd(&self) -> RawFd {
-        self.both.as_raw_fd()
+        self.epoll.as_raw_fd()
     }
 
     /// The caller may now sleep, for at most `timeout`.
@@ -44,9 +46,9 @@ impl Wakeup {
         self.wake_after(timeout)
     }
 
-    /// There is work that no event will announce. UCP does not poll an interface that none of its
+    /// Wakes a sleeper for work that no event will announce. UCP does not poll an interface that none of its
     /// protocols has chosen, yet it connects, flushes and closes endpoints there.
-    pub fn stir(&self) {
+    pub fn signal(&self) {
         if self.is_armed.take() {
             // It cannot fail for a timer of ours and a valid time.
             let _ = self.wake_after(Some(Duration::ZERO));
@@ -78,10 +80,10 @@ mod tests {
 
     #[test]
     fn an_event_or_the_timer_makes_it_readable() {
-        let (events, mut signal) = io::pipe().unwrap();
+        let (events, mut writer) = io::pipe().unwrap();
         let wakeup = Wakeup::new(events.as_fd()).unwrap();
         let wakes_within = |tv_sec| {
-            let mut watched = [PollFd::new(&wakeup.both, PollFlags::IN)];
+            let mut watched = [PollFd::new(&wakeup.epoll, PollFlags::IN)];
             poll(&mut watched, Some(&Timespec { tv_sec, tv_nsec: 0 })) == Ok(1)
         };
         wakeup.wake_after(Some(Duration::ZERO)).unwrap();
@@ -89,11 +91,11 @@ mod tests {
         wakeup.wake_after(None).unwrap();
         assert!(!wakes_within(0));
         wakeup.arm(None).unwrap();
-        wakeup.stir();
+        wakeup.signal();
         assert!(wakes_within(60));
         wakeup.arm(None).unwrap();
         assert!(!wakes_within(0));
-        signal.write_all(&[1]).unwrap();
+        writer.write_all(&[1]).unwrap();
         assert!(wakes_within(0));
     }
 }

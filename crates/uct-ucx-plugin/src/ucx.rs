@@ -24,14 +24,14 @@ type Text = *const c_char;
 
 macro_rules! symbols {
     ($($name:ident: $type:ty,)*) => {
-        pub struct Host { $(pub $name: $type,)* }
+        pub struct Ucx { $(pub $name: $type,)* }
 
-        impl Host {
+        impl Ucx {
             /// # Safety
             /// `libuct` is of [`VERSION`], and is never unloaded.
-            unsafe fn find(libuct: &Library) -> Result<Host, libloading::Error> {
+            unsafe fn find(libuct: &Library) -> Result<Ucx, libloading::Error> {
                 // SAFETY: each type is that of the symbol in this version.
-                Ok(unsafe { Host { $($name: *libuct.get(stringify!($name).as_bytes())?,)* } })
+                Ok(unsafe { Ucx { $($name: *libuct.get(stringify!($name).as_bytes())?,)* } })
             }
         }
     };
@@ -39,7 +39,7 @@ macro_rules! symbols {
 
 symbols! {
     uct_component_register: unsafe extern "C" fn(*mut abi::Component),
-    uct_tl_register: unsafe extern "C" fn(*mut abi::Component, *mut abi::Transport),
+    uct_tl_register: unsafe extern "C" fn(*mut abi::Component, *mut abi::Tl),
     uct_md_config_table: Any,
     uct_iface_config_table: Any,
     uct_base_rkey_compare: Function,
@@ -67,14 +67,14 @@ symbols! {
 }
 
 // SAFETY: it holds only addresses in libraries that stay loaded.
-unsafe impl Send for Host {}
+unsafe impl Send for Ucx {}
 // SAFETY: as above.
-unsafe impl Sync for Host {}
+unsafe impl Sync for Ucx {}
 
-static HOST: OnceLock<Host> = OnceLock::new();
+static UCX: OnceLock<Ucx> = OnceLock::new();
 
-pub fn host() -> &'static Host {
-    HOST.get().expect("UCX calls only a registered component")
+pub fn ucx() -> &'static Ucx {
+    UCX.get().expect("UCX calls only a registered component")
 }
 
 /// Finds the running UCX, unless it is of another version.
@@ -92,7 +92,7 @@ pub fn attach() -> Result<(), Box<dyn Error>> {
         .into());
     }
     // SAFETY: the version is right, and the handle is leaked below.
-    let _ = HOST.set(unsafe { Host::find(&libuct) }?);
+    let _ = UCX.set(unsafe { Ucx::find(&libuct) }?);
     libuct.into_raw();
     Ok(())
 }
@@ -139,12 +139,12 @@ pub fn c_text(text: &dyn Display) -> CString {
 /// Writes a line to UCX's log, if `UCX_LOG_LEVEL` asks for it.
 #[cold]
 pub fn log(level: Level, message: &dyn Display) {
-    let (settings, source) = (host().ucs_global_opts, c"uct_rs".as_ptr());
+    let (settings, source) = (ucx().ucs_global_opts, c"uct_rs".as_ptr());
     // SAFETY: the settings are UCX's own, and the format takes one string.
     unsafe {
         if level as c_uint <= *settings {
             let (format, text) = (c"%s".as_ptr(), c_text(message));
-            (host().ucs_log_dispatch)(source, 0, source, level, settings, format, text.as_ptr());
+            (ucx().ucs_log_dispatch)(source, 0, source, level, settings, format, text.as_ptr());
         }
     }
 }
@@ -156,7 +156,7 @@ pub fn hand_over<T>(
     len: &mut MaybeUninit<c_uint>,
 ) -> Result<(), Status> {
     // SAFETY: the name is a C string.
-    let start = unsafe { (host().ucs_calloc)(items.len() + 1, size_of::<T>(), c"uct_rs".as_ptr()) };
+    let start = unsafe { (ucx().ucs_calloc)(items.len() + 1, size_of::<T>(), c"uct_rs".as_ptr()) };
     if start.is_null() {
         return Err(Status::NO_MEMORY);
     }
