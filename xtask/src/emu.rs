@@ -72,7 +72,8 @@ impl Emu {
         Ok((output, stats?))
     }
 
-    /// The inner result comes second to the caller's verdict on the output, which says more.
+    /// Runs `cmd` with counters. The caller checks the output first, since a failed command explains
+    /// missing counters.
     fn counted(&self, cmd: &Cmd) -> Result<(Output, Result<Stats>)> {
         let file = NamedTempFile::new()?;
         let counting = self.clone().arg("--stats-json").arg(file.path());

@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use crate::side::{AtomicOp, Event, Operation, Request, Side, Tagged, WINDOW};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A side, with what it has yet to see.
 pub struct End {
@@ -186,7 +186,7 @@ impl Link {
         let start = Instant::now();
         while !done(self)? {
             self.turn()?;
-            ensure!(start.elapsed() < PATIENCE, "no end after {PATIENCE:?}");
+            ensure!(start.elapsed() < TIMEOUT, "no end after {TIMEOUT:?}");
         }
         Ok(())
     }

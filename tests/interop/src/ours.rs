@@ -1,4 +1,4 @@
-//! This library.
+//! This library as a [`Side`] of a script.
 
 use std::collections::HashMap;
 
@@ -20,11 +20,12 @@ pub struct Ours {
     export: Option<Export>,
     ep: Option<EpId>,
     remote: Option<Remote>,
-    ledger: Ledger,
+    operations: Operations,
 }
 
+/// The operations in flight with their memory, and the events that the script has yet to take.
 #[derive(Default)]
-struct Ledger {
+struct Operations {
     /// For operations on one buffer, which are safe.
     buffers: Vec<Buf>,
     /// For operations on several spans, which are raw.
@@ -37,7 +38,7 @@ struct Ledger {
     failure: Option<String>,
 }
 
-impl Handler for Ledger {
+impl Handler for Operations {
     fn on_am(&mut self, _: &mut impl Sender, message: Message<'_>) {
         self.events.push(Event::Message {
             id: message.id().get(),
@@ -157,7 +158,7 @@ fn atomic(request: &Request) -> Atomic {
     }
 }
 
-impl Ledger {
+impl Operations {
     fn post(
         &mut self,
         ep: &mut impl Ep,
@@ -277,10 +278,10 @@ impl Ours {
                 .then(|| window.registration().lease())
                 .transpose()?,
             window,
-            ledger: Ledger {
+            operations: Operations {
                 buffers: domain.alloc_many(BUFFERS, LONGEST)?,
                 scratch: scratch.collect::<Result<_, _>>()?,
-                ..Ledger::default()
+                ..Operations::default()
             },
             iface,
             export: None,
@@ -351,14 +352,14 @@ impl Side for Ours {
     }
 
     fn import(&mut self, addr: u64, key: [u8; 14]) -> Result<()> {
-        self.ledger.import = Some(self.iface.domain().import(&key)?);
+        self.operations.import = Some(self.iface.domain().import(&key)?);
         self.remote = self.remote.map(|old| Remote::new(addr, old.key()));
         Ok(())
     }
 
     fn post(&mut self, request: &Request, data: &[u8]) -> Result<bool> {
         if request.operation == Operation::TagRecv {
-            let mut buf = self.ledger.buffers.pop().context("no buffer is left")?;
+            let mut buf = self.operations.buffers.pop().context("no buffer is left")?;
             buf.set_len(request.len)?;
             self.iface
                 .tag_recv(request.operand, request.compare, buf, 0)?;
@@ -366,18 +367,18 @@ impl Side for Ours {
         }
         let (ep, remote) = self.ep.zip(self.remote).context("not connected")?;
         let (mut ep, at) = (self.iface.ep(ep)?, remote.offset(request.offset));
-        match self.ledger.post(&mut *ep, request, data, at) {
+        match self.operations.post(&mut *ep, request, data, at) {
             Err(Error::NoResource) => Ok(false),
             posted => Ok(posted.map(|()| true)?),
         }
     }
 
     fn progress(&mut self) -> Result<Vec<Event>> {
-        while self.iface.progress(&mut self.ledger) != 0 {}
-        if let Some(failure) = &self.ledger.failure {
+        while self.iface.progress(&mut self.operations) != 0 {}
+        if let Some(failure) = &self.operations.failure {
             bail!("{failure}");
         }
-        Ok(std::mem::take(&mut self.ledger.events))
+        Ok(std::mem::take(&mut self.operations.events))
     }
 
     fn grants(&self) -> Option<[u64; 2]> {

@@ -1,4 +1,4 @@
-//! What the two sides say to each other.
+//! The sequences of operations that the two sides post to each other.
 
 #![forbid(unsafe_code)]
 

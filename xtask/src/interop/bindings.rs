@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Check, Context};
+use super::check::{Check, Context};
 use crate::peers::RdmaCore;
 
 pub fn checks() -> Vec<Check> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::{Check, Context};
+use super::check::{Check, Context};
 use crate::peers::RdmaCore;
 
 /// The suite's variants. Each name starts with its transport's.

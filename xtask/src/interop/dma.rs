@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use super::check::{Check, Context};
 use super::transports::program;
 use super::ucx::{PERFTEST_PORT, expect_clean_log};
-use super::{Check, Context};
 use crate::pair::Pair;
 use crate::process::Cmd;
 

@@ -6,9 +6,9 @@ use anyhow::{Context as _, Result, ensure};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use super::check::{Check, Context};
 use super::transports::{emu, program};
 use super::ucx::expect_clean_log;
-use super::{Check, Context};
 
 pub fn checks() -> Vec<Check> {
     let ways = [("rc_mlx5", "endpoints"), ("dc_mlx5", "interfaces")];
@@ -64,7 +64,7 @@ fn exchange(cx: &Context, transport: &str, way: &str) -> Result<()> {
     let keys = indirect("mlx5_0").into_iter().zip(indirect("mlx5_1"));
     for (n, (ours, ucx)) in keys.enumerate() {
         let fields: &[&str] = match n {
-            // Ours gives no right to write.
+            // Our flush key allows no writes, and UCX's does.
             0 => &["entries", "entry_size", "iova", "len"],
             _ => &["entries", "entry_size", "access", "first_in_entry"],
         };

@@ -10,8 +10,8 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use tempfile::{NamedTempFile, tempdir};
 
+use super::check::{Check, Context};
 use super::verbs::{pair, scenarios};
-use super::{Check, Context};
 use crate::pair::Pair;
 use crate::peers::RdmaCore::{V44, V65};
 use crate::process::{Cmd, Output};
@@ -57,7 +57,7 @@ fn exits_with(status: i32, cmd: &Cmd) -> Result<Output> {
     Ok(output)
 }
 
-/// The check's time limit ends a wait that is in vain.
+/// If the condition never holds, the check's time limit ends the wait.
 fn wait_until(condition: impl Fn() -> bool) {
     while !condition() {
         sleep(Duration::from_millis(10));

@@ -3,6 +3,7 @@
 //! A module of checks exports `checks() -> Vec<Check>`, and has a line in [`all_checks`].
 
 mod bindings;
+mod check;
 mod conformance;
 mod differences;
 mod dma;
@@ -20,23 +21,13 @@ mod ucx;
 mod verbs;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use crate::emu::Emu;
-use crate::peers::Peers;
-use crate::process::Cmd;
-use crate::workspace::Build;
+use check::Check;
+pub use runner::Args;
 
-pub use runner::{Args, run};
-
-const DEBIAN_PACKAGES: &[&str] = &[
-    "ibverbs-providers",
-    "ibverbs-utils",
-    "libibverbs-dev",
-    "perftest",
-    "python3-pyverbs",
-    "tshark",
-];
+pub fn run(args: &Args) -> Result<()> {
+    runner::run(args, all_checks())
+}
 
 fn all_checks() -> Vec<Check> {
     let modules: &[fn() -> Vec<Check>] = &[
@@ -59,57 +50,13 @@ fn all_checks() -> Vec<Check> {
     modules.iter().flat_map(|checks| checks()).collect()
 }
 
-/// What a check works with.
-#[derive(Serialize, Deserialize)]
-pub struct Context {
-    pub build: Build,
-    pub peers: Peers,
-}
-
-impl Context {
-    /// The launcher with default options.
-    pub fn emu(&self) -> Emu {
-        Emu::new(&self.build)
-    }
-
-    /// `cmd`, with the plug-in loaded if `transport` is one of its.
-    pub fn offering(&self, transport: &str, cmd: Cmd) -> Cmd {
-        match transport.ends_with("_rs") {
-            true => crate::plugin::loaded(cmd, &self.build),
-            false => cmd,
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_are_unique() {
+        let mut names = std::collections::BTreeSet::new();
+        for check in super::all_checks() {
+            assert!(names.insert(check.name.clone()), "{} twice", check.name);
         }
-    }
-}
-
-type Step = Box<dyn Fn(&Context) -> Result<()>>;
-
-/// One named check. It runs in a process, a network and a `TMPDIR` of its own, so any port is free.
-pub struct Check {
-    name: String,
-    prepare: Option<Step>,
-    body: Step,
-    quick: bool,
-}
-
-impl Check {
-    /// `name` is a path such as `ucx/perftest/rc_mlx5`, whose parts serve as filters.
-    pub fn new(name: impl Into<String>, body: impl Fn(&Context) -> Result<()> + 'static) -> Self {
-        Self {
-            name: name.into(),
-            prepare: None,
-            body: Box::new(body),
-            quick: true,
-        }
-    }
-
-    /// Whether `--quick` runs it, as it does by default.
-    pub fn quick(self, quick: bool) -> Self {
-        Self { quick, ..self }
-    }
-
-    /// Adds a step that runs first, with the network and no time limit, such as a cargo build.
-    pub fn prepare(mut self, step: impl Fn(&Context) -> Result<()> + 'static) -> Self {
-        self.prepare = Some(Box::new(step));
-        self
     }
 }

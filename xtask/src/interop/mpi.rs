@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
+use super::check::{Check, Context};
 use super::ucx::{TRANSPORTS, expect_clean_log, is_ud, only, wqes};
-use super::{Check, Context};
 use crate::process::{Cmd, Output};
 use crate::stats::Stats;
 

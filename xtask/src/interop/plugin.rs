@@ -5,9 +5,9 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Result, ensure};
 
+use super::check::{Check, Context};
 use super::mpi::{mpi_check, mpirun_on};
 use super::ucx::{self, expect_clean_log, only};
-use super::{Check, Context};
 use crate::plugin;
 use crate::process::Cmd;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::{Check, Context};
+use super::check::{Check, Context};
 use crate::process::Cmd;
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";

@@ -3,8 +3,8 @@
 
 use anyhow::{Result, ensure};
 
+use super::check::{Check, Context};
 use super::ucx::{PERFTEST_PORT, expect_clean_log};
-use super::{Check, Context};
 use crate::pair::Pair;
 use crate::process::Cmd;
 

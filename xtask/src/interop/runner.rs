@@ -7,11 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::{Check, Context, DEBIAN_PACKAGES, all_checks};
+use super::check::{Check, Context};
 use crate::peers::Peers;
 use crate::process::Cmd;
 use crate::sandbox;
 use crate::workspace::Build;
+
+const DEBIAN_PACKAGES: &[&str] = &[
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "libibverbs-dev",
+    "perftest",
+    "python3-pyverbs",
+    "tshark",
+];
 
 /// Lines shown from each stream of a command that a timeout interrupted.
 const TAIL_LINES: usize = 40;
@@ -40,12 +49,11 @@ pub struct Args {
     inside: Vec<String>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, mut checks: Vec<Check>) -> Result<()> {
     if let [name, context] = &args.inside[..] {
-        let check = all_checks().into_iter().find(|check| check.name == *name);
+        let check = checks.into_iter().find(|check| check.name == *name);
         return (check.context("no such check")?.body)(&serde_json::from_str(context)?);
     }
-    let mut checks = all_checks();
     checks.retain(|check| check.quick || !args.quick);
     let checks = select(checks, &args.filters)?;
     if args.list {
@@ -146,8 +154,6 @@ fn interrupted_logs(scratch: &Path) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     fn selected(filters: &[&str]) -> Result<Vec<String>> {
@@ -162,13 +168,5 @@ mod tests {
         assert_eq!(selected(&[]).unwrap().len(), 3);
         assert_eq!(selected(&["DC", "b/"]).unwrap(), ["a/dc", "b/rc"]);
         assert!(selected(&["rc", "ud"]).is_err());
-    }
-
-    #[test]
-    fn names_are_unique() {
-        let mut names = BTreeSet::new();
-        for check in all_checks() {
-            assert!(names.insert(check.name.clone()), "{} twice", check.name);
-        }
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+use super::check::{Check, Context};
 use super::mpi::mpirun;
 use super::transports::{emu, program};
 use super::ucx::{expect_clean_log, only};
-use super::{Check, Context};
 
 /// What the script sends each way, of which half matches, and the rendezvous among those.
 const MESSAGES: u64 = 48;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result, ensure};
 use serde_json::Value;
 
+use super::check::{Check, Context};
 use super::ucx::{PERFTEST_PORT, TRANSPORTS, expect_clean_log, wqes};
-use super::{Check, Context};
 use crate::pair::Pair;
 use crate::process::{Cmd, Output};
 

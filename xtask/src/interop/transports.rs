@@ -5,9 +5,9 @@ use std::fs;
 use anyhow::Result;
 use tempfile::NamedTempFile;
 
+use super::check::{Check, Context};
 use super::differences::{self, Capture};
 use super::ucx::expect_clean_log;
-use super::{Check, Context};
 use crate::emu::Emu;
 use crate::peers::RdmaCore;
 use crate::process::Cmd;

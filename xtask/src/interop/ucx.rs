@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use tempfile::NamedTempFile;
 
-use super::{Check, Context};
+use super::check::{Check, Context};
 use crate::pair::Pair;
 use crate::process::{Cmd, Output};
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Check, Context};
+use super::check::{Check, Context};
 use crate::emu::Emu;
 use crate::pair::Pair;
 use crate::peers::RdmaCore;

@@ -13,8 +13,8 @@ use crate::catalog::{Operation, Pace, Test};
 use crate::control::Control;
 use crate::meter::Meter;
 use crate::pattern::{Checker, Pattern, check_word};
-use crate::session::{Host, Workload};
 use crate::spec::{Role, Spec};
+use crate::workload::{Host, Workload};
 
 /// The bytes of all buffers in flight one way, unless one alone has more.
 const MAX_IN_FLIGHT: usize = 64 << 20;

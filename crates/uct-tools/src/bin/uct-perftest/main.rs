@@ -1,7 +1,7 @@
 //! `uct-perftest`: latency, bandwidth and message rate between two processes, or within one.
 //!
 //! [`session`] agrees on a [`spec::Spec`] over the [`control`] connection and times a
-//! [`session::Workload`]. Each layer of the library that has tests provides one: see [`transport`]
+//! [`workload::Workload`]. Each layer of the library that has tests provides one: see [`transport`]
 //! and [`lanes`].
 
 #![forbid(unsafe_code)]
@@ -16,6 +16,7 @@ mod report;
 mod session;
 mod spec;
 mod transport;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -23,7 +24,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::options::Options;
-use crate::session::Host;
+use crate::workload::Host;
 
 fn main() -> ExitCode {
     uct_tools::finish(run(&Options::parse()))

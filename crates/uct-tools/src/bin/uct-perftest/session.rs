@@ -1,10 +1,13 @@
 //! The course of a test: agree, connect, warm up, measure.
+//!
+//! The client proposes the test, and each end opens it and votes on whether it can run it. From
+//! then on both take the same steps, and meet at barriers on the control connection. An end that
+//! fails sends its reason there, so that the other does not wait for a timeout.
 
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use uct::{Device, Environment};
 
 use crate::catalog::Pace;
 use crate::control::{self, Control, Verdict};
@@ -12,23 +15,12 @@ use crate::meter::Meter;
 use crate::options::Options;
 use crate::report::Report;
 use crate::spec::{Role, Spec};
+use crate::workload::{Host, Workload};
 use crate::{lanes, transport};
 
 const WARMUP_TIME: Duration = Duration::from_millis(100);
 pub const ISOLATED: &str = "the built-in emulator reaches only its own process; add -l, or start \
                             both ends with -d mlx5_0:1 under one `mlx5-emu run`";
-
-/// The operations of one test, on an open interface.
-pub trait Workload {
-    /// Exchanges addresses with the other end.
-    fn connect(&mut self, control: &mut Control) -> Result<()>;
-
-    /// Runs this side of `iterations` between two barriers, and times them with `meter`.
-    fn run(&mut self, control: &mut Control, iterations: u64, meter: &mut Meter) -> Result<()>;
-
-    /// Waits until the other end needs nothing more from this one.
-    fn disconnect(&mut self, control: &mut Control) -> Result<()>;
-}
 
 /// Opens the layer that runs `spec`, which settles what the client left open.
 fn open(host: &Host, spec: &mut Spec, role: Role) -> Result<Box<dyn Workload>> {
@@ -36,39 +28,6 @@ fn open(host: &Host, spec: &mut Spec, role: Role) -> Result<Box<dyn Workload>> {
         true => Box::new(lanes::open(host, spec, role)?),
         false => Box::new(transport::open(host, spec, role)?),
     })
-}
-
-/// What this process brings to any test.
-pub struct Host {
-    pub environment: Environment,
-    pub device: Device,
-    pub timeout: Duration,
-}
-
-impl Host {
-    /// Whether the device is the built-in emulator.
-    pub fn is_isolated(&self) -> bool {
-        self.device.is_emulated() && self.device.name().starts_with("emu_")
-    }
-
-    pub fn open(options: &Options) -> Result<Host> {
-        let environment = uct_tools::environment()?;
-        let device = match &options.device {
-            Some(name) => Device::open(name),
-            None => environment.open_device(),
-        };
-        let device = device.map_err(uct_tools::suggest_emulator)?;
-        // After the device, so that an emulator's thread stays free; before any queue's memory.
-        if let Some(cpus) = &options.cpus {
-            rustix::thread::sched_setaffinity(None, cpus)
-                .context("-c names no CPU that this process may use; see `taskset -cp $$`")?;
-        }
-        Ok(Host {
-            environment,
-            device,
-            timeout: options.timeout,
-        })
-    }
 }
 
 pub fn loopback(options: &Options, host: &Host) -> Result<Report> {

@@ -24,7 +24,7 @@ pub struct Spec {
     pub window: u8,
     pub batch: u32,
     pub verify: bool,
-    /// Of the data, so that what an earlier test left in memory cannot pass for it.
+    /// The seed of the data, so that what an earlier test left in memory cannot pass for it.
     pub seed: u64,
 }
 

@@ -13,9 +13,9 @@ use crate::options::Options;
 const LONGEST_FRAME: usize = 4096;
 /// An honest peer is never more than a few frames ahead.
 const LONGEST_BACKLOG: usize = 16 * LONGEST_FRAME;
-/// A greeting needs no work, so silence means another program.
+/// How long to wait for a greeting. It needs no work, so silence means another program.
 const GREETING_TIME: Duration = Duration::from_secs(5);
-/// For a server that was started at the same moment as its client.
+/// How long a client keeps trying, since its server may have been started at the same moment.
 const START_TIME: Duration = Duration::from_secs(3);
 const LAST_WORDS_TIME: Duration = Duration::from_millis(500);
 const NAP: Duration = Duration::from_millis(1);
@@ -149,11 +149,11 @@ impl Socket {
         Ok(())
     }
 
-    /// Reads what arrives within `patience`.
-    fn collect(&mut self, patience: Duration) -> Result<()> {
+    /// Reads what arrives within `timeout`.
+    fn collect(&mut self, timeout: Duration) -> Result<()> {
         let mut watched = [PollFd::new(&self.stream, PollFlags::IN)];
-        let patience = Timespec::try_from(patience).ok();
-        if poll(&mut watched, patience.as_ref()).unwrap_or(0) == 0 {
+        let timeout = Timespec::try_from(timeout).ok();
+        if poll(&mut watched, timeout.as_ref()).unwrap_or(0) == 0 {
             return Ok(());
         }
         let mut chunk = [0; LONGEST_FRAME];

@@ -1,9 +1,10 @@
 //! The greeting of `ucx_perftest` 1.22: the client's `perftest_params_t` as it lies in memory, then
-//! its list of sizes. It carries no version, so one shows only in fields that make no sense.
+//! its list of sizes. It carries no version, so another release shows only in fields that make no sense.
 
 use std::ffi::CStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::native;
@@ -54,8 +55,8 @@ struct Params {
     test_id: i32,
     last_padding: u32,
 }
-const _: () = assert!(size_of::<Params>() == 584);
-const _: () = assert!(std::mem::offset_of!(Params, device) == 216);
+const_assert_eq!(size_of::<Params>(), 584);
+const_assert_eq!(std::mem::offset_of!(Params, device), 216);
 
 const API_UCT: u32 = 0;
 const API_UCP: u32 = 1;

@@ -8,9 +8,9 @@ use uct::{AnyIface, Error, Iface, Sender};
 use super::traffic::{FLUSH, Traffic};
 use crate::control::Control;
 
-/// Empty polls between looks at the clock and the control connection, which cost a system call.
-const SPINS_PER_LOOK: u32 = 1 << 16;
-const YIELDS_PER_LOOK: u32 = 1 << 8;
+/// Empty polls between checks of the clock and the control connection, which cost a system call.
+const SPINS_PER_CHECK: u32 = 1 << 16;
+const YIELDS_PER_CHECK: u32 = 1 << 8;
 
 pub struct Link {
     pub iface: AnyIface,
@@ -41,10 +41,10 @@ impl Link {
     #[inline]
     pub fn poll(&mut self) -> Result<bool> {
         let events = self.iface.progress(&mut self.traffic);
-        self.traffic.failure.take().map_or(Ok(events > 0), Err)
+        self.traffic.check().map(|()| events > 0)
     }
 
-    /// Polls once, and fails if `wait` has become hopeless.
+    /// Polls once, and fails if the other end has left or `wait` has outlasted the timeout.
     #[inline]
     pub fn idle(&mut self, wait: &mut Wait, control: &mut Control) -> Result<()> {
         if self.poll()? {
@@ -56,9 +56,9 @@ impl Link {
         }
         if wait.empty_polls
             == if self.yields {
-                YIELDS_PER_LOOK
+                YIELDS_PER_CHECK
             } else {
-                SPINS_PER_LOOK
+                SPINS_PER_CHECK
             }
         {
             wait.empty_polls = 0;
@@ -99,15 +99,15 @@ impl Link {
             Err(Error::NoResource) => Ok(false),
             accepted => Ok(accepted.map(|()| true)?),
         })?;
-        self.traffic.in_flight += 1;
-        self.until(control, |link| Ok(link.traffic.in_flight == 0))
+        self.traffic.count_flush();
+        self.until(control, |link| Ok(link.traffic.in_flight() == 0))
     }
 
     /// Waits for the other end, which may be running a whole test, and serves it meanwhile.
     pub fn barrier(&mut self, control: &mut Control) -> Result<()> {
         control.enter_barrier()?;
         let mut empty_polls = 0_u32;
-        while !control.passed_barrier(self.yields && empty_polls > YIELDS_PER_LOOK)? {
+        while !control.passed_barrier(self.yields && empty_polls > YIELDS_PER_CHECK)? {
             empty_polls = if self.poll()? {
                 0
             } else {

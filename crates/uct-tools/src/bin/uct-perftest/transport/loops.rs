@@ -29,9 +29,9 @@ pub fn run(link: &mut Link, control: &mut Control, count: u64, meter: &mut Meter
     link.traffic.reset()?;
     link.barrier(control)?;
     let (test, role, verify) = (
-        link.traffic.spec.test,
-        link.traffic.role,
-        link.traffic.spec.verify,
+        link.traffic.spec().test,
+        link.traffic.role(),
+        link.traffic.spec().verify,
     );
     let mut run = Run {
         link,
@@ -53,7 +53,7 @@ pub fn run(link: &mut Link, control: &mut Control, count: u64, meter: &mut Meter
 }
 
 impl Run<'_> {
-    /// The server serves, as in `ucx_perftest`.
+    /// The server sends first, as in `ucx_perftest`.
     fn ping_pong(&mut self, count: u64) -> Result<()> {
         for index in 0..count {
             let sequence = index as u8;
@@ -78,9 +78,9 @@ impl Run<'_> {
     /// Messages count from 1, and stay within a window of the last number that came back.
     fn stream_messages(&mut self, count: u64) -> Result<()> {
         let unanswered =
-            |traffic: &Traffic| (traffic.posted as u8).wrapping_sub(traffic.last_sequence);
+            |traffic: &Traffic| (traffic.posted() as u8).wrapping_sub(traffic.last_sequence());
         self.stream(count, |traffic| {
-            (unanswered(traffic) < traffic.spec.window).then_some((traffic.posted + 1) as u8)
+            (unanswered(traffic) < traffic.spec().window).then_some((traffic.posted() + 1) as u8)
         })?;
         self.link
             .until(self.control, |link| Ok(unanswered(&link.traffic) == 0))
@@ -88,13 +88,13 @@ impl Run<'_> {
 
     /// Answers each half window, and the last message.
     fn answer_messages(&mut self, count: u64) -> Result<()> {
-        let half = u64::from(self.link.traffic.spec.window / 2);
+        let half = u64::from(self.link.traffic.spec().window / 2);
         let mut answered = 0;
         while answered < count {
             let due = count.min(answered + half + 1);
             self.link
-                .until(self.control, |link| Ok(link.traffic.received >= due))?;
-            answered = self.link.traffic.received;
+                .until(self.control, |link| Ok(link.traffic.received() >= due))?;
+            answered = self.link.traffic.received();
             self.link.send(self.control, answered as u8)?;
         }
         ensure!(
@@ -108,7 +108,7 @@ impl Run<'_> {
         if self.verify {
             // The server looks at each put before another overwrites it.
             let round = if operation == Operation::Put {
-                self.link.traffic.slots
+                self.link.traffic.slots()
             } else {
                 count
             };
@@ -150,7 +150,7 @@ impl Run<'_> {
         self.link.flush(self.control)?;
         match operation {
             // The server polls our memory with gets.
-            Operation::Get => Ok(self.link.traffic.window.write(0, &[SENTINEL])?),
+            Operation::Get => Ok(self.link.traffic.window().write(0, &[SENTINEL])?),
             _ => {
                 self.link.send(self.control, SENTINEL)?;
                 self.link.flush(self.control)
@@ -162,14 +162,14 @@ impl Run<'_> {
     /// it back.
     #[inline]
     fn stream(&mut self, end: u64, next: impl Fn(&Traffic) -> Option<u8>) -> Result<()> {
-        let batch = u64::from(self.link.traffic.spec.batch);
-        let awaits_replies = self.link.traffic.spec.test.pace() == Pace::RoundTrip;
+        let batch = u64::from(self.link.traffic.spec().batch);
+        let awaits_replies = self.link.traffic.spec().test.pace() == Pace::RoundTrip;
         let mut wait = Wait::default();
-        while self.link.traffic.posted < end {
+        while self.link.traffic.posted() < end {
             let Link { iface, traffic, .. } = &mut *self.link;
-            let before = traffic.posted;
+            let before = traffic.posted();
             let mut post = |iface: &mut AnyIface, most: u64| -> Result<()> {
-                while traffic.posted < end.min(before + most)
+                while traffic.posted() < end.min(before + most)
                     && let Some(sequence) = next(traffic)
                     && traffic.post(iface, sequence)?
                 {}
@@ -179,15 +179,15 @@ impl Run<'_> {
                 1 => post(iface, POSTS_PER_POLL)?,
                 _ => iface.batch(|iface| post(iface, batch))?,
             }
-            if traffic.posted == before {
+            if traffic.posted() == before {
                 self.link.idle(&mut wait, self.control)?;
             } else {
                 let unfinished = if awaits_replies {
-                    traffic.in_flight.into()
+                    traffic.in_flight().into()
                 } else {
                     0
                 };
-                self.meter.reach(traffic.posted - unfinished);
+                self.meter.reach(traffic.posted() - unfinished);
                 self.link.poll()?;
                 wait = Wait::default();
             }

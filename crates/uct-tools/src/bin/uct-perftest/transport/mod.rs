@@ -1,7 +1,7 @@
 //! The tests of one transport. Their traffic is `ucx_perftest`'s, so that figures compare and either
 //! end can be UCX. Only `--verify` departs from it.
 
-mod card;
+mod ep_info;
 mod limits;
 mod link;
 mod loops;
@@ -15,9 +15,9 @@ use uct::{AnyIface, Features, Sender};
 use crate::catalog::Operation;
 use crate::control::Control;
 use crate::meter::Meter;
-use crate::session::{Host, Workload};
 use crate::spec::{Role, Spec};
-use card::Card;
+use crate::workload::{Host, Workload};
+use ep_info::EpInfo;
 use link::Link;
 use traffic::Traffic;
 
@@ -29,7 +29,7 @@ pub struct TransportTest {
 
 pub fn open(host: &Host, spec: &mut Spec, role: Role) -> Result<TransportTest> {
     let mut config = host.environment.config().clone();
-    // It lets a peer write to any window, and the only one here is the test's.
+    // UD's puts let a peer write to any window, and the only one here is the test's.
     config.ud.put = spec.test.operation() == Operation::Put;
     let iface = AnyIface::open(&host.device, spec.transport.parse()?, &config)?;
     limits::settle(spec, iface.capabilities())?;
@@ -49,12 +49,12 @@ impl Workload for TransportTest {
             .features
             .contains(Features::CONNECT_TO_EP);
         let ep = paired.then(|| iface.create_ep()).transpose()?;
-        let mine = Card {
+        let mine = EpInfo {
             address: iface.address().clone(),
             ep: ep.map_or(Ok(Vec::new()), |ep| iface.ep_address(ep))?,
-            memory: traffic.window.remote(),
+            memory: traffic.window().remote(),
         };
-        let mut peer = Card::unpack(&control.exchange(&mine.pack())?)?;
+        let mut peer = EpInfo::unpack(&control.exchange(&mine.pack())?)?;
         if paired && self.role == Role::Both {
             let far = iface.create_ep()?;
             iface.connect_ep(far, &mine.address, &mine.ep)?;
@@ -64,7 +64,7 @@ impl Workload for TransportTest {
             Some(ep) => iface.connect_ep(ep, &peer.address, &peer.ep).map(|()| ep)?,
             None => iface.connect(&peer.address)?,
         };
-        traffic.aim(ep, peer.memory);
+        traffic.set_target(ep, peer.memory);
         self.link.flush(control)?;
         self.link.barrier(control)
     }

@@ -9,8 +9,8 @@ use crate::catalog::Test;
 use crate::control::Control;
 use crate::meter::Meter;
 use crate::options::Options;
-use crate::session::{Host, Workload};
 use crate::spec::{Role, Spec};
+use crate::workload::{Host, Workload};
 
 fn spec(test: Test, seed: u64) -> Spec {
     Spec {

@@ -26,20 +26,18 @@ const RING_SLOTS: usize = 1024;
 /// An adapter may place the bytes of a put in any order, and after it has acknowledged them.
 const PLACEMENT_TIME: Duration = Duration::from_millis(200);
 
+/// One end's operations in a run: it posts them, counts their completions and the arrivals as the
+/// interface's handler, and under `--verify` checks each.
 pub struct Traffic {
-    pub spec: Spec,
-    pub role: Role,
-    /// What the other end puts to, gets from or applies atomics to.
-    pub window: Window,
-    pub slots: u64,
-    /// Operations accepted in this run.
-    pub posted: u64,
-    /// Active messages of this run.
-    pub received: u64,
-    /// The first byte of the last of them.
-    pub last_sequence: u8,
-    pub in_flight: u32,
-    pub failure: Option<anyhow::Error>,
+    spec: Spec,
+    role: Role,
+    window: Window,
+    slots: u64,
+    posted: u64,
+    received: u64,
+    last_sequence: u8,
+    in_flight: u32,
+    failure: Option<anyhow::Error>,
     operation: Operation,
     layout: Layout,
     most_in_flight: u32,
@@ -100,7 +98,55 @@ impl Traffic {
         })
     }
 
-    pub fn aim(&mut self, ep: EpId, memory: Remote) {
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// What the other end puts to, gets from or applies atomics to.
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+
+    /// How many puts or gets fit in the window side by side.
+    pub fn slots(&self) -> u64 {
+        self.slots
+    }
+
+    /// Operations accepted in this run.
+    pub fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    /// Active messages received in this run.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// The first byte of the last active message.
+    pub fn last_sequence(&self) -> u8 {
+        self.last_sequence
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    /// Counts a flush with the token [`FLUSH`] as in flight.
+    pub fn count_flush(&mut self) {
+        self.in_flight += 1;
+    }
+
+    /// Takes the first failure or mismatch that the handler has seen.
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    pub fn set_target(&mut self, ep: EpId, memory: Remote) {
         self.target = Some((ep, memory));
     }
 
@@ -184,11 +230,11 @@ impl Traffic {
                     Some(at) if !is_am => buf[at] = sequence,
                     _ => {}
                 }
-                let lent = match is_am {
+                let posted = match is_am {
                     true => ep.am_zcopy(AM_ID, header, buf, index),
                     false => ep.put_zcopy(buf, to, index),
                 };
-                self.count_loan(lent)
+                self.count_zcopy(posted)
             }
         }
     }
@@ -203,12 +249,12 @@ impl Traffic {
         if self.spec.verify {
             buf.fill(0);
         }
-        let lent = ep.get_zcopy(buf, from, self.posted);
-        self.count_loan(lent)
+        let posted = ep.get_zcopy(buf, from, self.posted);
+        self.count_zcopy(posted)
     }
 
-    fn count_loan(&mut self, lent: Result<(), Refused>) -> Result<(), Error> {
-        lent.map(|()| self.in_flight += 1).map_err(|refused| {
+    fn count_zcopy(&mut self, posted: Result<(), Refused>) -> Result<(), Error> {
+        posted.map(|()| self.in_flight += 1).map_err(|refused| {
             self.buffers.push(refused.buf);
             refused.error
         })
@@ -381,7 +427,7 @@ impl Handler for Traffic {
     }
 
     fn on_error(&mut self, _: &mut impl Sender, _: EpId, failure: Failure) {
-        // It says more than the completions that it caused.
+        // The endpoint's failure says more than the failed completions that it caused.
         self.failure = Some(failure.into());
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use uct::{Address, Remote, RemoteKey};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub struct Card {
+pub struct EpInfo {
     pub address: Address,
     /// Empty on a transport that connects to an interface.
     pub ep: Vec<u8>,
@@ -22,7 +22,7 @@ struct Header {
     memory: u64,
 }
 
-impl Card {
+impl EpInfo {
     pub fn pack(&self) -> Vec<u8> {
         let (device, iface) = (self.address.device(), self.address.iface());
         let key = self.memory.key().pack();
@@ -36,12 +36,12 @@ impl Card {
         [header.as_bytes(), &key, device, iface, &self.ep].concat()
     }
 
-    pub fn unpack(bytes: &[u8]) -> Result<Card> {
+    pub fn unpack(bytes: &[u8]) -> Result<EpInfo> {
         const SHORT: &str = "the other end's addresses are cut short";
         let (header, mut rest) = Header::read_from_prefix(bytes).ok().context(SHORT)?;
         let mut take = |len| rest.split_off(..len).context(SHORT);
         let key = RemoteKey::unpack(take(header.key_len)?)?;
-        Ok(Card {
+        Ok(EpInfo {
             address: Address::new(take(header.device_len)?, take(header.iface_len)?)?,
             ep: take(header.ep_len)?.to_vec(),
             memory: Remote::new(header.memory, key),
