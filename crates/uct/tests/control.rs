@@ -307,3 +307,31 @@ fn a_roce_peer_without_a_next_hop_is_unreachable() {
         assert_says(open(&fabric.nics()[1], transport), &["emu_1:1", "GID"]);
     }
 }
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "under qemu-user a test cannot run itself"
+)]
+fn the_emulator_of_another_process_is_unreachable() {
+    const ADDRESSES: &str = "UCT_TEST_ADDRESSES";
+    let open = |transport: Transport| uct::open("emu", transport.name()).unwrap();
+    let Some(directory) = std::env::var_os(ADDRESSES) else {
+        let directory = tempfile::tempdir().unwrap();
+        for &transport in Transport::ALL {
+            let file = directory.path().join(transport.name());
+            std::fs::write(file, open(transport).address().pack()).unwrap();
+        }
+        let test = "the_emulator_of_another_process_is_unreachable";
+        is_alone(test, &[(ADDRESSES, directory.path())]);
+        return;
+    };
+    for &transport in Transport::ALL {
+        let file = std::path::Path::new(&directory).join(transport.name());
+        let peer = Address::unpack(&std::fs::read(file).unwrap()).unwrap();
+        let mut iface = open(transport);
+        assert_says(iface.check_reachable(&peer), &["mlx5-emu run"]);
+        assert_says(connect(&mut iface, &peer), &["mlx5-emu run"]);
+        connect(&mut iface, open(transport).address()).unwrap();
+    }
+}

@@ -2,8 +2,10 @@
 
 use std::ptr::NonNull;
 
+use super::access::Access;
+use super::domain::Domain;
 use super::region::Region;
-use crate::{Access, Domain, SetupError};
+use crate::SetupError;
 
 /// Zeroed buffers of one size, aligned to 64 bytes and registered for local access. It hands out
 /// only pointers; the transport tracks who owns each buffer.
@@ -16,11 +18,7 @@ impl Arena {
     /// `count` buffers of at least `size` bytes.
     pub fn new(domain: &Domain, count: u32, size: usize) -> Result<Arena, SetupError> {
         let stride = Region::stride(size);
-        let region = Region::new(
-            domain,
-            stride.saturating_mul(count as usize),
-            Access::LOCAL_WRITE,
-        )?;
+        let region = domain.region(stride.saturating_mul(count as usize), Access::LOCAL_WRITE)?;
         Ok(Arena { region, stride })
     }
 
@@ -34,7 +32,7 @@ impl Arena {
     /// The key by which the adapter reaches every buffer.
     #[inline(always)]
     pub fn local_key(&self) -> u32 {
-        self.region.registration.whole().local_key
+        self.region.registration().whole().local_key()
     }
 
     #[inline]

@@ -1,39 +1,48 @@
 //! Buffers that move into zero-copy operations.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
 use super::region::Region;
-use crate::{Error, Span};
+use super::span::Span;
+use crate::Error;
 
 /// Owned, registered bytes that no peer can reach. A zero-copy operation takes the buffer, and its
 /// completion gives it back.
-pub struct Buf(Box<Piece>);
+///
+/// To transfer a part of it with no copy, [split](Buf::split_off) that part off, and
+/// [join](Buf::unsplit) the two when it has come back:
+///
+/// ```
+/// # fn parts(domain: &uct_api::Domain) -> Result<(), Box<dyn std::error::Error>> {
+/// let mut header = domain.alloc(4096)?;
+/// let payload = header.split_off(64)?;
+/// // Give `payload` to `get_zcopy`, and take it from the completion.
+/// header.unsplit(payload).expect("they were split from each other");
+/// assert_eq!(header.len(), 4096);
+/// # Ok(()) }
+/// ```
+pub struct Buf(Box<BufInner>);
 
-struct Piece {
+/// The `capacity` bytes from the start of `span` lie in `region`, and belong to no other buffer.
+struct BufInner {
     span: Span,
     capacity: usize,
-    _region: Arc<Region>,
+    region: Arc<Region>,
 }
 
 impl Buf {
     /// The caller gives each range of a region to one buffer only.
-    pub(super) fn new(region: Arc<Region>, offset: usize, len: usize) -> Buf {
-        let whole = region.registration.whole();
-        let span = Span {
-            addr: whole.addr + offset,
-            len,
-            ..whole
-        };
-        Buf(Box::new(Piece {
-            span,
+    pub(super) fn new(region: Arc<Region>, offset: usize, len: usize) -> Result<Buf, Error> {
+        Ok(Buf(Box::new(BufInner {
+            span: region.registration().span(offset, len)?,
             capacity: len,
-            _region: region,
-        }))
+            region,
+        })))
     }
 
-    /// The length that it was allocated with.
+    /// The bytes that it owns: the length that it was allocated with, unless it has been split.
     pub fn capacity(&self) -> usize {
         self.0.capacity
     }
@@ -43,13 +52,62 @@ impl Buf {
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), Error> {
         Error::check_range(0, len, self.0.capacity)?;
-        self.0.span.len = len;
+        self.0.span = self.0.span.with_len(len);
         Ok(())
     }
 
-    /// Makes it read-only, so that many operations can send it at once.
+    /// Keeps the bytes before `at`, which may be up to the capacity, and returns the rest as a
+    /// buffer of its own. Each shows its part of what was shown before.
+    ///
+    /// Nothing is copied or registered, but the new handle is allocated. The memory is freed with
+    /// the last part.
+    pub fn split_off(&mut self, at: usize) -> Result<Buf, Error> {
+        let BufInner {
+            span,
+            capacity,
+            region,
+        } = &mut *self.0;
+        let rest = span
+            .with_len(*capacity)
+            .slice(at, capacity.saturating_sub(at))?;
+        let tail = BufInner {
+            span: rest.with_len(span.len().saturating_sub(at)),
+            capacity: rest.len(),
+            region: Arc::clone(region),
+        };
+        (*span, *capacity) = (span.with_len(span.len().min(at)), at);
+        Ok(Buf(Box::new(tail)))
+    }
+
+    /// As [`split_off`](Self::split_off), but it returns the bytes before `at` and keeps the rest.
+    pub fn split_to(&mut self, at: usize) -> Result<Buf, Error> {
+        let tail = self.split_off(at)?;
+        Ok(std::mem::replace(self, tail))
+    }
+
+    /// Takes back `tail`, if that starts where this buffer's capacity ends, in the same allocation.
+    /// The buffer then shows everything up to the last byte that either showed. Any other buffer is
+    /// returned unchanged.
+    pub fn unsplit(&mut self, tail: Buf) -> Result<(), Buf> {
+        let BufInner {
+            span,
+            capacity,
+            region,
+        } = &mut *self.0;
+        let end = span.as_ptr().wrapping_add(*capacity);
+        if !Arc::ptr_eq(region, &tail.0.region) || end != tail.0.span.as_ptr() {
+            return Err(tail);
+        }
+        if !tail.is_empty() {
+            *span = span.with_len(*capacity + tail.len());
+        }
+        *capacity += tail.capacity();
+        Ok(())
+    }
+
+    /// Makes it read-only, so that many operations can send it, or parts of it, at once.
     pub fn share(self) -> SharedBuf {
-        SharedBuf(Arc::new(self))
+        SharedBuf::new(self.0.span, Backing::Whole(self))
     }
 }
 
@@ -60,7 +118,7 @@ impl Deref for Buf {
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is mapped, initialised and this buffer's alone, and the adapter writes
         // it only while an operation owns the buffer.
-        unsafe { std::slice::from_raw_parts(self.0.span.as_ptr(), self.0.span.len) }
+        unsafe { std::slice::from_raw_parts(self.0.span.as_ptr(), self.0.span.len()) }
     }
 }
 
@@ -68,7 +126,7 @@ impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and `&mut self` is unique.
-        unsafe { std::slice::from_raw_parts_mut(self.0.span.as_ptr(), self.0.span.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.span.as_ptr(), self.0.span.len()) }
     }
 }
 
@@ -80,13 +138,58 @@ impl fmt::Debug for Buf {
 
 /// A read-only [`Buf`] whose clones can be sent to many peers at once. An operation drops its
 /// clone when it completes.
-#[derive(Clone, Debug)]
-pub struct SharedBuf(Arc<Buf>);
+#[derive(Clone)]
+pub struct SharedBuf(Arc<SharedBufInner>);
+
+/// `span` lies within what `backing` shows.
+struct SharedBufInner {
+    span: Span,
+    backing: Backing,
+}
+
+enum Backing {
+    Whole(Buf),
+    /// Always the [`Whole`](Backing::Whole), so that slices of slices form no chain.
+    SliceOf(SharedBuf),
+}
 
 impl SharedBuf {
-    /// The buffer, writable again, if this is the last clone.
+    fn new(span: Span, backing: Backing) -> SharedBuf {
+        SharedBuf(Arc::new(SharedBufInner { span, backing }))
+    }
+
+    /// A part of its bytes, which can be sent like any other `SharedBuf`, and keeps the whole alive.
+    /// Nothing is copied or registered, but the new handle is allocated; cloning it is free of that.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<SharedBuf, Error> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len().max(start),
+        };
+        // A range that runs backwards is one that ends before its start, and so out of bounds.
+        Error::check_range(start, 0, end)?;
+        let span = self.0.span.slice(start, end - start)?;
+        let whole = match &self.0.backing {
+            Backing::Whole(_) => self,
+            Backing::SliceOf(whole) => whole,
+        };
+        Ok(SharedBuf::new(span, Backing::SliceOf(whole.clone())))
+    }
+
+    /// The whole buffer, writable again, if no other clone or slice of it is left.
     pub fn try_unshare(self) -> Result<Buf, SharedBuf> {
-        Arc::try_unwrap(self.0).map_err(SharedBuf)
+        let SharedBufInner { span, backing } = Arc::try_unwrap(self.0).map_err(SharedBuf)?;
+        match backing {
+            Backing::Whole(buf) => Ok(buf),
+            Backing::SliceOf(whole) => whole
+                .try_unshare()
+                .map_err(|whole| SharedBuf::new(span, Backing::SliceOf(whole))),
+        }
     }
 }
 
@@ -95,7 +198,17 @@ impl Deref for SharedBuf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        // SAFETY: the range lies in a buffer that this keeps alive, and that nothing can write
+        // while it is shared.
+        unsafe { std::slice::from_raw_parts(self.0.span.as_ptr(), self.0.span.len()) }
+    }
+}
+
+impl fmt::Debug for SharedBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedBuf")
+            .field("len", &self.len())
+            .finish()
     }
 }
 
@@ -159,7 +272,7 @@ impl Lend for Buf {
 impl Lend for SharedBuf {
     #[inline(always)]
     fn span(&self) -> Span {
-        self.0.span()
+        self.0.span
     }
 
     #[inline(always)]

@@ -5,120 +5,25 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::export::ExportedKey;
-use super::region::Region;
-use super::remote::exactly;
+use super::access::{Access, MemoryFeatures};
+use super::buf::Buf;
+use super::export::{Export, Import};
+use super::region::{Pages, Region};
+pub use super::registrar::{DmaBuf, Guard, Pinned, Registrar};
+use super::registration::Registration;
+pub use super::span::DomainId;
+use super::span::Span;
+use super::window::Window;
 use super::writable::Writable;
-use crate::{Buf, Import, Registration, SetupError, Window};
-
-bitflags::bitflags! {
-    /// What the adapter may do to registered memory besides reading it.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u32 {
-        /// Local gets and receives may write it.
-        const LOCAL_WRITE = 1 << 0;
-        /// Peers may put to it. Implies `LOCAL_WRITE`.
-        const REMOTE_WRITE = 1 << 1;
-        /// Peers may get from it.
-        const REMOTE_READ = 1 << 2;
-        /// Peers may apply atomics to it. Implies `LOCAL_WRITE`.
-        const REMOTE_ATOMIC = 1 << 3;
-        /// It is not host memory: a GPU's, for one. The library's CPU never touches it.
-        const DEVICE_MEMORY = 1 << 4;
-        /// Puts may reach the memory out of order, which some hosts need for full bandwidth.
-        /// Atomics and the first put after each fence still follow all that came before.
-        const RELAXED_ORDERING = 1 << 5;
-        /// Nothing is pinned: the adapter faults pages in as it needs them. The range may have
-        /// holes, and an operation that reaches one fails. `ud_mlx5`'s puts cannot reach it.
-        const ON_DEMAND = 1 << 6;
-        /// Puts, gets and atomics from peers.
-        const REMOTE = Self::REMOTE_WRITE.bits() | Self::REMOTE_READ.bits() | Self::REMOTE_ATOMIC.bits();
-    }
-}
-
-bitflags::bitflags! {
-    /// The optional kinds of registration that a [`Domain`] offers.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct MemoryFeatures: u32 {
-        /// [`Access::RELAXED_ORDERING`].
-        const RELAXED_ORDERING = 1 << 0;
-        /// [`Access::ON_DEMAND`].
-        const ON_DEMAND = 1 << 1;
-        /// [`Registration::lease`].
-        const LEASES = 1 << 2;
-        /// [`Domain::register_dmabuf`].
-        const DMABUF = 1 << 3;
-        /// [`Registration::export`] and [`Domain::import`].
-        const EXPORTS = 1 << 4;
-    }
-}
-
-/// Where a range starts in a dma-buf.
-#[derive(Clone, Copy, Debug)]
-pub struct DmaBuf<'a> {
-    /// The buffer.
-    pub fd: BorrowedFd<'a>,
-    /// Bytes from its start.
-    pub offset: u64,
-}
-
-/// Registers memory with a device.
-pub trait Registrar: Send + Sync {
-    /// Pins `len` bytes, at least one, and makes keys for them. With a `dmabuf`, `addr` is only
-    /// their name.
-    ///
-    /// # Safety
-    /// The memory must stay mapped, and tolerate what `access` allows, until the result is dropped.
-    unsafe fn register(
-        &self,
-        addr: *mut u8,
-        len: usize,
-        access: Access,
-        dmabuf: Option<DmaBuf<'_>>,
-    ) -> Result<Pinned, SetupError>;
-
-    /// Makes a local key for another function's, and what keeps that key alive.
-    fn import(&self, key: ExportedKey) -> Result<(u32, Arc<dyn Send + Sync>), SetupError>;
-
-    /// What it offers.
-    fn features(&self) -> MemoryFeatures;
-
-    /// Whether `fork` could move pinned pages, so that they must be kept out of children.
-    fn fork_moves_pages(&self) -> bool;
-}
-
-/// What a [`Registrar`] returns.
-pub struct Pinned {
-    /// The key for local work requests.
-    pub local_key: u32,
-    /// The key for peers' puts and gets.
-    pub remote_key: u32,
-    /// The strictly ordered key, if the other is relaxed.
-    pub atomic_key: Option<u32>,
-    /// Deregisters when dropped.
-    pub guard: Box<dyn Guard>,
-}
-
-/// Keeps keys alive.
-pub trait Guard: Send + Sync {
-    /// Makes more remote keys for the same memory. They must be dropped before this is.
-    fn lease(&self) -> Result<Pinned, SetupError>;
-
-    /// A lease that other functions can import, and the number of this one.
-    fn export(&self) -> Result<(Pinned, u16), SetupError>;
-}
+use crate::SetupError;
 
 /// Gives memory that a device can use. Clones share it, across interfaces and threads.
 #[derive(Clone)]
 pub struct Domain {
-    pub(super) registrar: Arc<dyn Registrar>,
-    pub(super) id: DomainId,
-    pub(super) writable: Arc<Writable>,
+    registrar: Arc<dyn Registrar>,
+    id: DomainId,
+    writable: Arc<Writable>,
 }
-
-/// Tells domains apart: a key of one means other memory in another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DomainId(u32);
 
 /// Creates the domain of a device.
 pub fn new_domain(registrar: Arc<dyn Registrar>) -> Domain {
@@ -128,6 +33,12 @@ pub fn new_domain(registrar: Arc<dyn Registrar>) -> Domain {
         id: DomainId(NEXT.fetch_add(1, Ordering::Relaxed)),
         writable: Arc::default(),
     }
+}
+
+/// Copies `data` to `address`, if one registration of `domain` lets peers write all of it. As with
+/// an adapter, each aligned word is written whole.
+pub fn write_for_peer(domain: &Domain, address: u64, data: &[u8]) -> bool {
+    domain.writable.write(address, data)
 }
 
 impl DomainId {
@@ -145,25 +56,18 @@ impl Domain {
 
     /// A zeroed, page-aligned buffer for zero-copy operations. Registering is slow: reuse it.
     pub fn alloc(&self, len: usize) -> Result<Buf, SetupError> {
-        Ok(Buf::new(
-            Arc::new(Region::new(self, len, Access::LOCAL_WRITE)?),
-            0,
-            len,
-        ))
+        let region = Arc::new(self.region(len, Access::LOCAL_WRITE)?);
+        Ok(Buf::new(region, 0, len)?)
     }
 
     /// `count` zeroed buffers under one registration, each aligned to 64 bytes. The memory is
     /// freed with the last of them.
     pub fn alloc_many(&self, count: usize, len: usize) -> Result<Vec<Buf>, SetupError> {
         let stride = Region::stride(len);
-        let region = Arc::new(Region::new(
-            self,
-            stride.saturating_mul(count),
-            Access::LOCAL_WRITE,
-        )?);
-        Ok((0..count)
-            .map(|n| Buf::new(Arc::clone(&region), n * stride, len))
-            .collect())
+        let region = Arc::new(self.region(stride.saturating_mul(count), Access::LOCAL_WRITE)?);
+        (0..count)
+            .map(|n| Ok(Buf::new(Arc::clone(&region), n * stride, len)?))
+            .collect()
     }
 
     /// Zeroed memory that peers may put to, get from and apply atomics to.
@@ -175,28 +79,24 @@ impl Domain {
     /// demand.
     pub fn window_with(&self, len: usize, access: Access) -> Result<Window, SetupError> {
         let access = (access - Access::DEVICE_MEMORY) | Access::LOCAL_WRITE;
-        Ok(Window::new(Region::new(self, len, access)?))
+        Ok(Window::new(self.region(len, access)?))
     }
 
     /// Takes up a key that another function of the same adapter has
     /// [exported](Registration::export) and packed, with this library or with UCX.
     pub fn import(&self, packed: &[u8]) -> Result<Import, SetupError> {
-        let [name @ .., _, _, _, _, _, _, _, _] = exactly::<14>("exported key", packed)?;
-        let (key, _alias) = self.registrar.import(ExportedKey::from_packed(name))?;
-        Ok(Import {
-            key,
-            domain: self.id,
-            _alias,
-        })
+        let (key, alias) = self.registrar.import(Export::unpack(packed)?)?;
+        Ok(Import::new(key, self.id, alias))
     }
 
     /// Registers memory that the caller manages.
     ///
     /// # Safety
-    /// The range must stay mapped until the registration is dropped; with [`Access::ON_DEMAND`],
-    /// all this applies instead to whatever is mapped there. If `access` lets peers write,
-    /// they may do so at any time until then, so no reference to those bytes may exist, other than
-    /// to atomics. Unless `access` has [`Access::DEVICE_MEMORY`], it must be host memory.
+    /// The range must stay mapped until it is [deregistered](Registration::deregister), as dropping
+    /// the registration also does unless the adapter refuses; with [`Access::ON_DEMAND`], all this
+    /// applies instead to whatever is mapped there. If `access` lets peers write, they may do so at
+    /// any time until then, so no reference to those bytes may exist, other than to atomics. Unless
+    /// `access` has [`Access::DEVICE_MEMORY`], it must be host memory.
     pub unsafe fn register(
         &self,
         addr: *mut u8,
@@ -204,7 +104,7 @@ impl Domain {
         access: Access,
     ) -> Result<Registration, SetupError> {
         // SAFETY: the caller promises the same.
-        unsafe { self.register_any(addr, len, access, None) }
+        unsafe { self.register_any(addr, len, access, None, None) }
     }
 
     /// Registers `len` bytes at `offset` of a dma-buf, such as a GPU's driver exports, as
@@ -212,8 +112,8 @@ impl Domain {
     /// which must have the same offset in its page as `offset`. `fd` may be closed afterwards.
     ///
     /// # Safety
-    /// If `access` lets peers write, no reference to a mapping of those bytes may exist until the
-    /// registration is dropped, other than to atomics.
+    /// If `access` lets peers write, no reference to a mapping of those bytes may exist until they
+    /// are deregistered, other than to atomics.
     pub unsafe fn register_dmabuf(
         &self,
         fd: BorrowedFd<'_>,
@@ -224,30 +124,48 @@ impl Domain {
     ) -> Result<Registration, SetupError> {
         let dmabuf = Some(DmaBuf { fd, offset });
         // SAFETY: the registration keeps the buffer alive, and the caller promises the rest.
-        unsafe { self.register_any(addr, len, access | Access::DEVICE_MEMORY, dmabuf) }
+        unsafe { self.register_any(addr, len, access | Access::DEVICE_MEMORY, dmabuf, None) }
     }
 
+    /// Maps and registers `len` zero bytes. Whoever lets peers write them lends them only as atomics.
+    pub(super) fn region(&self, len: usize, access: Access) -> Result<Region, SetupError> {
+        let pages = Pages::map(len.max(1), self.registrar.fork_moves_pages())
+            .map_err(|source| SetupError::OutOfMemory { bytes: len, source })?;
+        let (start, pages) = (pages.start().as_ptr(), Arc::new(pages));
+        // SAFETY: the keys hold the pages, and a window lends its words whole, as atomics.
+        let registration = unsafe { self.register_any(start, len, access, None, Some(&pages)) }?;
+        Ok(Region::new(registration, pages))
+    }
+
+    /// # Safety
+    /// As for [`Domain::register`]. If there are `pages`, the range lies in them, and so does the
+    /// rest of its last word.
     unsafe fn register_any(
         &self,
         addr: *mut u8,
         len: usize,
         mut access: Access,
         dmabuf: Option<DmaBuf<'_>>,
+        pages: Option<&Arc<Pages>>,
     ) -> Result<Registration, SetupError> {
         if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
             access |= Access::LOCAL_WRITE;
         }
+        let owner = pages.map(|pages| Arc::clone(pages) as _);
         let pinned = match len {
             0 => None,
             // SAFETY: the caller promises the same.
-            _ => Some(unsafe { self.registrar.register(addr, len, access, dmabuf) }?),
+            _ => Some(unsafe { self.registrar.register(addr, len, access, dmabuf, owner) }?),
         };
         let cpu_writes = len != 0
             && access.contains(Access::REMOTE_WRITE)
             && !access.intersects(Access::DEVICE_MEMORY | Access::ON_DEMAND);
         // SAFETY: the caller's promise, which lasts as long as the registration.
-        let grant = cpu_writes.then(|| unsafe { self.writable.grant(addr, len) });
-        Ok(Registration::new(addr, len, access, self.id, pinned, grant))
+        let grant = cpu_writes.then(|| unsafe { self.writable.grant(addr, len, pages.is_some()) });
+        let local_key = pinned.as_ref().map_or(0, |keys| keys.local_key);
+        let on_device = access.contains(Access::DEVICE_MEMORY);
+        let whole = Span::new(addr, len, local_key, self.id, on_device);
+        Ok(Registration::new(whole, pinned, grant))
     }
 }
 

@@ -3,37 +3,40 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::domain::DomainId;
-use crate::{Error, Lease};
+use super::lease::Lease;
+pub use super::registrar::ExportedKey;
+use super::remote::exactly;
+use super::span::DomainId;
+use crate::{Error, SetupError};
 
 /// A key that the adapter's other functions may [import](crate::Domain::import). Dropping it, or
 /// its registration, revokes it.
 #[derive(Debug)]
 #[must_use = "dropping an export revokes it"]
 pub struct Export {
-    pub(super) lease: Lease,
-    pub(super) function: u16,
-}
-
-/// What names an exported key.
-#[derive(Clone, Copy, Debug)]
-pub struct ExportedKey {
-    /// The key in its own function.
-    pub key: u32,
-    /// That function's number.
-    pub function: u16,
-}
-
-impl ExportedKey {
-    pub(super) fn from_packed([key @ .., low, high]: [u8; 6]) -> ExportedKey {
-        ExportedKey {
-            key: u32::from_le_bytes(key),
-            function: u16::from_le_bytes([low, high]),
-        }
-    }
+    lease: Lease,
+    function: u16,
 }
 
 impl Export {
+    pub(super) fn new(lease: Lease, function: u16) -> Export {
+        Export { lease, function }
+    }
+
+    /// Reads what [`Export::pack`] wrote.
+    pub(super) fn unpack(packed: &[u8]) -> Result<ExportedKey, SetupError> {
+        let [a, b, c, d, low, high, ..] = exactly::<14>("exported key", packed)?;
+        Ok(ExportedKey {
+            key: u32::from_le_bytes([a, b, c, d]),
+            function: u16::from_le_bytes([low, high]),
+        })
+    }
+
+    /// As [`Lease::try_revoke`].
+    pub fn try_revoke(&self) -> Result<(), SetupError> {
+        self.lease.try_revoke()
+    }
+
     /// The address by which an importer names the first byte.
     pub fn addr(&self) -> u64 {
         self.lease.remote().addr()
@@ -53,9 +56,19 @@ impl Export {
 /// [`Ep::dma_get`](crate::Ep::dma_get). Clones share it, and so do operations in flight.
 #[derive(Clone)]
 pub struct Import {
-    pub(super) key: u32,
-    pub(super) domain: DomainId,
-    pub(super) _alias: Arc<dyn Send + Sync>,
+    key: u32,
+    domain: DomainId,
+    _alias: Arc<dyn Send + Sync>,
+}
+
+impl Import {
+    pub(super) fn new(key: u32, domain: DomainId, _alias: Arc<dyn Send + Sync>) -> Import {
+        Import {
+            key,
+            domain,
+            _alias,
+        }
+    }
 }
 
 impl DomainId {

@@ -2,31 +2,33 @@
 
 use std::io;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use crate::{Access, Domain, Registration, SetupError};
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use super::registration::Registration;
 
 /// Zeroed, page-aligned, registered memory. It hands out only pointers.
 pub(super) struct Region {
-    // Dropped first: the device loses its key before the pages go.
-    pub(super) registration: Registration,
-    pages: Pages,
+    registration: Registration,
+    start: NonNull<u8>,
+    /// The keys hold the pages too, and never let go of them if they cannot be destroyed.
+    _pages: Arc<Pages>,
 }
 
+// SAFETY: `start` points into the pages, and this type never touches their content.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
 impl Region {
-    pub(super) fn new(domain: &Domain, len: usize, access: Access) -> Result<Region, SetupError> {
-        let pages = Pages::map(len.max(1), domain.registrar.fork_moves_pages())
-            .map_err(|source| SetupError::OutOfMemory { bytes: len, source })?;
-        // SAFETY: the pages outlive the registration, and the owners of a region that peers can
-        // write lend it only as atomics.
-        let registration = unsafe { domain.register(pages.start.as_ptr(), len, access) }?;
-        if let Some(grant) = &registration.grant {
-            // SAFETY: a window lends its last word whole.
-            unsafe { grant.pad() };
-        }
-        Ok(Region {
+    /// `registration` starts at the start of `pages`.
+    pub(super) fn new(registration: Registration, pages: Arc<Pages>) -> Region {
+        Region {
             registration,
-            pages,
-        })
+            start: pages.start(),
+            _pages: pages,
+        }
     }
 
     /// The distance between buffers of `len` bytes that share no cache line.
@@ -36,43 +38,40 @@ impl Region {
             .unwrap_or(usize::MAX)
     }
 
+    #[inline(always)]
+    pub(super) fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
     #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
-        self.pages.start
+        self.start
     }
 }
 
-struct Pages {
-    start: NonNull<u8>,
-    len: usize,
+/// An anonymous mapping.
+pub(super) struct Pages {
+    /// `None` only while it is dropped.
+    map: Option<MmapRaw>,
     /// The only process that has the mapping, if it is kept from children.
     owner: Option<u32>,
 }
 
-// SAFETY: a mapping belongs to no thread, and this type never touches its content.
-unsafe impl Send for Pages {}
-// SAFETY: as above.
-unsafe impl Sync for Pages {}
-
 impl Pages {
-    fn map(len: usize, keep_from_children: bool) -> io::Result<Pages> {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: an anonymous mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
-        let pages = match NonNull::new(start.cast()) {
-            Some(mapped) if start != libc::MAP_FAILED => Pages {
-                start: mapped,
-                len,
-                owner: keep_from_children.then(std::process::id),
-            },
-            _ => return Err(io::Error::last_os_error()),
-        };
-        // SAFETY: the range is exactly the mapping just made.
-        if keep_from_children && unsafe { libc::madvise(start, len, libc::MADV_DONTFORK) } != 0 {
-            return Err(io::Error::last_os_error());
+    pub(super) fn map(len: usize, keep_from_children: bool) -> io::Result<Pages> {
+        let map = MmapRaw::from(MmapMut::map_anon(len)?);
+        if keep_from_children {
+            map.advise(Advice::DontFork)?;
         }
-        Ok(pages)
+        Ok(Pages {
+            map: Some(map),
+            owner: keep_from_children.then(std::process::id),
+        })
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        let start = self.map.as_ref().map(MmapRaw::as_mut_ptr);
+        start.and_then(NonNull::new).unwrap_or(NonNull::dangling())
     }
 }
 
@@ -80,10 +79,8 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // A child has a hole here, or by now a mapping of its own.
         if self.owner.is_some_and(|owner| owner != std::process::id()) {
-            return;
+            std::mem::forget(self.map.take());
         }
-        // SAFETY: `map` made this mapping, and everything that points into it holds its region.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }
 
@@ -94,7 +91,7 @@ mod tests {
     #[test]
     fn a_child_keeps_what_it_has_mapped_in_place_of_the_pages() {
         let pages = Pages::map(4096, true).unwrap();
-        let start = pages.start.as_ptr();
+        let start = pages.start().as_ptr();
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
         let mut status = -1;
         // SAFETY: the child makes only system calls, and maps only over a hole.

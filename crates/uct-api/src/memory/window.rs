@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::region::Region;
-use crate::{Error, Registration, Remote};
+use super::registration::Registration;
+use super::remote::Remote;
+use crate::Error;
 
 const WORD: usize = size_of::<u64>();
 
 /// Memory that peers may read and write at any time, and so is reached only through atomics.
-/// Dropping it revokes its key, then frees it.
+/// Dropping it revokes its key, then frees it; if the adapter keeps the key, the memory is leaked.
 pub struct Window(Region);
 
 impl Window {
@@ -20,7 +22,7 @@ impl Window {
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
-        self.0.registration.whole().len
+        self.0.registration().whole().len()
     }
 
     /// Whether it has no bytes.
@@ -30,12 +32,12 @@ impl Window {
 
     /// What a peer needs to reach the first byte.
     pub fn remote(&self) -> Remote {
-        self.0.registration.remote()
+        self.0.registration().remote()
     }
 
     /// Its registration, to use the window in raw operations.
     pub fn registration(&self) -> &Registration {
-        &self.0.registration
+        self.0.registration()
     }
 
     /// Its bytes as words. A last, partial word is padded with bytes that no peer can reach.

@@ -127,6 +127,11 @@ pub enum Unreachable {
          not both have a floating LID; use ports on one subnet"
     )]
     Subnet { local: u64, peer: u64 },
+    #[error(
+        "the device \"emu\" reaches only its own process, and the peer is outside it; start the \
+         processes under one `mlx5-emu run -- COMMAND`, and open mlx5_0 in each"
+    )]
+    OtherProcess,
     #[error("the peer's address has {lid:#06x}, which is no port's LID; check its subnet manager")]
     NoLid { lid: u16 },
     #[error(
@@ -220,7 +225,8 @@ impl LocalPort {
                 ipv6: gid.gid.ip().is_ipv6(),
             },
             None => {
-                let routed = subnet != LINK_LOCAL && !is_site_local(subnet);
+                let routed =
+                    subnet != LINK_LOCAL && !is_site_local(subnet) && !info.is_process_local;
                 let global = config.global || info.grh_required || routed;
                 let interface_id = global.then_some(gid.gid.interface_id());
                 LinkAddress::InfiniBand {
@@ -386,7 +392,9 @@ impl LocalPort {
 
     fn reaches_infiniband(&self, lid: u16, subnet: u64, has_gid: bool) -> Result<(), Unreachable> {
         let local = self.gid.gid.subnet();
-        if local != subnet && flid(local).and(flid(subnet)).is_none() {
+        if local != subnet && self.info.is_process_local {
+            Err(Unreachable::OtherProcess)
+        } else if local != subnet && flid(local).and(flid(subnet)).is_none() {
             Err(Unreachable::Subnet {
                 local,
                 peer: subnet,

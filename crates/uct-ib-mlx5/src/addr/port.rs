@@ -138,6 +138,9 @@ pub struct PortInfo {
     pub pkeys: Vec<u16>,
     /// The traffic class that the administrator set for all RoCE v2 traffic.
     pub traffic_class: Option<u8>,
+    /// Whether it is on the emulated fabric that exists only inside this process, whose subnet
+    /// prefix is drawn at random and means no router.
+    pub(crate) is_process_local: bool,
 }
 
 impl PortInfo {
@@ -210,6 +213,7 @@ impl PortInfo {
             }],
             pkeys: vec![0xffff],
             traffic_class: None,
+            is_process_local: false,
         }
     }
 

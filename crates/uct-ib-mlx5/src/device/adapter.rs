@@ -69,8 +69,7 @@ impl Adapter {
         let Ok(driver) = self.driver() else {
             return true;
         };
-        self.events.poll(driver);
-        self.events.saw_device_fatal()
+        self.events.saw_device_fatal(driver)
     }
 
     pub fn driver(&self) -> Result<&dyn Driver, SetupError> {
@@ -87,6 +86,16 @@ impl Adapter {
         call: impl FnOnce(&dyn Driver) -> driver::Result<T>,
     ) -> Result<T, SetupError> {
         call(self.driver()?).map_err(|refusal| self.explain(subject, refusal))
+    }
+
+    /// The error for a refusal to stop or destroy something, which no shortage explains.
+    pub fn explain_destroy(&self, refusal: Refusal) -> SetupError {
+        SetupError::Driver {
+            device: self.info().name.clone(),
+            call: refusal.call,
+            source: refusal.error,
+            remedy: "the adapter may still use the memory, so keep that allocated; see the kernel log",
+        }
     }
 
     pub fn explain(&self, subject: Subject, refusal: Refusal) -> SetupError {

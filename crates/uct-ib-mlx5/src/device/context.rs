@@ -115,12 +115,11 @@ impl QueueContext {
         port.adapter().call(Subject::Context, |driver| {
             let (backend, channel_fd) = Backend::new(driver, thread_domain, devx)?;
             let pending = port.adapter().events().add_interface(port.number())?;
-            // SAFETY: the back end and the driver keep their descriptors open.
-            let sources =
-                [channel_fd, driver.event_fd()].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+            // SAFETY: the back end keeps its descriptor open.
+            let channel = unsafe { BorrowedFd::borrow_raw(channel_fd) };
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
             let epoll = epoll.map_err(Refusal::of("epoll_create1"))?;
-            for source in sources.into_iter().chain([pending.fd()]) {
+            for source in [channel, driver.event_fd(), pending.fd()] {
                 let data = epoll::EventData::new_u64(0);
                 epoll::add(&epoll, source, data, epoll::EventFlags::IN)
                     .map_err(Refusal::of("epoll_ctl"))?;
@@ -226,10 +225,12 @@ impl QueueContext {
         subject: Serial,
         halt: impl FnOnce(&dyn Driver) -> driver::Result<()>,
     ) -> Result<Stopped, SetupError> {
-        match self.adapter().call(Subject::Qp, halt) {
-            Ok(()) => Ok(Stopped(subject)),
-            Err(_) if self.adapter().is_detached() => Ok(Stopped(self.serial)),
-            Err(error) => Err(error),
+        let adapter = self.adapter();
+        match adapter.driver().map(halt) {
+            Ok(Ok(())) => Ok(Stopped(subject)),
+            Ok(Err(refusal)) if !adapter.is_detached() => Err(adapter.explain_destroy(refusal)),
+            // The device is dead, or this is a forked child.
+            Ok(Err(_)) | Err(_) => Ok(Stopped(self.serial)),
         }
     }
 

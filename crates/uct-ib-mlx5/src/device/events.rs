@@ -239,8 +239,9 @@ impl EventDispatcher {
         lock(&self.0).port_changes
     }
 
-    /// Whether `IBV_EVENT_DEVICE_FATAL` has been dispatched.
-    pub fn saw_device_fatal(&self) -> bool {
+    /// Whether `IBV_EVENT_DEVICE_FATAL` has arrived. It logs nothing, so it may run under a lock.
+    pub fn saw_device_fatal(&self, driver: &dyn Driver) -> bool {
+        while self.dispatch_next(driver).is_some() {}
         lock(&self.0).failure == Some(QueueFailure::DeviceFatal)
     }
 }

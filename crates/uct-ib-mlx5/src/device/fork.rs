@@ -1,7 +1,7 @@
-//! Keeping a forked child's hands off its parent's objects.
+//! Objects that a forked child must not destroy.
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 /// A value that only the process that made it drops. A child shares its parent's open files, so
 /// destroying an object there would destroy the parent's.
@@ -28,6 +28,12 @@ impl<T> Deref for ProcessOwned<T> {
 
     fn deref(&self) -> &T {
         &self.value
+    }
+}
+
+impl<T> DerefMut for ProcessOwned<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
     }
 }
 

@@ -9,7 +9,7 @@ use uct_api::{Domain, SetupError};
 
 use super::adapter::{Adapter, Subject};
 use super::indirect::PeerKeys;
-use super::keys::Keys;
+use super::keys::DomainKeys;
 use crate::addr::PortInfo;
 use crate::driver::{AdapterInfo, Offloads};
 
@@ -47,7 +47,7 @@ impl Device {
     }
 
     pub(super) fn new(adapter: Arc<Adapter>, port: u8) -> Device {
-        let keys = Keys::new(&adapter);
+        let keys = DomainKeys::new(&adapter);
         Device {
             name: format!("{}:{port}", adapter.info().name).into(),
             keys: keys.advertised(),

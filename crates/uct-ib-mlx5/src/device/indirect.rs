@@ -1,4 +1,5 @@
-//! Indirect (KSM) keys, which show registered memory again: elsewhere, or under another name.
+//! Indirect (KSM) keys, which refer to another key in place of pages. One can give registered
+//! memory other addresses, or a second name that can be revoked by itself.
 
 use std::ops::Range;
 
@@ -18,8 +19,8 @@ const SLACK: u64 = 4096;
 /// A command has at most 65,535 bytes.
 const MAX_ENTRIES: u64 = (u16::MAX as usize - create_in::SIZE) as u64 / klm::SIZE as u64;
 
-/// What an indirect key shows.
-pub(super) struct View {
+/// The settings of an indirect key.
+pub(super) struct IndirectKey {
     /// The key of the memory, which checks the bounds.
     pub inner: u32,
     /// The addresses in that key.
@@ -31,7 +32,7 @@ pub(super) struct View {
     pub tag: u8,
 }
 
-impl View {
+impl IndirectKey {
     /// Returns the key's object and its value.
     pub fn create(&self, adapter: &Adapter) -> Result<(Object, u32), SetupError> {
         let len = self.range.end - self.range.start;

@@ -1,50 +1,61 @@
-//! The memory domain of a device: which keys a registration gets.
+//! The memory domain of a device: which keys a registration gets, and how they end.
+//!
+//! | Memory | Its keys, in the order in which they are destroyed |
+//! |---|---|
+//! | plain | a memory region |
+//! | relaxed, open to peers | an indirect key for atomics, the strictly ordered region below it, the relaxed region |
+//! | a lease or an export | the same indirect key if the memory is relaxed, then one for puts and gets |
+//!
+//! An indirect key names the key below it by number. So destruction stops at the first key that the
+//! adapter refuses to destroy: the number of the next could otherwise go to other memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use uct_api::transport::{DmaBuf, ExportedKey, Guard, Pinned, Registrar, new_domain};
 use uct_api::{Access, MemoryFeatures, SetupError, Window};
+use uct_support::log;
 
 use super::adapter::{Adapter, Subject};
 use super::alias;
 use super::fork::ProcessOwned;
-use super::indirect::{ENTRY_SIZE, PeerKeys, View};
+use super::indirect::{ENTRY_SIZE, IndirectKey, PeerKeys};
 use crate::driver::{ForkState, Object};
 
-/// The tags of leases go round, so that a revoked key does not come back with its index.
+/// An indirect key's low byte cycles through this many values, so that a revoked key does not become
+/// valid again as soon as the adapter reuses its index.
 const TAGS: u32 = 251;
 
 #[derive(Clone)]
-pub struct Keys(Arc<Shared>);
+pub struct DomainKeys(Arc<DomainKeysInner>);
 
-struct Shared {
+struct DomainKeysInner {
     /// The flush key, and then its memory.
     _flush: Option<(ProcessOwned<Object>, Window)>,
     /// Fixed for the domain's life, since peers keep it.
     advertised: PeerKeys,
     exports: bool,
-    leases: AtomicU32,
+    next_tag: AtomicU32,
     adapter: Arc<Adapter>,
 }
 
-impl Keys {
+impl DomainKeys {
     /// Where the flush key cannot be made, the domain has no indirect keys at all.
-    pub fn new(adapter: &Arc<Adapter>) -> Keys {
+    pub fn new(adapter: &Arc<Adapter>) -> DomainKeys {
         let with = |flush, advertised, exports| {
-            Keys(Arc::new(Shared {
+            DomainKeys(Arc::new(DomainKeysInner {
                 _flush: flush,
                 advertised,
                 exports,
-                leases: AtomicU32::new(0),
+                next_tag: AtomicU32::new(0),
                 adapter: Arc::clone(adapter),
             }))
         };
-        let plain = with(None, PeerKeys::default(), false);
+        let direct_only = with(None, PeerKeys::default(), false);
         if !adapter.info().limits.offloads.indirect_keys {
-            return plain;
+            return direct_only;
         }
-        match plain.flush_key() {
+        match direct_only.flush_key() {
             Ok((object, key, word)) => with(
                 Some((ProcessOwned::new(object), word)),
                 PeerKeys::of_flush_key(key),
@@ -52,8 +63,8 @@ impl Keys {
                 adapter.info().limits.offloads.exported_keys && alias::export(adapter, key).is_ok(),
             ),
             Err(error) => {
-                uct_support::log::warn!(%error, "no relaxed ordering, leases or remote flush");
-                plain
+                log::warn!(%error, "no relaxed ordering, leases or remote flush");
+                direct_only
             }
         }
     }
@@ -62,14 +73,14 @@ impl Keys {
         let word = new_domain(Arc::new(self.clone())).window_with(8, Access::REMOTE_READ)?;
         let span = word.registration().span(0, word.len())?;
         let addr = span.as_ptr().addr() as u64;
-        let view = View {
+        let indirect = IndirectKey {
             inner: span.local_key(),
             range: addr..addr + span.len() as u64,
             start: 0,
             access: Access::REMOTE_READ | Access::LOCAL_WRITE,
             tag: 0,
         };
-        let (object, key) = view.create(&self.0.adapter)?;
+        let (object, key) = indirect.create(&self.0.adapter)?;
         Ok((object, key, word))
     }
 
@@ -101,9 +112,8 @@ impl Keys {
 }
 
 /// Registered memory, by the local keys that indirect ones are made of.
-#[derive(Clone)]
-struct Memory {
-    keys: Keys,
+#[derive(Clone, Copy)]
+struct KeyedRange {
     addr: u64,
     len: u64,
     access: Access,
@@ -112,86 +122,146 @@ struct Memory {
     strict: Option<u32>,
 }
 
-/// The objects behind a [`Pinned`], each before those that it refers to.
-struct Held(ProcessOwned<(Vec<Object>, Memory)>);
+/// The keys of one registration or lease.
+struct KeyGuard {
+    /// Each key comes after those that it refers to.
+    objects: ProcessOwned<Vec<Object>>,
+    /// What frees the memory, if the library allocated it.
+    owner: Option<Arc<dyn Send + Sync>>,
+    range: KeyedRange,
+    domain: DomainKeys,
+}
 
-impl Memory {
-    /// Shows the memory through `inner`, `shift` bytes further on. `objects` gets the new key.
-    fn show(&self, inner: u32, shift: u16, objects: &mut Vec<Object>) -> Result<u32, SetupError> {
-        let Shared {
-            adapter, leases, ..
-        } = &*self.keys.0;
+impl KeyGuard {
+    fn new(domain: &DomainKeys, range: KeyedRange, owner: Option<Arc<dyn Send + Sync>>) -> Self {
+        Self {
+            objects: ProcessOwned::new(Vec::new()),
+            owner,
+            range,
+            domain: domain.clone(),
+        }
+    }
+
+    fn adapter(&self) -> &Adapter {
+        &self.domain.0.adapter
+    }
+
+    /// Adds a key that shows the memory of the key `inner`, `shift` bytes further on.
+    fn add_indirect(&mut self, inner: u32, shift: u16) -> Result<u32, SetupError> {
+        let KeyedRange {
+            addr, len, access, ..
+        } = self.range;
         // A key for atomics must start and end on a multiple of the widest one.
-        let alignment = adapter.info().limits.offloads.atomic_alignment.max(8);
-        let first = self.addr - self.addr % ENTRY_SIZE;
-        let end = self.addr.saturating_add(self.len);
-        let view = View {
+        let alignment = self
+            .adapter()
+            .info()
+            .limits
+            .offloads
+            .atomic_alignment
+            .max(8);
+        let (first, end) = (addr - addr % ENTRY_SIZE, addr.saturating_add(len));
+        let indirect = IndirectKey {
             inner,
             range: first..end.checked_next_multiple_of(alignment).unwrap_or(end),
             start: first + u64::from(shift),
-            access: self.access,
-            tag: (leases.fetch_add(1, Ordering::Relaxed) % TAGS) as u8,
+            access,
+            tag: (self.domain.0.next_tag.fetch_add(1, Ordering::Relaxed) % TAGS) as u8,
         };
-        let (object, key) = view.create(adapter)?;
-        objects.insert(0, object);
+        let (object, key) = indirect.create(self.adapter())?;
+        self.objects.push(object);
         Ok(key)
     }
 
     /// Adds the atomic key that relaxed memory needs.
-    fn pinned(self, remote_key: u32, mut objects: Vec<Object>) -> Result<Pinned, SetupError> {
-        let shift = self.keys.advertised().atomic_offset();
-        let atomic_key = self
-            .strict
-            .map(|strict| self.show(strict, shift, &mut objects));
+    fn finish(mut self, remote_key: u32) -> Result<Pinned, SetupError> {
+        let shift = self.domain.advertised().atomic_offset();
+        let strict = self.range.strict;
+        let atomic_key = strict.map(|strict| self.add_indirect(strict, shift));
         Ok(Pinned {
-            local_key: self.main,
+            local_key: self.range.main,
             remote_key,
             atomic_key: atomic_key.transpose()?,
-            guard: Box::new(Held(ProcessOwned::new((objects, self)))),
+            guard: Box::new(self),
         })
+    }
+
+    /// Leaves the keys to the adapter, and the memory mapped for good.
+    fn leak_all(&mut self, error: &SetupError) {
+        std::mem::forget(self.owner.take());
+        self.objects.drain(..).rev().for_each(|mut key| key.leak());
+        let bytes = self.range.len;
+        log::error!(%error, bytes, "leaking registered memory that the adapter can still reach");
     }
 }
 
-impl Guard for Held {
+impl Guard for KeyGuard {
     fn lease(&self) -> Result<Pinned, SetupError> {
-        let (memory, mut objects) = (self.0.1.clone(), Vec::new());
-        memory.keys.require(MemoryFeatures::LEASES)?;
-        let key = memory.show(memory.main, 0, &mut objects)?;
-        memory.pinned(key, objects)
+        self.domain.require(MemoryFeatures::LEASES)?;
+        let mut lease = KeyGuard::new(&self.domain, self.range, None);
+        let key = lease.add_indirect(self.range.main, 0)?;
+        lease.finish(key)
     }
 
     fn export(&self) -> Result<(Pinned, u16), SetupError> {
-        let (mut memory, mut objects) = (self.0.1.clone(), Vec::new());
-        memory.keys.require(MemoryFeatures::EXPORTS)?;
+        self.domain.require(MemoryFeatures::EXPORTS)?;
+        let mut range = self.range;
         // An alias is a local key, and every local key can read.
-        if !memory.access.contains(Access::REMOTE_READ) {
-            let (name, access) = ("the access of exported memory", memory.access);
+        if !range.access.contains(Access::REMOTE_READ) {
+            let (name, access) = ("the access of exported memory", range.access);
             return Err(SetupError::invalid_setting(
                 name,
                 format!("{access:?}"),
                 "one with REMOTE_READ",
             ));
         }
-        memory.access &= match memory.access.contains(Access::REMOTE_WRITE) {
+        range.access &= match range.access.contains(Access::REMOTE_WRITE) {
             true => Access::REMOTE_READ | Access::REMOTE_WRITE | Access::LOCAL_WRITE,
             false => Access::REMOTE_READ,
         };
-        memory.strict = None;
-        let key = memory.show(memory.main, 0, &mut objects)?;
-        let adapter = &memory.keys.0.adapter;
-        alias::export(adapter, key)?;
-        let function = adapter.info().limits.offloads.function;
-        Ok((memory.pinned(key, objects)?, function))
+        range.strict = None;
+        let mut export = KeyGuard::new(&self.domain, range, None);
+        let key = export.add_indirect(range.main, 0)?;
+        alias::export(self.adapter(), key)?;
+        let function = self.adapter().info().limits.offloads.function;
+        Ok((export.finish(key)?, function))
+    }
+
+    fn release(&mut self) -> Result<(), SetupError> {
+        let adapter = &self.domain.0.adapter;
+        if self.objects.is_inherited() {
+            return Ok(());
+        }
+        let destroyed = self.objects.iter_mut().rev().try_for_each(Object::destroy);
+        match destroyed {
+            Err(refusal) if !adapter.is_detached() => Err(adapter.explain_destroy(refusal)),
+            _ => Ok(()),
+        }
+    }
+
+    fn leak(mut self: Box<Self>, error: &SetupError) {
+        self.leak_all(error);
     }
 }
 
-impl Registrar for Keys {
+impl Drop for KeyGuard {
+    fn drop(&mut self) {
+        // Without an owner the memory is the caller's, so each key is tried once more as it drops.
+        match self.release() {
+            Err(error) if self.owner.is_some() => self.leak_all(&error),
+            Err(_) => self.objects.reverse(),
+            Ok(()) => {}
+        }
+    }
+}
+
+impl Registrar for DomainKeys {
     unsafe fn register(
         &self,
         addr: *mut u8,
         len: usize,
         access: Access,
         dmabuf: Option<DmaBuf<'_>>,
+        owner: Option<Arc<dyn Send + Sync>>,
     ) -> Result<Pinned, SetupError> {
         let is_relaxed = access.contains(Access::RELAXED_ORDERING);
         for (wanted, feature) in [
@@ -213,22 +283,21 @@ impl Registrar for Keys {
             })
         };
         let main = register(access)?;
-        let strict = (is_relaxed && access.intersects(Access::REMOTE))
-            .then(|| register(access - Access::RELAXED_ORDERING))
-            .transpose()?;
-        let memory = Memory {
-            keys: self.clone(),
+        let range = KeyedRange {
             addr: addr.addr() as u64,
             len: len as u64,
             access,
             main: main.local,
-            strict: strict.as_ref().map(|key| key.local),
+            strict: None,
         };
-        let objects = strict
-            .map(|key| key.object)
-            .into_iter()
-            .chain([main.object]);
-        memory.pinned(main.remote, objects.collect())
+        let mut guard = KeyGuard::new(self, range, owner);
+        guard.objects.push(main.object);
+        if is_relaxed && access.intersects(Access::REMOTE) {
+            let strict = register(access - Access::RELAXED_ORDERING)?;
+            guard.range.strict = Some(strict.local);
+            guard.objects.push(strict.object);
+        }
+        guard.finish(main.remote)
     }
 
     fn import(&self, key: ExportedKey) -> Result<(u32, Arc<dyn Send + Sync>), SetupError> {

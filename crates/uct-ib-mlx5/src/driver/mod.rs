@@ -11,7 +11,7 @@ mod object;
 mod refusal;
 pub mod verbs;
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -157,7 +157,7 @@ pub trait Driver: Firmware + Send + Sync {
     fn nonce(&self) -> u64;
 
     /// # Safety
-    /// As for [`Registrar::register`](uct_api::transport::Registrar::register).
+    /// The memory must stay mapped, and tolerate what `access` allows, until the key is destroyed.
     unsafe fn register(
         &self,
         addr: *mut u8,
@@ -188,7 +188,7 @@ pub trait Driver: Firmware + Send + Sync {
     /// Takes and acknowledges one completion event, and returns its CQ's number.
     fn next_completion(&self, channel: &Object) -> Result<Option<u32>>;
     /// Readable while [`Driver::next_event`] has something.
-    fn event_fd(&self) -> RawFd;
+    fn event_fd(&self) -> BorrowedFd<'_>;
     /// Takes and acknowledges one asynchronous event.
     fn next_event(&self) -> Result<Option<AsyncEvent>>;
 }

@@ -44,7 +44,7 @@ impl Object {
     }
 
     /// As [`Resource::leak`].
-    pub(super) fn leak(&mut self) {
+    pub fn leak(&mut self) {
         std::mem::replace(&mut self.0, Box::new(())).leak();
     }
 

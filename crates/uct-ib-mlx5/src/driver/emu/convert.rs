@@ -111,6 +111,10 @@ pub fn port(port: &emu::Port) -> PortInfo {
         gids: gids.collect(),
         pkeys: port.pkeys.clone(),
         traffic_class: None,
+        is_process_local: link == LinkLayer::InfiniBand
+            && port
+                .gid(0)
+                .is_some_and(|row| emu::is_process_local_subnet(Gid(row.gid.octets()).subnet())),
     }
 }
 

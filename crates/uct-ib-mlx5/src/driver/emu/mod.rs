@@ -3,7 +3,7 @@
 mod convert;
 mod devx;
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -297,8 +297,8 @@ impl Driver for Emulator {
         Ok(event.and_then(Event::subject).map(|(_, cqn)| cqn))
     }
 
-    fn event_fd(&self) -> RawFd {
-        self.context.events().as_fd().as_raw_fd()
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.context.events().as_fd()
     }
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {

@@ -2,13 +2,14 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use mlx5_abi::cmd::{Status, header, reply};
 use mlx5dv_sys::*;
+use rustix::io::Errno;
 
 use super::Verbs;
-use super::handle::{Handle, Zeroed, check, got_event, set_nonblocking};
+use super::handle::{Handle, Zeroed, check, set_nonblocking};
 use super::queues::mapped;
 use crate::driver::{Firmware, Object, Refusal, Result, Uar};
 
@@ -143,7 +144,7 @@ impl Firmware for Verbs {
             };
             let channel = self.own(call, 0, create, destroy_channel)?;
             let fd = (*channel.as_ptr()).fd;
-            set_nonblocking(fd)?;
+            set_nonblocking(BorrowedFd::borrow_raw(fd))?;
             Ok((Object::new(channel), fd))
         }
     }
@@ -180,24 +181,21 @@ impl Firmware for Verbs {
 
     fn next_subscribed(&self, channel: &Object) -> Result<Option<(u16, u32)>> {
         let channel = channel.downcast::<Handle<mlx5dv_devx_event_channel>>()?;
-        let mut cookie = 0u64;
-        // SAFETY: the channel is alive, and `cookie` has room for an event without data.
-        let read = unsafe {
-            libc::read(
-                (*channel.as_ptr()).fd,
-                (&raw mut cookie).cast(),
-                size_of::<u64>(),
-            )
-        };
-        let status = if read == size_of::<u64>() as isize {
-            0
-        } else if read < 0 {
-            -1
-        } else {
-            libc::EIO
-        };
-        Ok(got_event("reading a DEVX event", status)?
-            .then_some(((cookie >> 32) as u16, cookie as u32)))
+        // SAFETY: the channel is alive, and so is its descriptor.
+        let fd = unsafe { BorrowedFd::borrow_raw((*channel.as_ptr()).fd) };
+        // An event without data is the cookie that `subscribe` gave.
+        let mut cookie = [0; size_of::<u64>()];
+        match rustix::io::read(fd, &mut cookie) {
+            Ok(len) if len == cookie.len() => {
+                let cookie = u64::from_ne_bytes(cookie);
+                Ok(Some(((cookie >> 32) as u16, cookie as u32)))
+            }
+            Err(Errno::AGAIN) => Ok(None),
+            other => {
+                let errno = other.err().unwrap_or(Errno::IO);
+                Err(Refusal::new("reading a DEVX event", errno.into()))
+            }
+        }
     }
 
     fn domain_number(&self) -> Result<u32> {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 /// An object of rdma-core, destroyed on drop. If that fails, rdma-core keeps the object's rings.
 pub struct Handle<T> {
     object: NonNull<T>,
-    /// `None` once it has succeeded.
+    /// `None` once it has succeeded, or the object is leaked.
     destroy: Option<Destroy<T>>,
     _pin: Pin,
     /// Closing the context would free what `destroy` needs. Any other wrong order only fails.
@@ -78,6 +78,11 @@ impl<T: 'static> Resource for Handle<T> {
     fn destroy(&mut self) -> Result<()> {
         self.release()
     }
+
+    /// The kernel destroys it, in the right order, when the context closes.
+    fn leak(mut self: Box<Self>) {
+        self.destroy = None;
+    }
 }
 
 impl<T> Drop for Handle<T> {
@@ -108,15 +113,8 @@ pub fn got_event(call: &'static str, status: c_int) -> Result<bool> {
     }
 }
 
-pub fn set_nonblocking(fd: RawFd) -> Result<()> {
-    // SAFETY: these commands touch no memory.
-    let status = unsafe {
-        match libc::fcntl(fd, libc::F_GETFL) {
-            -1 => -1,
-            flags => libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK),
-        }
-    };
-    check("fcntl", status)
+pub fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(Refusal::of("ioctl(FIONBIO)"))
 }
 
 /// Structures of rdma-core whose fields are all numbers and nullable pointers.

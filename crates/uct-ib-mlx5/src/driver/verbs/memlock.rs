@@ -3,6 +3,9 @@
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
 use crate::driver::Memlock;
 
 /// What this library has pinned, for where `/proc` does not say.
@@ -28,15 +31,10 @@ impl Drop for Pin {
 /// The numbers, if the limit explains why pinning `requested` bytes failed with `error`.
 pub fn diagnose(error: &io::Error, requested: usize) -> Option<Memlock> {
     // A limit of zero gives EPERM.
-    if requested == 0 || !matches!(error.raw_os_error()?, libc::ENOMEM | libc::EPERM) {
+    if requested == 0 || !matches!(Errno::from_io_error(error)?, Errno::NOMEM | Errno::PERM) {
         return None;
     }
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is writable. After a failure it stays infinite.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    let limit = getrlimit(Resource::Memlock).current?;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let pinned = kernel_count(&status)
         .unwrap_or(0)
@@ -44,7 +42,7 @@ pub fn diagnose(error: &io::Error, requested: usize) -> Option<Memlock> {
     let state = Memlock {
         requested: whole_pages(requested),
         pinned,
-        limit: limit.rlim_cur,
+        limit,
     };
     is_the_cause(state, page_size()).then_some(state)
 }
@@ -77,10 +75,7 @@ fn whole_pages(bytes: usize) -> u64 {
 }
 
 fn page_size() -> u64 {
-    // SAFETY: the call touches no memory of ours.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }
-        .max(1)
-        .unsigned_abs()
+    rustix::param::page_size() as u64
 }
 
 #[cfg(test)]
@@ -102,7 +97,6 @@ mod tests {
         assert!(blamed(2, 7, 8 << 20) && blamed(1, 0, 0));
         assert!(!blamed(2, 1, 8 << 20), "there was room");
         assert!(!blamed(2, 100, 8 << 20), "the process is privileged");
-        assert!(!blamed(2, 100, libc::RLIM_INFINITY));
     }
 
     #[test]

@@ -12,7 +12,7 @@ mod queues;
 
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -177,7 +177,7 @@ impl Driver for Verbs {
                 lib.ibv_destroy_comp_channel,
             )?;
             let fd = (*channel.as_ptr()).fd;
-            set_nonblocking(fd)?;
+            set_nonblocking(BorrowedFd::borrow_raw(fd))?;
             Ok((Object::new(channel), fd))
         }
     }
@@ -224,9 +224,9 @@ impl Driver for Verbs {
         Ok(Some(number.addr() as u32))
     }
 
-    fn event_fd(&self) -> RawFd {
-        // SAFETY: the context is open.
-        unsafe { (*self.context.as_ptr()).async_fd }
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is open, and so is its descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
     }
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {

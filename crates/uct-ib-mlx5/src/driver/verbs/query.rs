@@ -1,10 +1,12 @@
 //! Asking rdma-core about an adapter and its ports.
 
+use std::ffi::c_int;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use mlx5dv_sys::*;
+use rustix::io::Errno;
 
 use super::handle::{Handle, Zeroed, check};
 use super::list::{Listed, text};
@@ -132,12 +134,13 @@ impl Context {
             width_code: attr.active_width,
             speed_code: attr.active_speed,
             gids: gid_rows
-                .filter_map(|index| self.gid(number, link, index))
-                .collect(),
+                .filter_map(|index| self.gid(number, link, index).transpose())
+                .collect::<Result<_>>()?,
             pkeys: (0..attr.pkey_tbl_len)
                 .map(|index| self.pkey(number, index))
-                .collect(),
+                .collect::<Result<_>>()?,
             traffic_class: class.as_deref().and_then(global_traffic_class),
+            is_process_local: false,
         })
     }
 
@@ -166,7 +169,7 @@ impl Context {
     }
 
     /// `None` for a row that is empty, or that belongs to another network namespace.
-    fn gid(&self, port: u8, link: LinkLayer, index: u8) -> Option<GidEntry> {
+    fn gid(&self, port: u8, link: LinkLayer, index: u8) -> Result<Option<GidEntry>> {
         let mut entry = ibv_gid_entry::zeroed();
         let query_ex = self
             .lib
@@ -187,8 +190,8 @@ impl Context {
             };
             (status, Gid(entry.gid.raw))
         };
-        if status != 0 || gid.interface_id() == 0 {
-            return None;
+        if !is_readable("ibv_query_gid", status)? || gid.interface_id() == 0 {
+            return Ok(None);
         }
         let roce = (link == LinkLayer::Roce).then(|| {
             let is_v2 = match query_ex {
@@ -203,16 +206,17 @@ impl Context {
                 RoceVersion::V1
             }
         });
-        Some(GidEntry { index, gid, roce })
+        Ok(Some(GidEntry { index, gid, roce }))
     }
 
     /// A row that cannot be read counts as empty.
-    fn pkey(&self, port: u8, index: u16) -> u16 {
+    fn pkey(&self, port: u8, index: u16) -> Result<u16> {
         let mut pkey = 0;
         // SAFETY: the context is open, and `pkey` is writable.
         let status =
             unsafe { (self.lib.ibv_query_pkey)(self.as_ptr(), port, index.into(), &mut pkey) };
-        if status == 0 { u16::from_be(pkey) } else { 0 }
+        let is_readable = is_readable("ibv_query_pkey", status)?;
+        Ok(if is_readable { u16::from_be(pkey) } else { 0 })
     }
 
     fn sysfs(&self, file: &str) -> Option<String> {
@@ -222,6 +226,18 @@ impl Context {
                 .trim()
                 .to_owned(),
         )
+    }
+}
+
+/// Whether a row of a port's table was read. A shortage on the host is an error, since a row that
+/// seemed empty would look like a lost address.
+fn is_readable(call: &'static str, status: c_int) -> Result<bool> {
+    let Err(refusal) = check(call, status) else {
+        return Ok(true);
+    };
+    match Errno::from_io_error(&refusal.error) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(refusal),
+        _ => Ok(false),
     }
 }
 
