@@ -1,4 +1,4 @@
-//! One device as one process sees it: a NIC model, its cable, and the contexts open on it.
+//! One device as one process sees it: a NIC model, its link, and the contexts open on it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 
 use mlx5_emu::{Event, FaultInjector, Faults, Nic, Packet, Port};
 use mlx5_emu_shm::{Congestion, Link, Session};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::context::Context;
 use crate::errno::Result;
-use crate::ioctl::Ioctl;
+use crate::ioctl::{DRIVER_NS, Ioctl};
 use crate::recorder::Recorder;
-use crate::uverbs;
+use crate::{devx, uar, uverbs};
 
-/// The most time that passes for the NIC between two turns. A longer gap means that this process was
+/// The most time that passes for the NIC between two steps. A longer gap means that this process was
 /// not running, which must not use up a peer's time to answer.
 const LONGEST_TICK: Duration = Duration::from_millis(3);
 /// How much slower time passes while a live peer is not running. Its adapter would answer for it, so
@@ -33,6 +34,14 @@ pub struct Adapter {
     contexts: BTreeMap<RawFd, Context>,
     recorder: Recorder,
     has_failed: bool,
+}
+
+/// Where a new NIC's clock starts. No NIC's clock runs faster than the host's, so this is later than
+/// that of any earlier owner of the same QP numbers. A DCT tells their connections apart by it.
+fn start_time() -> Duration {
+    clock_gettime(ClockId::Monotonic)
+        .try_into()
+        .unwrap_or_default()
 }
 
 impl Adapter {
@@ -58,7 +67,7 @@ impl Adapter {
             link,
             ports: session.ports(),
             congestion: Congestion::default(),
-            clock: (Duration::ZERO, Instant::now()),
+            clock: (start_time(), Instant::now()),
             contexts: BTreeMap::new(),
             recorder,
             has_failed: false,
@@ -67,7 +76,12 @@ impl Adapter {
 
     pub fn ioctl(&mut self, fd: RawFd, call: &mut Ioctl) -> Result {
         if let Some(context) = self.contexts.get_mut(&fd) {
-            return context.ioctl(&mut self.nic, call);
+            let nic = &mut self.nic;
+            return match call.object {
+                ..DRIVER_NS => uverbs::ioctl(context, nic, call),
+                uar::OBJECT => context.uars.ioctl(nic, call),
+                _ => devx::ioctl(context, nic, call),
+            };
         }
         self.contexts
             .insert(fd, uverbs::first_ioctl(fd, self.index, &self.nic, call)?);
@@ -78,7 +92,7 @@ impl Adapter {
     pub fn close(&mut self, fd: RawFd) {
         self.contexts
             .values_mut()
-            .for_each(|context| context.close_event_file(fd));
+            .for_each(|context| context.events.close_event_file(fd));
         if let Some(context) = self.contexts.remove(&fd) {
             context.close(&mut self.nic);
             self.publish_counters();
@@ -89,7 +103,7 @@ impl Adapter {
         !self.contexts.is_empty() || self.congestion.backlogged
     }
 
-    /// How long until a timer needs a turn.
+    /// How long until a timer needs a step.
     pub fn time_to_deadline(&mut self) -> Option<Duration> {
         let deadlines = [self.nic.next_deadline(), self.faults.next_deadline()];
         let deadline = deadlines.into_iter().flatten().min();
@@ -100,7 +114,7 @@ impl Adapter {
 
     /// Takes in packets, looks at the doorbells, sends, and passes on events. Says whether there
     /// was anything to do.
-    pub fn turn(&mut self) -> bool {
+    pub fn step(&mut self) -> bool {
         if self.has_failed {
             return false;
         }
@@ -188,5 +202,29 @@ impl Adapter {
     pub fn publish_counters(&mut self) {
         self.recorder
             .publish_counters(&self.link, self.nic.stats(), self.faults.stats());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mlx5_emu_shm::Settings;
+
+    use super::*;
+
+    #[test]
+    fn a_later_nic_starts_after_the_time_of_an_earlier_one() {
+        let directory = tempfile::tempdir().unwrap();
+        let settings = Settings {
+            devices: 1,
+            ..Settings::default()
+        };
+        let session = &*Box::leak(Box::new(
+            Session::create(directory.path(), settings).unwrap(),
+        ));
+        let open = || Adapter::new(session, 0, session.attach(0).unwrap()).unwrap();
+        let mut earlier = open();
+        let start = earlier.clock.0;
+        while earlier.tick() == start {}
+        assert!(open().clock.0 >= earlier.clock.0);
     }
 }

@@ -4,104 +4,95 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::num::NonZero;
 use std::os::fd::{AsRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlx5_emu_shm::{Bell, Session};
+use mlx5_emu::thread::{ControlLock, Pace, SHORTEST_NAP, spawn};
+use mlx5_emu_shm::{Session, Waker};
 
 use crate::adapter::Adapter;
 use crate::errno::Result;
-use crate::pace::{Pace, SHORTEST_NAP};
-use crate::process::Inside;
+use crate::reentry::ReentryGuard;
 
-/// With no context open there are no doorbells, and opening one rings the bell.
+/// How long after its last work the thread yields in place of napping.
+const YIELDING: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// With no context open there are no doorbells, and opening one wakes the thread.
 const UNUSED_NAP: Duration = Duration::from_secs(3600);
 
 pub struct Device {
-    adapter: Mutex<Adapter>,
-    /// Control calls that want the lock, which a busy thread would otherwise always win.
-    waiting: AtomicUsize,
+    adapter: ControlLock<Adapter>,
     needs_thread: AtomicBool,
-    bell: Bell,
-    lease: RawFd,
+    waker: Waker,
+    lock_file: RawFd,
 }
 
 impl Device {
     pub fn attach(session: &'static Session, index: usize) -> io::Result<Device> {
         let link = session.attach(index)?;
-        let (bell, lease) = (link.bell(), link.lease().as_raw_fd());
+        let (waker, lock_file) = (link.waker(), link.lock_file().as_raw_fd());
         Ok(Device {
-            adapter: Mutex::new(Adapter::new(session, index, link)?),
-            waiting: AtomicUsize::new(0),
+            adapter: ControlLock::new(Adapter::new(session, index, link)?),
             needs_thread: AtomicBool::new(!session.settings().manual_step),
-            bell,
-            lease,
+            waker,
+            lock_file,
         })
     }
 
     /// The descriptor that shows peers that this process is alive.
-    pub fn lease(&self) -> RawFd {
-        self.lease
+    pub fn lock_file(&self) -> RawFd {
+        self.lock_file
     }
 
     /// Starts the thread, unless it is running or the application steps the NIC.
     pub fn start(&'static self) -> Result {
         if self.needs_thread.swap(false, Ordering::AcqRel) {
-            let spawn = || {
-                thread::Builder::new()
-                    .name("mlx5-emu".into())
-                    .spawn(|| self.run())
-            };
-            with_signals_blocked(spawn)
+            spawn(|| self.run())
                 .inspect_err(|_| self.needs_thread.store(true, Ordering::Release))?;
         }
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, Adapter> {
-        self.adapter.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Runs a control call. As on hardware, it comes after the doorbells that were rung before it.
     pub fn control<T>(&self, call: impl FnOnce(&mut Adapter) -> T) -> T {
-        self.waiting.fetch_add(1, Ordering::Relaxed);
-        let mut adapter = self.lock();
-        self.waiting.fetch_sub(1, Ordering::Relaxed);
-        adapter.turn();
+        let mut adapter = self.adapter.lock_for_call();
+        adapter.step();
         let result = call(&mut adapter);
-        adapter.turn();
+        adapter.step();
         drop(adapter);
-        self.bell.ring();
+        self.waker.wake();
         result
     }
 
-    /// Runs one turn on the caller's thread, and says whether there was anything to do.
+    /// Runs one step on the caller's thread, and says whether there was anything to do.
     pub fn step(&self) -> bool {
-        self.lock().turn()
+        self.adapter.lock().step()
     }
 
     pub fn finish(&self) {
         self.control(|_| {});
-        self.lock().publish_counters();
+        self.adapter.lock().publish_counters();
     }
 
     fn run(&self) {
-        let _inside = Inside::enter();
+        let _guard = ReentryGuard::enter();
         ask_for_prompt_wakeups();
         if catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() {
-            let _ = catch_unwind(AssertUnwindSafe(|| self.lock().fail("its thread panicked")));
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                self.adapter.lock().fail("its thread panicked")
+            }));
         }
     }
 
     fn serve(&self) {
-        let mut pace = Pace::new(Instant::now());
+        let mut pace = Pace::new(Instant::now(), YIELDING, LONGEST_NAP);
         loop {
-            let mut adapter = self.lock();
-            let worked = adapter.turn();
+            let mut adapter = self.adapter.lock();
+            let worked = adapter.step();
             let now = Instant::now();
             if worked {
                 pace.worked(now);
@@ -114,33 +105,16 @@ impl Device {
                 .time_to_deadline()
                 .map_or(nap, |left| left.clamp(SHORTEST_NAP, nap));
             drop(adapter);
-            if self.waiting.load(Ordering::Relaxed) > 0 {
+            if self.adapter.has_waiting_call() {
                 thread::sleep(SHORTEST_NAP);
             } else if !worked && pace.should_yield(now) {
                 thread::yield_now();
                 pace.yielded(now, Instant::now());
             } else if !worked {
-                self.bell.wait(nap);
+                self.waker.wait(nap);
             }
         }
     }
-}
-
-/// The application's signals must not land on our thread, which inherits the mask.
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read, and outlives the calls.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        // A fault in DMA belongs to the application: let its handler print the backtrace.
-        libc::sigdelset(blocked.as_mut_ptr(), libc::SIGSEGV);
-        libc::sigdelset(blocked.as_mut_ptr(), libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), previous.as_mut_ptr());
-    }
-    let result = spawn();
-    // SAFETY: the call above filled `previous`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
-    result
 }
 
 /// Applications poll without yielding, so the thread often shares a CPU with one. A short time slice
@@ -149,9 +123,9 @@ fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
 fn ask_for_prompt_wakeups() {
     const SLICE_NS: u64 = 100_000;
     const SIZE: u32 = size_of::<libc::sched_attr>() as u32;
+    _ = rustix::thread::set_current_timer_slack(NonZero::new(1));
     // SAFETY: zeros are a valid `sched_attr`, which has the size given and outlives the calls.
     unsafe {
-        libc::prctl(libc::PR_SET_TIMERSLACK, 1_u64);
         let mut attributes: libc::sched_attr = MaybeUninit::zeroed().assume_init();
         if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0 {
             attributes.sched_runtime = SLICE_NS;

@@ -32,6 +32,12 @@ impl From<io::Error> for Errno {
     }
 }
 
+impl From<rustix::io::Errno> for Errno {
+    fn from(error: rustix::io::Errno) -> Errno {
+        Errno(error.raw_os_error())
+    }
+}
+
 impl From<mlx5_emu::Error> for Errno {
     fn from(error: mlx5_emu::Error) -> Errno {
         Errno(error.errno())
@@ -41,13 +47,4 @@ impl From<mlx5_emu::Error> for Errno {
 /// Fails with `EINVAL` unless `condition` holds.
 pub fn require(condition: bool) -> Result {
     condition.then_some(()).ok_or(Errno::INVALID)
-}
-
-/// The result of a C call that returns -1 and sets `errno`.
-pub fn checked(result: c_int) -> Result<c_int> {
-    if result < 0 {
-        Err(io::Error::last_os_error().into())
-    } else {
-        Ok(result)
-    }
 }

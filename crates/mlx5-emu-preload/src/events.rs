@@ -1,83 +1,164 @@
-//! Descriptors from which the application reads events.
+//! Where a context's verbs events go.
+//!
+//! When an object is destroyed, libibverbs waits until the application has acknowledged as many events
+//! as the kernel says that it read. So each listener counts what was posted, less what is withdrawn.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
-use crate::errno::{Result, checked};
+use mlx5_emu::{Event, Resource};
+use mlx5_emu_shm::model::PORT;
+use zerocopy::IntoBytes;
 
-/// Our end of a completion channel, an async event descriptor or a DEVX event channel.
-pub struct EventFile {
-    /// A second opening of the pipe, so that it stays non-blocking whatever the application sets
-    /// on its own. Being a reader too, it never raises `SIGPIPE`.
-    pipe: File,
+use crate::descriptors;
+use crate::errno::{Errno, Result};
+use crate::event_file::EventFile;
+use crate::layout::AsyncEvent;
+
+/// The application's side of a verbs object that raises events.
+struct Listener {
+    /// What identifies the object in its events.
+    user_handle: u64,
+    channel: Option<Arc<EventFile>>,
+    posted: EventCounts,
 }
 
-impl EventFile {
-    /// Also returns the descriptor that the application reads, and closes.
-    pub fn new() -> Result<(EventFile, RawFd)> {
-        let (theirs, _) = io::pipe()?;
-        let pipe = File::options()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(format!("/proc/self/fd/{}", theirs.as_raw_fd()))?;
-        Ok((EventFile { pipe }, theirs.into_raw_fd()))
-    }
+/// The layout is that of `ib_uverbs_destroy_cq_resp`.
+#[derive(Clone, Copy, Default, IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+pub struct EventCounts {
+    pub completions: u32,
+    pub asynchronous: u32,
+}
 
-    /// Queues an event, and says whether there was room.
-    pub fn post(&self, event: &[u8]) -> bool {
-        (&self.pipe).write(event).is_ok()
-            || (self.grow().is_ok() && (&self.pipe).write(event).is_ok())
-    }
+pub struct Events {
+    /// N in `mlx5_N`.
+    device: usize,
+    async_events: EventFile,
+    /// The application's end of `async_events`, until it asks for it.
+    async_fd: Option<OwnedFd>,
+    event_files: BTreeMap<RawFd, Arc<EventFile>>,
+    listeners: HashMap<(Resource, u32), Listener>,
+}
 
-    fn grow(&self) -> Result<i32> {
-        let fd = self.pipe.as_raw_fd();
-        // SAFETY: neither command takes a pointer.
-        checked(unsafe {
-            libc::fcntl(
-                fd,
-                libc::F_SETPIPE_SZ,
-                2 * libc::fcntl(fd, libc::F_GETPIPE_SZ),
-            )
+impl Events {
+    pub fn new(device: usize) -> Result<Events> {
+        let (async_events, async_fd) = EventFile::new()?;
+        Ok(Events {
+            device,
+            async_events,
+            async_fd: Some(async_fd),
+            event_files: BTreeMap::new(),
+            listeners: HashMap::new(),
         })
     }
 
-    /// Takes back the unread events, each `size` bytes long, that `unwanted` picks, and counts them.
-    pub fn withdraw(&self, size: usize, unwanted: impl Fn(&[u8]) -> bool) -> u32 {
-        let mut unread = Vec::new();
-        // This always ends in `WouldBlock`, having read all there is.
-        let _ = (&self.pipe).read_to_end(&mut unread);
-        let mut withdrawn = 0;
-        for event in unread.chunks_exact(size) {
-            if unwanted(event) {
-                withdrawn += 1;
-            } else {
-                self.post(event);
-            }
-        }
-        withdrawn
+    /// Gives the application the descriptor of its async events.
+    pub fn claim_async_fd(&mut self) -> Result<u32> {
+        let fd = self.async_fd.take().ok_or(Errno::UNSUPPORTED)?;
+        Ok(fd.into_raw_fd().cast_unsigned())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::os::fd::FromRawFd;
+    /// Creates a channel for events, and returns the application's descriptor of it.
+    pub fn open_event_file(&mut self) -> Result<RawFd> {
+        let (file, fd) = EventFile::new()?;
+        descriptors::watch(fd.as_raw_fd(), self.device)?;
+        let fd = fd.into_raw_fd();
+        self.event_files.insert(fd, Arc::new(file));
+        Ok(fd)
+    }
 
-    use super::*;
+    /// The context's own reference goes when the application closes the descriptor.
+    pub fn event_file(&self, fd: RawFd) -> Result<&Arc<EventFile>> {
+        self.event_files.get(&fd).ok_or(Errno(libc::EBADF))
+    }
 
-    #[test]
-    fn withdrawing_keeps_the_other_events_in_order_even_past_a_default_pipe() {
-        let (events, fd) = EventFile::new().unwrap();
-        // SAFETY: `new` hands the descriptor over.
-        let mut theirs = unsafe { File::from_raw_fd(fd) };
-        assert!((0..10_000_u64).all(|number| events.post(&number.to_le_bytes())));
-        assert_eq!(events.withdraw(8, |event| event[0] % 2 == 1), 5_000);
-        for number in (0..10_000_u64).step_by(2) {
-            let mut event = [0; 8];
-            theirs.read_exact(&mut event).unwrap();
-            assert_eq!(u64::from_le_bytes(event), number);
+    pub fn close_event_file(&mut self, fd: RawFd) {
+        self.event_files.remove(&fd);
+    }
+
+    /// Has the events of a verbs object reported, and its completion events sent to `channel`.
+    pub fn listen(
+        &mut self,
+        object: (Resource, u32),
+        user_handle: u64,
+        channel: Option<Arc<EventFile>>,
+    ) {
+        let posted = EventCounts::default();
+        self.listeners.insert(
+            object,
+            Listener {
+                user_handle,
+                channel,
+                posted,
+            },
+        );
+    }
+
+    /// Withdraws an object's unread events, and counts those that were read. libibverbs waits until
+    /// exactly that many have been acknowledged.
+    pub fn stop_listening(&mut self, object: (Resource, u32)) -> EventCounts {
+        let Some(Listener {
+            user_handle,
+            channel,
+            mut posted,
+        }) = self.listeners.remove(&object)
+        else {
+            return EventCounts::default();
+        };
+        let is_its = |event: &[u8]| event.starts_with(user_handle.as_bytes());
+        if let (Some(channel), 1..) = (channel, posted.completions) {
+            let unread = channel.withdraw(size_of::<u64>(), is_its);
+            posted.completions = posted.completions.wrapping_sub(unread);
+        }
+        if posted.asynchronous > 0 {
+            let unread = self.async_events.withdraw(size_of::<AsyncEvent>(), is_its);
+            posted.asynchronous = posted.asynchronous.wrapping_sub(unread);
+        }
+        posted
+    }
+
+    /// Passes on an event of the NIC, if it concerns this context.
+    pub fn deliver(&mut self, event: Event) {
+        let post_async = |element, event_type| {
+            self.async_events.post(
+                AsyncEvent {
+                    element,
+                    event_type,
+                    reserved: 0,
+                }
+                .as_bytes(),
+            )
+        };
+        let listener = event
+            .subject()
+            .map(|object| self.listeners.get_mut(&object));
+        match (listener, event.verbs_code()) {
+            (None, Some(code)) => _ = post_async(PORT.into(), code),
+            (
+                Some(Some(Listener {
+                    user_handle,
+                    posted,
+                    ..
+                })),
+                Some(code),
+            ) => {
+                let count = post_async(*user_handle, code).into();
+                posted.asynchronous = posted.asynchronous.wrapping_add(count);
+            }
+            (
+                Some(Some(Listener {
+                    user_handle,
+                    channel: Some(channel),
+                    posted,
+                })),
+                None,
+            ) => {
+                let count = channel.post(user_handle.as_bytes()).into();
+                posted.completions = posted.completions.wrapping_add(count);
+            }
+            _ => {}
         }
     }
 }

@@ -132,6 +132,11 @@ impl Ioctl<'_> {
     }
 }
 
+/// The numbers of the first `N` attributes of one of the driver's methods.
+pub fn driver_attributes<const N: usize>() -> [u16; N] {
+    std::array::from_fn(|index| DRIVER_NS + index as u16)
+}
+
 /// As much of a value as `bytes` holds, and zeros for the rest.
 pub fn zero_extended<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     let mut value = T::new_zeroed();

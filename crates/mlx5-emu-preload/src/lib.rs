@@ -4,20 +4,35 @@
 //! their view of `/sys` and `/dev`, answers the ioctls of libibverbs and libmlx5 as the kernel's
 //! `mlx5_ib` driver would, and runs one [`mlx5_emu::Nic`] for each device that a process opens.
 //! The data path is untouched: the NIC's thread finds doorbells in memory.
+//!
+//! Each row may use those below it, and none above:
+//!
+//! ```text
+//! interpose                  the libc functions that this library replaces
+//! process, device, adapter   open devices; each one's thread and lock; its NIC, link and clock
+//! uverbs, devx               the handlers of commands
+//! context                    one opening of a device, with its objects, UAR pages and events
+//! ioctl, layout, pin, paths  the kernel's ABI, pinning, and the redirection of /sys and /dev
+//! ```
 
 mod adapter;
 mod context;
+mod descriptors;
 mod device;
 mod devx;
 mod errno;
+mod event_file;
 mod events;
 mod handles;
 mod interpose;
 mod ioctl;
-mod pace;
+mod layout;
+mod objects;
 mod paths;
 mod pin;
 mod process;
 mod recorder;
+mod reentry;
+mod session;
 mod uar;
 mod uverbs;

@@ -1,11 +1,9 @@
 //! What the kernel's `ib_umem_get` checks and charges when it pins memory for a device.
 
-use std::ffi::c_void;
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::errno::{Errno, Result, checked, require};
-use crate::process;
+use crate::errno::{Errno, Result, require};
+use crate::session::session;
 
 /// Bytes pinned by this process. Overlapping ranges count each time, as in the kernel.
 static PINNED: AtomicU64 = AtomicU64::new(0);
@@ -23,7 +21,7 @@ impl Pinned {
             .checked_add(len)
             .and_then(|end| end.checked_next_multiple_of(page));
         let bytes = end.ok_or(Errno::INVALID)? - start;
-        let limit = process::session().and_then(|session| session.settings().memlock);
+        let limit = session().and_then(|session| session.settings().memlock);
         let limit = limit.unwrap_or(u64::MAX);
         if limit == 0 {
             return Err(Errno(libc::EPERM));
@@ -35,8 +33,8 @@ impl Pinned {
             })
             .map_err(|_| Errno::NO_MEMORY)?;
         let pinned = Pinned { bytes };
-        fault_in(start as *mut c_void, bytes as usize, writable).map_err(|_| Errno::FAULT)?;
-        Ok(pinned)
+        let is_accessible = mlx5_emu::fault_in(start as usize, bytes as usize, writable);
+        is_accessible.then_some(pinned).ok_or(Errno::FAULT)
     }
 }
 
@@ -52,24 +50,7 @@ pub fn forget_parent() {
 }
 
 pub fn page_size() -> u64 {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.cast_unsigned()
-}
-
-pub fn fault_in(start: *mut c_void, len: usize, writable: bool) -> Result<i32> {
-    let advice = if writable {
-        libc::MADV_POPULATE_WRITE
-    } else {
-        libc::MADV_POPULATE_READ
-    };
-    // SAFETY: these calls change no contents, and fail on a range that is not mapped.
-    checked(unsafe {
-        // Before Linux 5.14 we can tell only whether the range is mapped.
-        match libc::madvise(ptr::null_mut(), 0, advice) {
-            0 => libc::madvise(start, len, advice),
-            _ => libc::msync(start, len, libc::MS_ASYNC),
-        }
-    })
+    rustix::param::page_size() as u64
 }
 
 #[cfg(test)]

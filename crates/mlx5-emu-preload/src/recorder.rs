@@ -13,7 +13,7 @@ use mlx5_emu::{FaultStats, Nic, Packet, Stats};
 use mlx5_emu_shm::{Counters, Link, Session};
 use serde_json::{Map, Value};
 
-use crate::process;
+use crate::session::say;
 
 /// How far behind the counters of a process can be when it is killed.
 const COUNTER_PERIOD: Duration = Duration::from_millis(100);
@@ -89,7 +89,7 @@ impl Recorder {
         let settings = self.session.settings();
         for record in self.records.iter().flat_map(Receiver::try_iter) {
             if settings.trace {
-                process::say(format_args!("mlx5_{}: {record}", self.device));
+                say(format_args!("mlx5_{}: {record}", self.device));
             }
             if let Some(log) = &mut self.trace {
                 let _ = writeln!(log.pending, "{}", to_json(self.device, &record));
@@ -124,9 +124,9 @@ impl Recorder {
         if self.reports < MAX_REPORTS {
             self.reports += 1;
             let problem = format!("mlx5_{}: {problem}", self.device);
-            process::say(format_args!("violation: {problem}"));
+            say(format_args!("violation: {problem}"));
             if let Err(error) = self.session.report_violation(&problem) {
-                process::say(format_args!("cannot tell the launcher: {error}"));
+                say(format_args!("cannot tell the launcher: {error}"));
             }
         }
     }

@@ -2,12 +2,15 @@
 //! application's `mmap` of that descriptor needs no help.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use memmap2::{MmapOptions, MmapRaw};
 use mlx5_emu::{Nic, UarKind};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{DupFlags, dup3};
 
-use crate::errno::{Errno, Result, checked};
+use crate::errno::{Errno, Result};
 use crate::handles::Handles;
 use crate::ioctl::{DRIVER_NS, Ioctl};
 use crate::pin::page_size;
@@ -37,13 +40,10 @@ pub struct Uars {
 
 impl Uars {
     pub fn behind(fd: RawFd) -> Result<Uars> {
-        // SAFETY: the name is a C string, and the new descriptor is nobody else's.
-        let file = unsafe {
-            let name = c"mlx5-emu-uar".as_ptr();
-            File::from_raw_fd(checked(libc::memfd_create(name, libc::MFD_CLOEXEC))?)
-        };
-        // SAFETY: `fd` is the application's descriptor of our device, so ours to give a meaning.
-        checked(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
+        let file = File::from(memfd_create(c"mlx5-emu-uar", MemfdFlags::CLOEXEC)?);
+        // SAFETY: `fd` is the application's open descriptor of our device, and is not closed here.
+        let mut theirs = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
+        dup3(&file, &mut theirs, DupFlags::CLOEXEC)?;
         Ok(Uars {
             file,
             len: 0,

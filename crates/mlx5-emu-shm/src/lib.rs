@@ -7,11 +7,11 @@
 mod link;
 pub mod model;
 mod ring;
-mod roster;
 mod session;
 mod settings;
+mod slot_table;
 mod sysfs;
 
-pub use link::{Bell, Congestion, Link};
+pub use link::{Congestion, Link, Waker};
 pub use session::{Counters, SESSION_VARIABLE, Session};
 pub use settings::{MAX_DEVICES, Settings};

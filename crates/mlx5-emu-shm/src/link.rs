@@ -1,4 +1,9 @@
-//! One process's cable into the fabric, for one device.
+//! One process's connection to the fabric, for one device.
+//!
+//! A link owns a slot of the shared file, and the QP numbers whose top eight bits are that slot. So a
+//! packet's QP number names the process that it is for. Each pair of slots has a ring in each
+//! direction. What does not fit in a ring waits in the sender's backlog, so nothing is lost to a live
+//! peer until that is full too.
 
 use std::collections::VecDeque;
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -8,11 +13,10 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::ring::{MAX_RECORD, Reader, Writer};
-use crate::roster::{Roster, SLOTS};
+use crate::slot_table::{SLOTS, SlotTable};
 
 /// QP numbers and key indices have 24 bits. The top eight are the slot, which routes packets.
 const SLOT_SHIFT: u32 = 16;
@@ -21,10 +25,10 @@ const RESERVED_NUMBERS: u32 = 0x100;
 /// Bytes held for one peer whose ring is full. Past this the fabric drops, as a switch would.
 const MAX_BACKLOG: usize = 64 << 20;
 /// A peer that leaves its packets unread for this long is not being scheduled, or is dead.
-const PATIENCE: Duration = Duration::from_millis(1);
+const STALL_TIMEOUT: Duration = Duration::from_millis(1);
 
-/// The way to one peer.
-struct Route {
+/// The packets on their way to one peer.
+struct Outbox {
     ring: Writer,
     backlog: VecDeque<Box<[u8]>>,
     backlog_bytes: usize,
@@ -33,7 +37,7 @@ struct Route {
     stuck: Option<(u64, Instant)>,
 }
 
-impl Route {
+impl Outbox {
     fn send(&mut self, packet: &[u8]) {
         if self.backlog.is_empty() && self.ring.push(packet) {
             self.unpublished = true;
@@ -61,7 +65,7 @@ impl Route {
         if seen != position {
             self.stuck = Some((position, now));
         }
-        seen == position && now - since > PATIENCE
+        seen == position && now - since > STALL_TIMEOUT
     }
 }
 
@@ -76,48 +80,49 @@ pub struct Congestion {
 
 /// Wakes the owner of a [`Link`], or lets it sleep until a packet arrives.
 #[derive(Clone)]
-pub struct Bell {
-    roster: Arc<Roster>,
+pub struct Waker {
+    table: Arc<SlotTable>,
     slot: usize,
 }
 
-impl Bell {
+impl Waker {
     /// Ends the current [`wait`](Self::wait), or else the next one.
-    pub fn ring(&self) {
-        self.roster.seat(self.slot).ring();
+    pub fn wake(&self) {
+        self.table.slot(self.slot).wake();
     }
 
-    /// Sleeps until a peer sends, the bell is rung or `limit` has passed.
+    /// Sleeps until a peer sends, [`wake`](Self::wake) is called or `limit` has passed.
     pub fn wait(&self, limit: Duration) {
-        self.roster.seat(self.slot).wait(limit);
+        self.table.slot(self.slot).wait(limit);
     }
 }
 
 /// Carries packets, without loss and in order, to and from the other processes of a session.
 pub struct Link {
-    roster: Arc<Roster>,
-    lease: File,
-    ticket: u64,
+    table: Arc<SlotTable>,
+    lock_file: File,
+    id: u64,
     slot: usize,
-    routes: BTreeMap<usize, Route>,
-    /// The routes with packets that the peer has not yet read.
+    outboxes: BTreeMap<usize, Outbox>,
+    /// The outboxes with packets that the peer has not yet read.
     busy: Vec<usize>,
     inboxes: BTreeMap<usize, Reader>,
+    /// The inboxes that were read since the last flush.
     unreleased: Vec<usize>,
 }
 
 impl Link {
     pub(crate) fn attach(path: &Path, device: usize) -> io::Result<Link> {
-        let roster = Arc::new(Roster::open(path)?);
-        let lease = File::options().write(true).open(path)?;
-        let ticket = roster.claim(&lease)?;
-        let slot = ticket as usize % SLOTS;
+        let table = Arc::new(SlotTable::open(path)?);
+        let lock_file = File::options().write(true).open(path)?;
+        let id = table.claim(&lock_file)?;
+        let slot = id as usize % SLOTS;
         let mut link = Link {
-            roster,
-            lease,
-            ticket,
+            table,
+            lock_file,
+            id,
             slot,
-            routes: BTreeMap::new(),
+            outboxes: BTreeMap::new(),
             busy: Vec::new(),
             inboxes: BTreeMap::new(),
             unreleased: Vec::new(),
@@ -125,16 +130,13 @@ impl Link {
         // Whatever is waiting was meant for the slot's previous owner.
         link.receive(|_| {})?;
         link.flush();
-        link.roster
-            .seat(slot)
-            .device
-            .store(device as u32 + 1, Ordering::Release);
+        link.table.slot(slot).set_device(device);
         Ok(link)
     }
 
     /// A number that no other link of the session has had.
     pub fn id(&self) -> u64 {
-        self.ticket
+        self.id
     }
 
     /// The QP numbers and key indices that are this link's own.
@@ -145,14 +147,14 @@ impl Link {
 
     /// The descriptor whose being open shows that this process is alive. A forked child must close
     /// its copy.
-    pub fn lease(&self) -> BorrowedFd<'_> {
-        self.lease.as_fd()
+    pub fn lock_file(&self) -> BorrowedFd<'_> {
+        self.lock_file.as_fd()
     }
 
-    /// The bell that peers ring when they send to this link.
-    pub fn bell(&self) -> Bell {
-        Bell {
-            roster: Arc::clone(&self.roster),
+    /// What wakes this link's owner, as peers do when they send to it.
+    pub fn waker(&self) -> Waker {
+        Waker {
+            table: Arc::clone(&self.table),
             slot: self.slot,
         }
     }
@@ -167,24 +169,20 @@ impl Link {
             )));
         }
         let peer = (qpn >> SLOT_SHIFT) as usize % SLOTS;
-        if self.roster.seat(peer).device.load(Ordering::Acquire) as usize != device + 1 {
+        if !self.table.slot(peer).has_device(device) {
             return Ok(());
         }
-        let route = match self.routes.entry(peer) {
+        let outbox = match self.outboxes.entry(peer) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                let offset = Roster::ring_offset(peer, self.slot);
-                self.roster.reserve_ring(offset)?;
-                entry.insert(Route {
-                    ring: Writer::open(&self.roster.file, offset)?,
-                    backlog: VecDeque::new(),
-                    backlog_bytes: 0,
-                    unpublished: false,
-                    stuck: None,
-                })
-            }
+            Entry::Vacant(entry) => entry.insert(Outbox {
+                ring: self.table.writer(peer, self.slot)?,
+                backlog: VecDeque::new(),
+                backlog_bytes: 0,
+                unpublished: false,
+                stuck: None,
+            }),
         };
-        route.send(packet);
+        outbox.send(packet);
         if !self.busy.contains(&peer) {
             self.busy.push(peer);
         }
@@ -194,24 +192,13 @@ impl Link {
     /// Hands over every packet that has arrived. To their senders they stay unread until the next
     /// [`flush`](Self::flush), so a packet never looks read while its answer is still here.
     pub fn receive(&mut self, mut each: impl FnMut(&[u8])) -> io::Result<()> {
-        for (index, word) in self.roster.seat(self.slot).senders.iter().enumerate() {
-            if word.load(Ordering::Relaxed) == 0 {
-                continue;
-            }
-            let mut senders = word.swap(0, Ordering::AcqRel);
-            while senders != 0 {
-                let peer = index * 64 + senders.trailing_zeros() as usize;
-                senders &= senders - 1;
-                let inbox = match self.inboxes.entry(peer) {
-                    Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => {
-                        let offset = Roster::ring_offset(self.slot, peer);
-                        entry.insert(Reader::open(&self.roster.file, offset)?)
-                    }
-                };
-                inbox.drain(&mut each);
-                self.unreleased.push(peer);
-            }
+        for peer in self.table.slot(self.slot).take_senders() {
+            let inbox = match self.inboxes.entry(peer) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => entry.insert(self.table.reader(self.slot, peer)?),
+            };
+            inbox.drain(&mut each);
+            self.unreleased.push(peer);
         }
         Ok(())
     }
@@ -221,10 +208,8 @@ impl Link {
     pub fn flush(&mut self) -> bool {
         let mut delivered = false;
         for &peer in &self.busy {
-            if self.routes.get_mut(&peer).is_some_and(Route::flush) {
-                let seat = self.roster.seat(peer);
-                seat.senders[self.slot / 64].fetch_or(1 << (self.slot % 64), Ordering::AcqRel);
-                seat.ring();
+            if self.outboxes.get_mut(&peer).is_some_and(Outbox::flush) {
+                self.table.slot(peer).notify(self.slot);
                 delivered = true;
             }
         }
@@ -238,21 +223,21 @@ impl Link {
     pub fn congestion(&mut self, now: Instant) -> Congestion {
         let mut found = Congestion::default();
         self.busy.retain(|&peer| {
-            let Some(route) = self.routes.get_mut(&peer) else {
+            let Some(outbox) = self.outboxes.get_mut(&peer) else {
                 return false;
             };
-            if route.backlog.is_empty() && route.ring.is_drained() {
-                route.stuck = None;
+            if outbox.backlog.is_empty() && outbox.ring.is_drained() {
+                outbox.stuck = None;
                 false
-            } else if !route.is_overdue(now) {
-                found.backlogged |= !route.backlog.is_empty();
+            } else if !outbox.is_overdue(now) {
+                found.backlogged |= !outbox.backlog.is_empty();
                 true
-            } else if self.roster.is_alive(peer) {
+            } else if self.table.is_alive(peer) {
                 found.peer_stalled = true;
                 true
             } else {
-                route.backlog = VecDeque::new();
-                route.backlog_bytes = 0;
+                outbox.backlog = VecDeque::new();
+                outbox.backlog_bytes = 0;
                 false
             }
         });
@@ -267,7 +252,7 @@ mod tests {
     fn fabric() -> (tempfile::TempDir, impl Fn(usize) -> io::Result<Link>) {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("fabric");
-        Roster::create(&path).unwrap();
+        SlotTable::create(&path).unwrap();
         (directory, move |device| Link::attach(&path, device))
     }
 
@@ -318,9 +303,9 @@ mod tests {
         a.flush();
         let start = Instant::now();
         assert!(!a.congestion(start).peer_stalled);
-        assert!(a.congestion(start + 2 * PATIENCE).peer_stalled);
+        assert!(a.congestion(start + 2 * STALL_TIMEOUT).peer_stalled);
         drop(b);
-        assert!(!a.congestion(start + 3 * PATIENCE).peer_stalled);
+        assert!(!a.congestion(start + 3 * STALL_TIMEOUT).peer_stalled);
     }
 
     #[test]
@@ -334,11 +319,11 @@ mod tests {
         for _ in 2..SLOTS {
             assert_ne!(attach(0).unwrap().numbers(), numbers);
         }
-        let mut heir = attach(0).unwrap();
-        assert_eq!(heir.numbers(), numbers);
+        let mut successor = attach(0).unwrap();
+        assert_eq!(successor.numbers(), numbers);
         a.send(0, numbers.start, b"fresh").unwrap();
         a.flush();
-        assert_eq!(received(&mut heir), [b"fresh"]);
+        assert_eq!(received(&mut successor), [b"fresh"]);
     }
 
     #[test]

@@ -12,3 +12,7 @@ pub const FIRMWARE: [u16; 3] = [16, 35, 1000];
 pub const NETDEV: &str = "lo";
 /// The index of that interface.
 pub const NETDEV_INDEX: u32 = 1;
+/// The number of every device's only port.
+pub const PORT: u8 = 1;
+/// The completion vectors of a context. They all behave alike.
+pub const COMPLETION_VECTORS: u32 = 8;

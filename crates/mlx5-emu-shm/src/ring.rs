@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crossbeam_utils::CachePadded;
 use memmap2::{MmapOptions, MmapRaw};
 
 /// The bytes that one ring takes in the file: a multiple of every page size.
@@ -14,9 +15,14 @@ pub(crate) const RING_BYTES: usize = 256 << 10;
 /// The longest record. It holds a packet of the largest MTU with all its headers.
 pub const MAX_RECORD: usize = 8 << 10;
 
-const WRITTEN_AT: usize = 0;
-const READ_AT: usize = 128;
-const DATA_AT: usize = 256;
+/// The start of a ring. Positions count bytes since the ring was made, and never wrap.
+#[repr(C)]
+struct Positions {
+    written: CachePadded<AtomicU64>,
+    read: CachePadded<AtomicU64>,
+}
+
+const DATA_AT: usize = size_of::<Positions>();
 const CAPACITY: u64 = (RING_BYTES - DATA_AT) as u64;
 const LENGTH_BYTES: u64 = 8;
 /// In place of a length: the next record is at the start of the ring.
@@ -31,6 +37,12 @@ impl Memory {
             .len(RING_BYTES)
             .map_raw(file)
             .map(Memory)
+    }
+
+    fn positions(&self) -> &Positions {
+        // SAFETY: the mapping is page-aligned, larger than this and lives as long as `self`.
+        // `Positions` holds only atomics, for which any bytes are valid.
+        unsafe { &*self.0.as_ptr().cast() }
     }
 
     fn word(&self, at: usize) -> &AtomicU64 {
@@ -72,8 +84,8 @@ pub(crate) struct Writer {
 impl Writer {
     pub fn open(file: &File, offset: u64) -> io::Result<Writer> {
         let memory = Memory::map(file, offset)?;
-        let written = memory.word(WRITTEN_AT).load(Ordering::Acquire);
-        let read = memory.word(READ_AT).load(Ordering::Acquire);
+        let written = memory.positions().written.load(Ordering::Acquire);
+        let read = memory.positions().read.load(Ordering::Acquire);
         Ok(Writer {
             memory,
             written,
@@ -106,13 +118,14 @@ impl Writer {
 
     pub fn publish(&mut self) {
         self.memory
-            .word(WRITTEN_AT)
+            .positions()
+            .written
             .store(self.written, Ordering::Release);
     }
 
     /// How far the reader has got. It changes whenever the reader releases something.
     pub fn reader_position(&mut self) -> u64 {
-        self.read = self.memory.word(READ_AT).load(Ordering::Acquire);
+        self.read = self.memory.positions().read.load(Ordering::Acquire);
         self.read
     }
 
@@ -130,13 +143,13 @@ pub(crate) struct Reader {
 impl Reader {
     pub fn open(file: &File, offset: u64) -> io::Result<Reader> {
         let memory = Memory::map(file, offset)?;
-        let read = memory.word(READ_AT).load(Ordering::Acquire);
+        let read = memory.positions().read.load(Ordering::Acquire);
         Ok(Reader { memory, read })
     }
 
     /// Hands over every published record, oldest first.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
-        let written = self.memory.word(WRITTEN_AT).load(Ordering::Acquire);
+        let written = self.memory.positions().written.load(Ordering::Acquire);
         while self.read < written {
             let len = self.memory.length_at(self.read).load(Ordering::Relaxed);
             if len == SKIP {
@@ -155,7 +168,8 @@ impl Reader {
 
     pub fn release(&mut self) {
         self.memory
-            .word(READ_AT)
+            .positions()
+            .read
             .store(self.read, Ordering::Release);
     }
 }

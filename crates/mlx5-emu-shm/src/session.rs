@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use mlx5_emu::Port;
 
 use crate::link::Link;
-use crate::roster::Roster;
 use crate::settings::Settings;
+use crate::slot_table::SlotTable;
 use crate::sysfs;
 
 /// The environment variable that names the session's directory. A program can look for it to tell
@@ -49,7 +49,7 @@ impl Session {
         fs::write(directory.join(SETTINGS), serde_json::to_vec(&settings)?)?;
         fs::write(directory.join(VIOLATIONS), "")?;
         fs::create_dir(directory.join(COUNTERS))?;
-        Roster::create(&directory.join(FABRIC))?;
+        SlotTable::create(&directory.join(FABRIC))?;
         sysfs::create(directory, &settings)?;
         Ok(Session::new(directory, settings))
     }

@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use mlx5_emu::{Gid, GidKind, LinkLayer, NicConfig, Port};
+use rustix::fs::{major, minor};
 
 use crate::model;
 use crate::settings::Settings;
@@ -54,10 +55,7 @@ pub fn create(root: &Path, settings: &Settings) -> io::Result<()> {
         let verbs = verbs_class.join(node)?;
         verbs.file("abi_version", 1)?;
         verbs.file("ibdev", name)?;
-        verbs.file(
-            "dev",
-            format!("{}:{}", libc::major(number), libc::minor(number)),
-        )?;
+        verbs.file("dev", format!("{}:{}", major(number), minor(number)))?;
         verbs.link("device", pci.0)?;
     }
     Ok(())

@@ -340,3 +340,22 @@ pub struct DctAttr {
     /// Only [`Scatter::UpTo64`] has an effect, which leaves the sender's address in the CQE.
     pub scatter: Scatter,
 }
+
+/// What [`Nic::add_tag_list`](crate::Nic::add_tag_list) takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TagListAttr {
+    /// Log2 of its entries.
+    pub log_size: u8,
+    /// The receive CQ of every QP or DCT on the queue.
+    pub cq: u32,
+}
+
+/// How the adapter reads the data of a rendezvous that came to a DCT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct DcReads {
+    pub mtu: Mtu,
+    pub pkey_index: u16,
+    /// As [`QpChange::timeout`].
+    pub timeout: u8,
+}

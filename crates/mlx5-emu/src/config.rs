@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{LinkLayer, Port, address};
+use crate::{LinkLayer, Port, port};
 
 /// The send doorbells that the [`host`](crate::host) layer hands out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -143,7 +143,7 @@ impl NicConfig {
     /// A fabric's adapter number `index`.
     pub fn new(link: LinkLayer, index: u16) -> Self {
         Self {
-            guid: address::guid(index),
+            guid: port::guid(index),
             port: Port::new(link, index, 0),
             limits: Limits::default(),
             qp_numbers: 0x100..0xff_ffff,

@@ -3,6 +3,8 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
+use rustix::mm::{Advice, MsyncFlags, madvise, msync};
+
 /// Memory that software shares with the adapter, and may be using at the same time.
 ///
 /// No reference to its plain bytes is ever made. Words that order other accesses (doorbells,
@@ -26,6 +28,27 @@ unsafe fn copy_as_device(from: *const u8, to: *mut u8, len: usize) {
     unsafe { copy(to.cast(), from.cast(), len) };
 }
 
+/// Has the kernel map the pages of a range, as pinning does, and says whether they allow the access.
+pub fn fault_in(addr: usize, len: usize, for_writing: bool) -> bool {
+    let advice = match for_writing {
+        true => Advice::LinuxPopulateWrite,
+        false => Advice::LinuxPopulateRead,
+    };
+    let before = addr % rustix::param::page_size();
+    let (start, len) = (
+        ptr::with_exposed_provenance_mut(addr - before),
+        len.saturating_add(before),
+    );
+    // SAFETY: these calls change no contents, and fail on a range that is not mapped.
+    unsafe {
+        // Before Linux 5.14 we can tell only whether the range is mapped.
+        match madvise(ptr::null_mut(), 0, advice) {
+            Ok(()) => madvise(start, len, advice).is_ok(),
+            Err(_) => msync(start, len, MsyncFlags::ASYNC).is_ok(),
+        }
+    }
+}
+
 impl Region {
     pub const EMPTY: Self = Self { addr: 0, len: 0 };
 
@@ -44,22 +67,8 @@ impl Region {
         self.addr.is_multiple_of(alignment)
     }
 
-    /// Has the kernel map its pages, and says whether they allow the access.
     pub fn fault_in(self, for_writing: bool) -> bool {
-        let advice = match for_writing {
-            true => libc::MADV_POPULATE_WRITE,
-            false => libc::MADV_POPULATE_READ,
-        };
-        // SAFETY: these calls change no contents, and fail on a range that is not mapped.
-        unsafe {
-            let before = self.addr % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let start = ptr::with_exposed_provenance_mut(self.addr - before);
-            // Before Linux 5.14 we can tell only whether the range is mapped.
-            0 == match libc::madvise(ptr::null_mut(), 0, advice) {
-                0 => libc::madvise(start, before + self.len, advice),
-                _ => libc::msync(start, before + self.len, libc::MS_ASYNC),
-            }
-        }
+        fault_in(self.addr, self.len, for_writing)
     }
 
     #[inline]

@@ -27,26 +27,35 @@ pub mod firmware;
 pub mod host;
 mod nic;
 pub mod packet;
+mod port;
 mod stats;
+pub mod thread;
 pub mod trace;
 mod violation;
 mod wire;
 
-pub use address::{
-    Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mac, Mtu, Path, Port, is_process_local_subnet,
-};
+pub use address::{Destination, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mac, Mtu, Path};
 pub use attr::{
-    Access, CqAttr, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange, QpInfo,
-    QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, UarKind,
+    Access, CqAttr, DcReads, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange,
+    QpInfo, QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, TagListAttr, UarKind,
 };
 #[cfg(feature = "pcap")]
 pub use capture::{pcap_header, pcap_record};
 pub use config::{BlueFlame, Limits, NicConfig};
+pub use dma::fault_in;
 pub use error::{Error, Resource, Result};
 pub use event::Event;
 pub use fabric::{Fabric, FabricBuilder, NicHandle};
 pub use faults::{FaultInjector, FaultStats, Faults, Filter, Verdict};
-pub use nic::{DcReads, Nic, PathOptions, TagListAttr, Teardown, Usage};
-pub use packet::{Destination, Packet, PacketBuf, PacketQueue};
+pub use nic::{Nic, PathOptions, Teardown, Usage};
+pub use packet::{Packet, PacketBuf, PacketQueue};
+pub use port::{Port, is_process_local_subnet};
 pub use stats::{DropReason, Stats};
 pub use violation::{KeyFault, Violation};
+
+static_assertions::assert_impl_all!(Fabric: Send, Sync);
+static_assertions::assert_impl_all!(NicHandle: Send, Sync);
+static_assertions::assert_impl_all!(Nic: Send);
+static_assertions::assert_impl_all!(host::Context: Send, Sync);
+// A packet lies at any offset of a queue or of shared memory.
+static_assertions::assert_eq_align!(packet::Header, u8);

@@ -10,7 +10,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use crate::fifo::ByteFifo;
-use crate::{Gid, GidKind, LinkLayer, Mac, Path, Port};
+use crate::{Destination, GidKind, LinkLayer, Mac, Path, Port};
 
 /// The most bytes that [`Packet::as_bytes`] returns.
 pub const MAX_PACKET_SIZE: usize = HEADER_SIZE + 4096;
@@ -130,15 +130,6 @@ pub mod aeth {
     pub const NAK_ACCESS: u8 = 0x62;
     /// The responder failed.
     pub const NAK_OPERATION: u8 = 0x63;
-}
-
-/// What a fabric routes by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Destination {
-    /// On InfiniBand. It includes the path bits.
-    Lid(u16),
-    /// On RoCE.
-    Gid(Gid),
 }
 
 /// The link and network headers.

@@ -1,22 +1,17 @@
 //! Completion queues.
 
 use mlx5_emu::{CqAttr, Nic, Resource, Ring};
+use mlx5_emu_shm::model::COMPLETION_VECTORS;
 
-use super::layout::{CreateCq, Mlx5CreateCq};
+use super::command::Command;
 use super::memory::pin_queue;
-use super::{COMPLETION_VECTORS, Command};
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
-use crate::pin::Pinned;
+use crate::layout::{CreateCq, Mlx5CreateCq};
+use crate::objects::Cq;
 
 const IGNORE_OVERRUN: u32 = 1 << 1;
 const HAS_UAR_PAGE_INDEX: u16 = 1 << 1;
-
-pub struct Cq {
-    pub number: u32,
-    pub entry_size: u32,
-    _memory: Option<Pinned>,
-}
 
 pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     let request: CreateCq = command.request()?;
@@ -30,7 +25,7 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
     require(driver.flags & HAS_UAR_PAGE_INDEX != 0 && context.uars.owns(uar))?;
     let channel = match request.comp_channel {
         ..0 => None,
-        fd => Some(context.event_file(fd)?.clone()),
+        fd => Some(context.events.event_file(fd)?.clone()),
     };
     let entries = (request.cqe + 1).next_power_of_two();
     let ring = Ring {
@@ -48,7 +43,9 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
     };
     // SAFETY: the ring and the record are accessible, and libmlx5 keeps them until it destroys the CQ.
     let number = unsafe { nic.create_cq(&attr) }?;
-    context.listen((Resource::Cq, number), request.user_handle, channel);
+    context
+        .events
+        .listen((Resource::Cq, number), request.user_handle, channel);
     let handle = context.cqs.insert(Cq {
         number,
         entry_size: ring.stride,
@@ -71,5 +68,5 @@ pub fn destroy(context: &mut Context, nic: &mut Nic, command: &mut Command) -> R
     }
     nic.destroy_cq(number)?;
     context.cqs.remove(handle)?;
-    command.respond(&context.stop_listening((Resource::Cq, number)))
+    command.respond(&context.events.stop_listening((Resource::Cq, number)))
 }

@@ -1,12 +1,11 @@
 //! Memory on the adapter (`ibv_alloc_dm`).
 
-use memmap2::MmapRaw;
 use mlx5_emu::{Access, KeyAttr, Nic};
 
-use super::Mr;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
 use crate::ioctl::{DRIVER_NS, Ioctl};
+use crate::objects::{DeviceMemory, Mr};
 use crate::pin::page_size;
 
 pub const OBJECT: u16 = 14;
@@ -20,19 +19,6 @@ const PAGES: u16 = 32;
 /// Lower page indices would map to offsets among the UAR pages.
 const FIRST_PAGE: u16 = 0x100;
 const ZERO_BASED: u32 = 1 << 5;
-
-pub struct DeviceMemory {
-    page: u16,
-    len: u64,
-    memory: MmapRaw,
-}
-
-impl DeviceMemory {
-    /// No key may refer to it any more.
-    pub fn free(self, nic: &mut Nic) {
-        nic.release_device_memory(self.len);
-    }
-}
 
 /// Where libmlx5's `dm_mmap` looks for a page: `MLX5_IB_MMAP_DEVICE_MEM` between its two bytes.
 fn file_offset(page: u16) -> u64 {

@@ -1,12 +1,12 @@
 //! Protection domains, memory regions, and the memory of queues.
 
-use memmap2::MmapRaw;
 use mlx5_emu::{Access, KeyAttr, Nic};
 
-use super::Command;
-use super::layout::{RegisterMemory, ReregisterMemory};
+use super::command::Command;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
+use crate::layout::{RegisterMemory, ReregisterMemory};
+use crate::objects::{Memory, Mr};
 use crate::pin::{Pinned, page_size};
 
 const MW_BIND: u32 = 1 << 4;
@@ -14,42 +14,6 @@ const ZERO_BASED: u32 = 1 << 5;
 const HUGETLB: u32 = 1 << 7;
 /// `IB_UVERBS_ACCESS_OPTIONAL_RANGE`: hints that a device may ignore.
 const OPTIONAL: u32 = 0x3ff << 20;
-
-pub struct Mr {
-    pub key: u32,
-    pub(super) request: RegisterMemory,
-    pub(super) memory: Memory,
-}
-
-/// What keeps a region's memory within the NIC's reach.
-pub(super) enum Memory {
-    Pinned {
-        _pages: Pinned,
-    },
-    OnDemand,
-    DmaBuf {
-        _mapping: MmapRaw,
-    },
-    /// The device memory with this handle.
-    Device(u32),
-}
-
-impl Mr {
-    pub fn over_device_memory(key: u32, handle: u32) -> Mr {
-        Mr {
-            key,
-            request: zerocopy::FromZeros::new_zeroed(),
-            memory: Memory::Device(handle),
-        }
-    }
-
-    pub fn device_memory(&self) -> Option<u32> {
-        match self.memory {
-            Memory::Device(handle) => Some(handle),
-            _ => None,
-        }
-    }
-}
 
 pub fn alloc_pd(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     let number = nic.alloc_pd()?;

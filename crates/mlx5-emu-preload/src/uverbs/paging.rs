@@ -3,15 +3,15 @@
 use std::os::fd::BorrowedFd;
 
 use mlx5_emu::host::map_dmabuf;
-use mlx5_emu::{Access, Nic};
+use mlx5_emu::{Access, Nic, fault_in};
 use zerocopy::FromBytes;
 
-use super::layout::RegisterMemory;
-use super::memory::{Memory, Mr, key_attr};
+use super::memory::key_attr;
 use crate::context::Context;
-use crate::errno::{Errno, Result, checked, require};
+use crate::errno::{Errno, Result, require};
 use crate::ioctl::Ioctl;
-use crate::pin::{fault_in, page_size};
+use crate::layout::RegisterMemory;
+use crate::objects::{Memory, Mr};
 
 /// `ib_sge`.
 #[derive(FromBytes)]
@@ -51,15 +51,9 @@ pub fn advise(context: &Context, call: &Ioctl) -> Result {
         let end = offset.checked_add(range.len.into());
         let is_inside = end.is_some_and(|end| end <= request.length);
         let start = request.start.wrapping_add(offset);
-        let before = start % page_size();
-        let fetch = || {
-            fault_in(
-                (start - before) as _,
-                (before + u64::from(range.len)) as usize,
-                writes,
-            )
-        };
-        let fetched = is_inside && (advice == PREFETCH_NO_FAULT || fetch().is_ok());
+        let fetched = is_inside
+            && (advice == PREFETCH_NO_FAULT
+                || fault_in(start as usize, range.len as usize, writes));
         if !fetched && flags == WAIT {
             return Err(Errno::FAULT);
         }
@@ -79,12 +73,12 @@ pub fn register_dmabuf(context: &mut Context, nic: &mut Nic, call: &mut Ioctl) -
     };
     let mut attr = key_attr(context, &request, None)?;
     require(!attr.access.contains(Access::ON_DEMAND))?;
-    let fd = call.value(fd)?;
-    // SAFETY: the first call takes no pointer, and shows that the caller has the descriptor open.
-    let fd = unsafe {
-        checked(libc::fcntl(fd, libc::F_GETFD))?;
-        BorrowedFd::borrow_raw(fd)
-    };
+    let fd: i32 = call.value(fd)?;
+    if fd < 0 {
+        return Err(Errno(libc::EBADF));
+    }
+    // SAFETY: the caller lends the descriptor for the call. If it is not open, duplicating it fails.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     let _mapping = map_dmabuf(fd, request.start, attr.len, attr.iova)?;
     attr.addr = _mapping.as_mut_ptr() as usize;
     // SAFETY: the mapping is kept until the key is destroyed.

@@ -1,16 +1,14 @@
 //! Address handles and paths. On RoCE the kernel finds the destination's MAC.
 
 use mlx5_emu::{GlobalRoute, Nic, Path};
+use mlx5_emu_shm::model::PORT;
 
-use super::layout::{CreateAh, Destination, Mlx5CreatedAh};
-use super::{Command, PORT};
+use super::command::Command;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
-use crate::process;
-
-pub struct Ah {
-    pub pd_handle: u32,
-}
+use crate::layout::{CreateAh, Destination, Mlx5CreatedAh};
+use crate::objects::Ah;
+use crate::session::session;
 
 /// The adapter's code for an `enum ibv_rate`, as the kernel finds it for rates up to EDR.
 fn rate_code(rate: u8) -> u8 {
@@ -42,7 +40,7 @@ pub fn unresolved(to: &Destination) -> Path {
 
 pub fn resolve(nic: &Nic, to: &Destination) -> Result<Path> {
     require(to.port_num == PORT)?;
-    let ports = process::session().ok_or(Errno(libc::ENODEV))?.ports();
+    let ports = session().ok_or(Errno(libc::ENODEV))?.ports();
     Ok(nic.config().port.resolve(unresolved(to), ports)?)
 }
 

@@ -5,12 +5,12 @@ use mlx5_emu::{
     Resource, Ring, Scatter,
 };
 
-use super::Command;
-use super::layout::{CreateQp, CreatedQp, Destination, Mlx5CreateQp, QueueSizes};
+use super::command::Command;
 use super::memory::pin_queue;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
-use crate::pin::Pinned;
+use crate::layout::{CreateQp, CreatedQp, Destination, Mlx5CreateQp};
+use crate::objects::Qp;
 
 const TYPE_RC: u8 = 2;
 const TYPE_UD: u8 = 4;
@@ -34,34 +34,6 @@ const KNOWN_FLAGS: u32 = SCATTER_TO_CQE
 
 const SEND_BLOCK: u32 = 64;
 const SCATTER_ENTRY: u32 = 16;
-
-pub struct Qp {
-    /// The NIC's number for it. A DCT has none until it is ready to receive.
-    pub number: Option<u32>,
-    pub pd_handle: u32,
-    pub(super) user_handle: u64,
-    pub(super) sizes: QueueSizes,
-    pub(super) signals_all: bool,
-    /// Whether a query has shown the kernel that a send error stopped it.
-    pub(super) known_to_be_stopped: bool,
-    /// The path as last given, which is how a query returns it.
-    pub(super) destination: Destination,
-    /// A DCT's state, and its attributes so far.
-    pub(super) target: Option<(QpState, DctAttr)>,
-    _memory: Option<Pinned>,
-}
-
-impl Qp {
-    pub fn dct(&self) -> Option<&DctAttr> {
-        self.target.as_ref().map(|(_, attr)| attr)
-    }
-
-    pub fn destroy(&self, nic: &mut Nic) -> Result {
-        Ok(self
-            .number
-            .map_or(Ok(()), |number| nic.destroy_qp(number))?)
-    }
-}
 
 pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     let request: CreateQp = command.request()?;
@@ -96,7 +68,9 @@ pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
         // the QP.
         let number = unsafe { nic.create_qp(&attr) }?;
         nic.offload_rendezvous(number)?;
-        context.listen((Resource::Qp, number), request.user_handle, None);
+        context
+            .events
+            .listen((Resource::Qp, number), request.user_handle, None);
         qp.number = Some(number);
         qp.sizes.max_recv_wr = receive_ring.entries;
         qp.sizes.max_recv_sge = receive_ring.stride / SCATTER_ENTRY;
@@ -202,6 +176,6 @@ pub fn destroy(context: &mut Context, nic: &mut Nic, command: &mut Command) -> R
     let handle = command.request()?;
     context.qps.get(handle)?.destroy(nic)?;
     let number = context.qps.remove(handle)?.number;
-    let events = number.map(|number| context.stop_listening((Resource::Qp, number)));
+    let events = number.map(|number| context.events.stop_listening((Resource::Qp, number)));
     command.respond(&events.unwrap_or_default().asynchronous)
 }

@@ -1,11 +1,13 @@
 //! Modifying and querying QPs and DC targets.
 
 use mlx5_emu::{Access, DctAttr, Mtu, Nic, QpChange, QpState, Resource};
+use mlx5_emu_shm::model::PORT;
 
-use super::layout::{ModifyQp, QpFields, QpLimits, QueriedQp};
-use super::{Command, PORT, path};
+use super::command::Command;
+use super::path;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
+use crate::layout::{ModifyQp, QpFields, QpLimits, QueriedQp};
 
 // `enum ibv_qp_attr_mask`.
 const STATE: u32 = 1;
@@ -114,9 +116,11 @@ pub fn modify(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Re
     let number = qp.number;
     if let Some(number) = new_dct {
         let user_handle = qp.user_handle;
-        context.listen((Resource::Qp, number), user_handle, None);
+        context
+            .events
+            .listen((Resource::Qp, number), user_handle, None);
     }
-    if command.is_extended {
+    if command.is_extended() {
         // `mlx5_ib_modify_qp`: a mask, the burst settings, and the ECE options.
         let [.., wanted] = command.driver_request::<[u32; 4]>().unwrap_or_default();
         let mut ece = 0;

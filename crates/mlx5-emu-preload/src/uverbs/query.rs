@@ -3,16 +3,16 @@
 use std::os::fd::RawFd;
 
 use mlx5_emu::{GidKind, LinkLayer, Mtu, Nic, Port};
-use mlx5_emu_shm::model;
+use mlx5_emu_shm::model::{self, PORT};
 
-use super::layout::{
-    DeviceAttributes, GidEntry, Mlx5Context, Mlx5DeviceAttributes, Mlx5GetContext, PortAttributes,
-};
-use super::{Command, PORT};
+use super::command::Command;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
 use crate::ioctl::Ioctl;
-use crate::process;
+use crate::layout::{
+    DeviceAttributes, GidEntry, Mlx5Context, Mlx5DeviceAttributes, Mlx5GetContext, PortAttributes,
+};
+use crate::session::session;
 
 /// The largest receive WQE, and the scatter entries that the kernel reports for it.
 const MAX_RECEIVE_WQE: u16 = 512;
@@ -26,7 +26,7 @@ pub fn get_context(fd: RawFd, device: usize, nic: &Nic, command: &mut Command) -
     const HAS_ECE: u32 = 1 << 2;
     const DRIVER_DATA_IN_QUERY_DEVICE_AND_CREATE_AH: u8 = 0b11;
     let has_devx = command.driver_request::<Mlx5GetContext>()?.flags & WANTS_DEVX != 0;
-    require(!has_devx || process::session().is_some_and(|session| session.settings().devx))?;
+    require(!has_devx || session().is_some_and(|session| session.settings().devx))?;
     let limits = nic.config().limits;
     command.respond_as_driver(&Mlx5Context {
         qp_tab_size: limits.qps,

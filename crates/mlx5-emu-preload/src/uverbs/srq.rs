@@ -2,25 +2,18 @@
 
 use mlx5_emu::{Nic, Resource, Ring, SrqAttr, SrqKind, TagListAttr};
 
-use super::Command;
-use super::layout::{CreateSrq, CreateXsrq, Mlx5CreateSrq, ModifySrq};
+use super::command::Command;
 use super::memory::pin_queue;
 use super::query::MAX_SRQ_SGE;
 use crate::context::Context;
 use crate::errno::{Errno, Result, require};
-use crate::pin::Pinned;
+use crate::layout::{CreateSrq, CreateXsrq, Mlx5CreateSrq, ModifySrq};
+use crate::objects::Srq;
 
 /// The size of a scatter entry, and of the link that starts each WQE.
 const SEGMENT: u32 = 16;
 const SET_LIMIT: u32 = 1 << 1;
 const TAG_MATCHING: u32 = 2;
-
-pub struct Srq {
-    pub number: u32,
-    max_wr: u32,
-    max_sge: u32,
-    _memory: Option<Pinned>,
-}
 
 pub fn create(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Result {
     make(command.request()?, None, context, nic, command)
@@ -74,7 +67,9 @@ fn make(
     if let Some(tags) = tags {
         nic.add_tag_list(number, tags)?;
     }
-    context.listen((Resource::Srq, number), request.user_handle, None);
+    context
+        .events
+        .listen((Resource::Srq, number), request.user_handle, None);
     let max_wr = ring.entries - 1;
     let handle = context.srqs.insert(Srq {
         number,
@@ -115,5 +110,10 @@ pub fn destroy(context: &mut Context, nic: &mut Nic, command: &mut Command) -> R
     }
     nic.destroy_srq(number)?;
     context.srqs.remove(handle)?;
-    command.respond(&context.stop_listening((Resource::Srq, number)).asynchronous)
+    command.respond(
+        &context
+            .events
+            .stop_listening((Resource::Srq, number))
+            .asynchronous,
+    )
 }

@@ -1,22 +1,29 @@
 //! Adapters joined in one process.
+//!
+//! A [`Fabric`] and its [`NicHandle`]s share one runner, which holds the subnet behind a lock and may
+//! have a thread that steps it. The subnet has a node for each adapter, the clock and the faults.
 
-mod builder;
+mod event_queue;
 mod handle;
-mod network;
+mod node;
 mod runner;
-mod station;
+mod subnet;
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-pub use builder::FabricBuilder;
+pub use event_queue::EventQueue;
 pub use handle::NicHandle;
 use runner::Runner;
-pub(crate) use station::Station;
+use subnet::Subnet;
 
-use crate::{FaultStats, Faults, Packet, PacketBuf, Result, Verdict, Violation};
+use crate::error::require;
+use crate::{
+    BlueFlame, FaultStats, Faults, LinkLayer, NicConfig, Packet, PacketBuf, Port, Result, Verdict,
+    Violation,
+};
 
 /// The adapters of [`Fabric::process_local`].
 const PROCESS_LOCAL_NICS: usize = 4;
@@ -66,7 +73,7 @@ impl Fabric {
     }
 
     fn over(runner: Arc<Runner>) -> Fabric {
-        let count = runner.lock().stations.len();
+        let count = runner.lock().nodes.len();
         let nics = (0..count).map(|index| NicHandle::new(Arc::clone(&runner), index));
         Fabric {
             nics: nics.collect(),
@@ -92,16 +99,16 @@ impl Fabric {
     /// Lets one [`TICK`](Fabric::TICK) pass, in which every adapter sends and every packet makes
     /// one hop. Returns whether anything happened.
     pub fn step(&self) -> bool {
-        let mut network = self.runner.lock();
-        network.pass_time(Self::TICK);
-        network.round()
+        let mut subnet = self.runner.lock();
+        subnet.pass_time(Self::TICK);
+        subnet.round()
     }
 
     /// A [`step`](Fabric::step) that goes on until only software or a timer could cause more.
     pub fn run_until_idle(&self) -> bool {
-        let mut network = self.runner.lock();
-        network.pass_time(Self::TICK);
-        network.run_until_idle()
+        let mut subnet = self.runner.lock();
+        subnet.pass_time(Self::TICK);
+        subnet.run_until_idle()
     }
 
     /// Lets `duration` pass, with every timer in it running at its time. Software does not run
@@ -140,8 +147,8 @@ impl Fabric {
     /// Loses every packet between the adapters with these indices and all others, in place of any
     /// earlier partition. Their ports stay up.
     pub fn partition(&self, cut_off: &[usize]) {
-        for (index, station) in self.runner.lock().stations.iter_mut().enumerate() {
-            station.cut_off = cut_off.contains(&index);
+        for (index, node) in self.runner.lock().nodes.iter_mut().enumerate() {
+            node.isolated = cut_off.contains(&index);
         }
     }
 
@@ -170,5 +177,103 @@ impl fmt::Debug for Fabric {
             .field("nics", &self.nics.len())
             .field("threaded", &self.is_threaded())
             .finish()
+    }
+}
+
+/// InfiniBand's unicast LIDs end here.
+const FIRST_MULTICAST_LID: usize = 0xc000;
+
+type Adjustment = Box<dyn FnMut(usize, &mut NicConfig)>;
+
+/// The settings of a [`Fabric`]; see [`Fabric::builder`].
+#[must_use]
+pub struct FabricBuilder {
+    nics: usize,
+    link: LinkLayer,
+    lmc: u8,
+    faults: Faults,
+    seed: u64,
+    threaded: bool,
+    adjustments: Vec<Adjustment>,
+}
+
+impl FabricBuilder {
+    fn new(nics: usize) -> Self {
+        Self {
+            nics,
+            link: LinkLayer::default(),
+            lmc: 0,
+            faults: Faults::default(),
+            seed: 0,
+            threaded: false,
+            adjustments: Vec::new(),
+        }
+    }
+
+    /// InfiniBand or RoCE.
+    pub fn link(self, link: LinkLayer) -> Self {
+        Self { link, ..self }
+    }
+
+    /// Gives each InfiniBand port `2^lmc` LIDs, up to 2^7.
+    pub fn lmc(self, lmc: u8) -> Self {
+        Self { lmc, ..self }
+    }
+
+    /// The send doorbells of every adapter.
+    pub fn blueflame(self, mode: BlueFlame) -> Self {
+        self.configure(move |_, config| config.blueflame = mode)
+    }
+
+    /// The probabilities of faults.
+    pub fn faults(self, faults: Faults) -> Self {
+        Self { faults, ..self }
+    }
+
+    /// What decides which packets the faults strike, and every
+    /// [`nonce`](crate::NicHandle::nonce).
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Has a thread step the fabric on the real clock, until the last reference to it is gone.
+    /// A doorbell is a plain store, so the idle thread naps for up to a millisecond at a time.
+    pub fn threaded(self) -> Self {
+        Self {
+            threaded: true,
+            ..self
+        }
+    }
+
+    /// Calls `adjust` with each adapter's index and configuration.
+    pub fn configure(mut self, adjust: impl FnMut(usize, &mut NicConfig) + 'static) -> Self {
+        self.adjustments.push(Box::new(adjust));
+        self
+    }
+
+    /// Builds the fabric.
+    pub fn build(mut self) -> Result<Fabric> {
+        let Self {
+            nics, link, lmc, ..
+        } = self;
+        require(lmc <= 7, || format!("the LMC can be at most 7, not {lmc}"))?;
+        let most = (FIRST_MULTICAST_LID >> lmc) - 1;
+        require((1..=most).contains(&nics), || {
+            format!("a fabric with LMC {lmc} has 1 to {most} adapters, not {nics}")
+        })?;
+        self.faults.validate()?;
+        let configs = (0..nics as u16).map(|index| {
+            let mut config = NicConfig::new(link, index);
+            config.port = Port::new(link, index, lmc);
+            if !self.threaded {
+                config.doorbell_grace = Duration::ZERO;
+            }
+            for adjust in &mut self.adjustments {
+                adjust(index.into(), &mut config);
+            }
+            config
+        });
+        let subnet = Subnet::new(configs, self.faults, self.seed);
+        Ok(Fabric::over(Arc::new(Runner::new(subnet, self.threaded)?)))
     }
 }

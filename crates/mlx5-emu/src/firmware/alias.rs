@@ -3,8 +3,8 @@
 use mlx5_abi::cmd::Field;
 use mlx5_abi::cmd::alias::{MKEY, allow_in, create_in, create_out};
 
-use super::Result;
 use super::mailbox::{Mailbox, room};
+use super::refusal::Result;
 use crate::Nic;
 
 fn key_index(command: Mailbox, [kind, id]: [Field; 2]) -> Result<u32> {

@@ -8,7 +8,7 @@ use mlx5_abi::cmd::{Field, Status, header};
 
 use super::key::LOG_MAX_ENTRIES;
 use super::mailbox::Mailbox;
-use super::{Result, refuse};
+use super::refusal::{Result, refuse};
 use crate::{BlueFlame, LinkLayer, NicConfig};
 
 pub fn query(config: &NicConfig, command: Mailbox, output: &mut [u8]) -> Result {

@@ -3,8 +3,8 @@
 use mlx5_abi::MASK_24;
 use mlx5_abi::cmd::mkey::{access_mode, create_in, klm, mkc};
 
-use super::Result;
 use super::mailbox::Mailbox;
+use super::refusal::Result;
 use crate::{Access, IndirectKeyAttr, Nic};
 
 pub const LOG_MAX_ENTRIES: u32 = 16;

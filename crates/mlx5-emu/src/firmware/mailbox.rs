@@ -2,7 +2,7 @@
 
 use mlx5_abi::cmd::{Field, Part, Status, header, reply};
 
-use super::{Result, refuse};
+use super::refusal::{Result, refuse};
 use crate::{Access, Mtu};
 
 /// An input mailbox, or a structure inside one.

@@ -11,6 +11,7 @@ mod mailbox;
 mod path_options;
 mod qp;
 mod queues;
+mod refusal;
 #[cfg(test)]
 mod tests;
 mod transition;
@@ -21,60 +22,14 @@ use std::collections::HashMap;
 use mlx5_abi::cmd::{self, Status, event, opcode, reply};
 
 use self::mailbox::{Mailbox, answer, room};
+pub use self::queues::COMPLETION_EQ;
+pub use self::refusal::Refusal;
+use self::refusal::{Result, refuse};
 use self::umem::Umems;
-use crate::{Error, Event, Nic, Resource};
-
-/// The number of the event queue for every completion vector.
-pub const COMPLETION_EQ: u32 = 1;
+use crate::{Event, Nic, Resource};
 
 /// `MLX5_EVENT_TYPE_SRQ_CATAS_ERROR`.
 const SRQ_CATAS_ERROR: u16 = 0x12;
-
-/// Why a command was refused. Hardware gives only the status, and an undocumented syndrome.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{reason} (status {status})")]
-#[non_exhaustive]
-pub struct Refusal {
-    /// What the output mailbox says.
-    pub status: Status,
-    /// The cause, in words.
-    pub reason: String,
-    pub(crate) cause: Error,
-}
-
-type Result<T = ()> = std::result::Result<T, Refusal>;
-
-fn refuse<T>(status: Status, reason: impl Into<String>) -> Result<T> {
-    let reason = reason.into();
-    let cause = Error::Invalid(reason.clone());
-    Err(Refusal {
-        status,
-        reason,
-        cause,
-    })
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::NotFound { .. } => Status::BAD_RESOURCE,
-            Error::Busy { .. } => Status::RESOURCE_BUSY,
-            Error::Exhausted { .. } => Status::EXCEEDS_LIMIT,
-            Error::Memlock { .. } | Error::NoDeviceMemory { .. } | Error::Injected => {
-                Status::NO_RESOURCES
-            }
-            Error::Transition { .. } => Status::BAD_QP_STATE,
-            Error::Fatal | Error::Os { .. } => Status::INTERNAL_ERROR,
-            Error::Invalid(_) | Error::Unreachable(_) | Error::Unsupported(_) => Status::BAD_PARAM,
-        };
-        let reason = error.to_string();
-        Self {
-            status,
-            reason,
-            cause: error,
-        }
-    }
-}
 
 /// Something that a command created, by the adapter's number for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,8 +3,8 @@
 use mlx5_abi::cmd::Field;
 use mlx5_abi::cmd::port::{lag_out, vport_in, vport_out};
 
-use super::Result;
 use super::mailbox::{Mailbox, room};
+use super::refusal::Result;
 use crate::{NicConfig, PathOptions};
 
 /// Takes the ordering from a context's `dp_ordering_0`, `dp_ordering_1` and `dp_ordering_force`.

@@ -8,8 +8,9 @@ use mlx5_abi::cmd::{Field, header};
 use mlx5_abi::wqe::BLOCK_SIZE;
 
 use super::mailbox::Mailbox;
+use super::path_options;
+use super::refusal::Result;
 use super::umem::Claims;
-use super::{Result, path_options};
 use crate::{
     Access, DciStreams, DctAttr, Gid, GlobalRoute, LinkLayer, Nic, Path, PathOptions, QpAttr,
     QpKind, QpState, Receives, Scatter,

@@ -7,9 +7,12 @@ use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
 use mlx5_abi::wqe::SEG_SIZE;
 
 use super::mailbox::Mailbox;
+use super::refusal::Result;
 use super::umem::Claims;
-use super::{COMPLETION_EQ, Result};
 use crate::{CqAttr, DcReads, Nic, SrqAttr, SrqKind, TagListAttr};
+
+/// The number of the event queue for every completion vector.
+pub const COMPLETION_EQ: u32 = 1;
 
 pub fn create_cq(nic: &mut Nic, command: Mailbox, memory: &mut Claims) -> Result<u32> {
     let context = command.sized(cq::create_in::SIZE)?.part(cq::create_in::CQC);

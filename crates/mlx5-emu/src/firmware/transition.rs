@@ -7,8 +7,9 @@ use mlx5_abi::cmd::qp::{ads, modify_ext_in, modify_in, optional, qpc};
 use mlx5_abi::cmd::{Field, Status, header, opcode};
 
 use super::mailbox::Mailbox;
+use super::path_options;
 use super::qp::{RIGHTS, check_atomic_mode, read_path};
-use super::{Result, path_options, refuse};
+use super::refusal::{Result, refuse};
 use crate::{Access, Nic, QpChange, QpInfo, QpKind, QpState};
 
 pub fn apply(nic: &mut Nic, command: Mailbox) -> Result {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mlx5_abi::cmd::Status;
 
-use super::{Result, refuse};
+use super::refusal::{Result, refuse};
 use crate::Ring;
 
 /// A QP's or a CQ's doorbell record; a pool's is shorter.

@@ -2,25 +2,26 @@
 
 use std::ptr::NonNull;
 
+use super::context::Context;
+use super::handle::Handle;
 use super::memory::{Pages, pointer};
-use super::{Context, Object};
 use crate::{Access, KeyAttr, Resource, Result};
 
 /// Memory on the adapter, with a key by which WQEs name its first byte as address 0
 /// (`ibv_alloc_dm` and `ibv_reg_dm_mr`).
 pub struct DeviceMemory {
-    key: Object,
+    key: Handle,
     pages: Pages,
-    _share: Share,
+    _reservation: Reservation,
 }
 
-struct Share(Context, u64);
+struct Reservation(Context, u64);
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0
             .nic()
-            .with(|station| station.nic.release_device_memory(self.1));
+            .with(|node| node.nic.release_device_memory(self.1));
     }
 }
 
@@ -28,10 +29,10 @@ impl Context {
     /// Allocates `len` bytes on the adapter, which only local WQEs can read.
     pub fn alloc_device_memory(&self, len: usize) -> Result<DeviceMemory> {
         self.nic()
-            .with(|station| station.nic.reserve_device_memory(len as u64))?;
-        let share = Share(self.clone(), len as u64);
+            .with(|node| node.nic.reserve_device_memory(len as u64))?;
+        let reservation = Reservation(self.clone(), len as u64);
         let pages = Pages::new(len)?;
-        let (pd, access) = (self.0.pd.number, Access::DEVICE_MEMORY);
+        let (pd, access) = (self.pd_number(), Access::DEVICE_MEMORY);
         let attr = KeyAttr {
             pd,
             addr: pages.addr(),
@@ -41,7 +42,7 @@ impl Context {
             tag: None,
         };
         // SAFETY: the pages live as long as the key.
-        let key = Object::create(
+        let key = Handle::create(
             self.nic(),
             Resource::Key,
             Some(Box::new(pages.clone())),
@@ -50,7 +51,7 @@ impl Context {
         Ok(DeviceMemory {
             key,
             pages,
-            _share: share,
+            _reservation: reservation,
         })
     }
 }
@@ -63,6 +64,6 @@ impl DeviceMemory {
 
     /// Its local key.
     pub fn key(&self) -> u32 {
-        self.key.number
+        self.key.number()
     }
 }

@@ -1,13 +1,14 @@
 //! Firmware commands (`mlx5dv_devx_*`).
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard, PoisonError};
 
-use super::memory::pointer;
-use super::{Context, EventQueue, Uar};
 use mlx5_abi::cmd::header;
 
+use super::EventQueue;
+use super::context::{Context, MappedUar};
+use super::memory::pointer;
 use crate::error::require;
 use crate::firmware::{self, Object, Refusal, UserContext};
 use crate::{BlueFlame, Error, Nic, Resource, Result, Teardown, UarKind};
@@ -28,7 +29,7 @@ pub struct Umem {
 }
 
 /// A doorbell page for the queues that commands create (`mlx5dv_devx_uar`).
-pub struct UarPage(Arc<Uar>);
+pub struct UarPage(Arc<MappedUar>);
 
 impl Context {
     /// Registers memory for rings and records.
@@ -51,16 +52,11 @@ impl Context {
 
     /// A page with a BlueFlame register of its own, or the page that everything shares.
     pub fn uar_page(&self, kind: UarKind) -> Result<UarPage> {
-        match (kind, self.0.blueflame) {
-            (UarKind::DoorbellOnly, _) => Ok(UarPage(Arc::clone(&self.0.uar))),
-            (_, BlueFlame::Dedicated) => Uar::new(self.nic(), kind).map(UarPage),
+        match (kind, self.blueflame()) {
+            (UarKind::DoorbellOnly, _) => Ok(UarPage(Arc::clone(self.common_uar()))),
+            (_, BlueFlame::Dedicated) => MappedUar::new(self.nic(), kind).map(UarPage),
             _ => Err(Error::Unsupported("BlueFlame register to spare")),
         }
-    }
-
-    /// The number by which commands name its protection domain.
-    pub fn pd_number(&self) -> u32 {
-        self.0.pd.number
     }
 
     /// Runs a command that concerns the adapter as a whole.
@@ -77,20 +73,13 @@ impl Context {
         })
     }
 
-    fn user_context(&self) -> MutexGuard<'_, UserContext> {
-        self.0
-            .user_context
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn firmware<T>(
         &self,
         command: impl FnOnce(&mut UserContext, &mut Nic) -> std::result::Result<T, Refusal>,
     ) -> Result<T> {
         let mut user = self.user_context();
-        self.nic().with(|station| match station.nic.config().devx {
-            true => command(&mut user, &mut station.nic).map_err(|refusal| refusal.cause),
+        self.nic().with(|node| match node.nic.config().devx {
+            true => command(&mut user, &mut node.nic).map_err(|refusal| refusal.cause),
             false => Err(Error::Unsupported("DEVX")),
         })
     }
@@ -114,11 +103,11 @@ impl FirmwareObject {
     /// Destroys it now. If that fails, it still works.
     pub fn destroy(&self) -> Result<()> {
         let mut user = self.context.user_context();
-        self.context.nic().with(|station| {
+        self.context.nic().with(|node| {
             if !self.destroyed.load(Ordering::Relaxed) {
-                user.destroy(&mut station.nic, self.object)
+                user.destroy(&mut node.nic, self.object)
                     .map_err(|refusal| refusal.cause)?;
-                station.forget(self.object.subject());
+                node.forget(self.object.subject());
                 self.destroyed.store(true, Ordering::Relaxed);
             }
             Ok(())
@@ -129,7 +118,7 @@ impl FirmwareObject {
     pub fn subscribe(&self, queue: &Arc<EventQueue>) {
         self.context
             .nic()
-            .with(|station| station.listen(self.object.subject(), queue, Some(queue)));
+            .with(|node| node.listen(self.object.subject(), queue, Some(queue)));
     }
 }
 
@@ -172,7 +161,7 @@ impl Drop for Umem {
 impl UarPage {
     /// The number by which commands name it.
     pub fn id(&self) -> u32 {
-        self.0.object.number
+        self.0.object.number()
     }
 
     /// Where it starts, for as long as this lives.
@@ -185,7 +174,7 @@ impl Drop for FirmwareObject {
     fn drop(&mut self) {
         if self.destroy().is_err() {
             let subject = self.object.subject();
-            self.context.nic().with(|station| station.forget(subject));
+            self.context.nic().with(|node| node.forget(subject));
         }
     }
 }

@@ -84,7 +84,7 @@ impl OwnedRing {
 
 /// A context's pages of doorbell records.
 #[derive(Default)]
-pub(super) struct Records(Mutex<Pool>);
+pub(super) struct DoorbellRecords(Mutex<Pool>);
 
 #[derive(Default)]
 struct Pool {
@@ -93,13 +93,13 @@ struct Pool {
 }
 
 /// Two zeroed words.
-pub(super) struct Record {
+pub(super) struct DoorbellRecord {
     pub addr: usize,
-    records: Arc<Records>,
+    records: Arc<DoorbellRecords>,
 }
 
-impl Records {
-    pub fn take(self: &Arc<Self>) -> Result<Arc<Record>> {
+impl DoorbellRecords {
+    pub fn take(self: &Arc<Self>) -> Result<Arc<DoorbellRecord>> {
         let mut pool = self.lock();
         let addr = match pool.free.pop() {
             Some(addr) => addr,
@@ -112,7 +112,7 @@ impl Records {
                 first
             }
         };
-        let record = Record {
+        let record = DoorbellRecord {
             addr,
             records: Arc::clone(self),
         };
@@ -125,7 +125,7 @@ impl Records {
     }
 }
 
-impl Record {
+impl DoorbellRecord {
     pub fn clear(&self) {
         // SAFETY: the record lies in a page of `records`, which keeps them all.
         let words = unsafe { Region::new(self.addr, 8) };
@@ -137,7 +137,7 @@ impl Record {
     }
 }
 
-impl Drop for Record {
+impl Drop for DoorbellRecord {
     fn drop(&mut self) {
         self.records.lock().free.push(self.addr);
     }

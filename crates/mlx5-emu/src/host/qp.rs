@@ -6,11 +6,13 @@ use std::sync::Arc;
 use mlx5_abi::doorbell::{BLUEFLAME_BUFFER_SIZE, QP_RECV_WORD, QP_SEND_WORD, UAR_BLUEFLAME};
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 
-use super::memory::{OwnedRing, Record, pointer};
-use super::{Context, Cq, Object, Queue, Srq, ThreadDomain, Uar};
+use super::context::{Context, MappedUar, ThreadDomain};
+use super::handle::Handle;
+use super::memory::{DoorbellRecord, OwnedRing, pointer};
+use super::queues::{Cq, Queue, Srq};
 use crate::error::require;
 use crate::{
-    Access, BlueFlame, DciStreams, DctAttr, Mtu, Path, PathOptions, QpAttr, QpChange, QpInfo,
+    Access, BlueFlame, DciStreams, DctAttr, Mtu, Nic, Path, PathOptions, QpAttr, QpChange, QpInfo,
     QpKind, QpState, Receives, Resource, Result, Scatter,
 };
 
@@ -114,19 +116,19 @@ pub struct SendQueue {
 
 /// A queue pair.
 pub struct Qp {
-    object: Object,
+    object: Handle,
     kind: QpKind,
     send: OwnedRing,
     recv: Option<OwnedRing>,
-    record: Arc<Record>,
-    uar: Arc<Uar>,
+    record: Arc<DoorbellRecord>,
+    uar: Arc<MappedUar>,
     _uses: (Cq, Cq, Option<Srq>),
     context: Context,
 }
 
 /// A DC target.
 pub struct Dct {
-    object: Object,
+    object: Handle,
     _uses: (Cq, Srq),
 }
 
@@ -159,11 +161,11 @@ impl Context {
         })?;
         let send = OwnedRing::new(options.send_blocks, BLOCK_SIZE as u32)?;
         let recv = (recv_entries != 0).then(|| OwnedRing::new(recv_entries, SEG_SIZE as u32));
-        let (recv, record) = (recv.transpose()?, self.0.records.take()?);
-        let uar = thread_domain.map_or(&self.0.uar, |domain| &domain.uar);
+        let (recv, record) = (recv.transpose()?, self.new_record()?);
+        let uar = thread_domain.map_or(self.common_uar(), |domain| &domain.uar);
         let attr = QpAttr {
             kind,
-            pd: self.0.pd.number,
+            pd: self.pd_number(),
             send_ring: Some(send.shape),
             receives: match (srq, &recv) {
                 (Some(srq), _) => Receives::Shared(srq.number()),
@@ -171,7 +173,7 @@ impl Context {
                 (None, None) => Receives::None,
             },
             record: record.addr,
-            uar: Some(uar.object.number),
+            uar: Some(uar.object.number()),
             send_cq: send_cq.number(),
             recv_cq: recv_cq.number(),
             send_scatter: scatter(options.inline_reply && kind != QpKind::Ud, send_cq),
@@ -179,14 +181,11 @@ impl Context {
             streams: options.streams,
             ..QpAttr::default()
         };
+        let memory = (send.clone(), recv.clone(), Arc::clone(&record));
+        // SAFETY: the rings and the record live as long as the object.
+        let create = |nic: &mut Nic| unsafe { nic.create_qp(&attr) };
         Ok(Qp {
-            // SAFETY: the rings and the record live as long as the object.
-            object: self.create_queue(
-                Resource::Qp,
-                None,
-                (send.clone(), recv.clone(), Arc::clone(&record)),
-                |nic| unsafe { nic.create_qp(&attr) },
-            )?,
+            object: self.create_queue(Resource::Qp, None, memory, create)?,
             kind,
             send,
             recv,
@@ -203,7 +202,7 @@ impl Context {
         self.check_own(&cq.0.context)?;
         self.check_own(&srq.0.context)?;
         let attr = DctAttr {
-            pd: self.0.pd.number,
+            pd: self.pd_number(),
             cq: cq.number(),
             srq: srq.number(),
             dc_key: options.key,
@@ -230,20 +229,19 @@ impl Qp {
 
     /// Its number.
     pub fn number(&self) -> u32 {
-        self.object.number
+        self.object.number()
     }
 
     /// Where its send queue is.
     pub fn send_queue(&self) -> SendQueue {
-        let shared = &self.context.0;
         SendQueue {
             queue: Queue::new(&self.send, self.record.word(QP_SEND_WORD)),
             register: pointer(self.uar.page.addr() + UAR_BLUEFLAME),
-            blueflame_size: match shared.blueflame {
+            blueflame_size: match self.context.blueflame() {
                 BlueFlame::Absent => 0,
                 _ => BLUEFLAME_BUFFER_SIZE as u32,
             },
-            dedicated: !Arc::ptr_eq(&self.uar, &shared.uar),
+            dedicated: !Arc::ptr_eq(&self.uar, self.context.common_uar()),
         }
     }
 
@@ -292,6 +290,6 @@ impl Dct {
 
     /// Its number.
     pub fn number(&self) -> u32 {
-        self.object.number
+        self.object.number()
     }
 }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use mlx5_abi::{CqeOpcode, SrqNextSeg};
 use zerocopy::IntoBytes;
 
-use super::memory::{OwnedRing, Record, pointer};
-use super::{Context, EventQueue, Object};
+use super::EventQueue;
+use super::context::Context;
+use super::handle::Handle;
+use super::memory::{DoorbellRecord, OwnedRing, pointer};
 use crate::error::require;
 use crate::{CqAttr, Resource, Result, SrqAttr, SrqKind};
 
@@ -84,20 +86,20 @@ impl Default for SrqOptions {
     }
 }
 
-pub(super) struct Parts {
-    pub object: Object,
+pub(super) struct QueueInner {
+    pub object: Handle,
     ring: OwnedRing,
-    record: Arc<Record>,
+    record: Arc<DoorbellRecord>,
     pub context: Context,
 }
 
 /// A completion queue, whose new CQEs have the invalid opcode. Clones share it.
 #[derive(Clone)]
-pub struct Cq(pub(super) Arc<Parts>);
+pub struct Cq(pub(super) Arc<QueueInner>);
 
 /// A shared receive queue, in which each new WQE links to the next. Clones share it.
 #[derive(Clone)]
-pub struct Srq(pub(super) Arc<Parts>);
+pub struct Srq(pub(super) Arc<QueueInner>);
 
 impl Context {
     /// Creates a CQ.
@@ -112,11 +114,11 @@ impl Context {
         require(matches!(cqe_size, 64 | 128), || {
             format!("a CQE has 64 or 128 bytes, not {cqe_size}")
         })?;
-        let (ring, record) = (OwnedRing::new(entries, cqe_size)?, self.0.records.take()?);
+        let (ring, record) = (OwnedRing::new(entries, cqe_size)?, self.new_record()?);
         let attr = CqAttr {
             ring: ring.shape,
             record: record.addr,
-            uar: Some(self.0.uar.object.number),
+            uar: Some(self.common_uar().object.number()),
             ignore_overrun,
             compress,
         };
@@ -133,7 +135,7 @@ impl Context {
                 &[u8::MAX, CqeOpcode::INVALID.0 << 4],
             );
         }
-        Ok(Cq(Arc::new(Parts {
+        Ok(Cq(Arc::new(QueueInner {
             object,
             ring,
             record,
@@ -148,9 +150,9 @@ impl Context {
             stride,
             kind,
         } = *options;
-        let (ring, record) = (OwnedRing::new(entries, stride)?, self.0.records.take()?);
+        let (ring, record) = (OwnedRing::new(entries, stride)?, self.new_record()?);
         let attr = SrqAttr {
-            pd: self.0.pd.number,
+            pd: self.pd_number(),
             ring: ring.shape,
             record: record.addr,
             kind,
@@ -167,7 +169,7 @@ impl Context {
             ring.pages
                 .write(((entry - 1) * stride) as usize, link.as_bytes());
         }
-        Ok(Srq(Arc::new(Parts {
+        Ok(Srq(Arc::new(QueueInner {
             object,
             ring,
             record,
@@ -184,7 +186,7 @@ impl Cq {
 
     /// Its number.
     pub fn number(&self) -> u32 {
-        self.0.object.number
+        self.0.object.number()
     }
 
     /// Where it is.
@@ -194,7 +196,7 @@ impl Cq {
 
     /// The start of the UAR page that arms it.
     pub fn uar(&self) -> NonNull<u8> {
-        pointer(self.0.context.0.uar.page.addr())
+        pointer(self.0.context.common_uar().page.addr())
     }
 }
 
@@ -206,7 +208,7 @@ impl Srq {
 
     /// Its number.
     pub fn number(&self) -> u32 {
-        self.0.object.number
+        self.0.object.number()
     }
 
     /// Where it is.

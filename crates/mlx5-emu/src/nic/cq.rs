@@ -1,4 +1,12 @@
 //! Completion queues: writing entries, overruns and arming.
+//!
+//! The adapter counts the CQEs that it has produced, and software publishes in the doorbell record how
+//! many it has consumed. A CQE's last word holds the owner bit and is stored last. When the ring is
+//! full the CQ fails for good, unless it was created to ignore overruns.
+//!
+//! ```text
+//! not armed --(arm record + UAR write)--> armed --(CQE, or one already unread)--> event, not armed
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -10,9 +18,9 @@ use mlx5_abi::doorbell::{CQ_ARM_WORD, CQ_CONSUMER_WORD};
 use mlx5_abi::{CqArm, Cqe64, CqeOpcode, ErrorCqe, MASK_24, Opcode, Syndrome};
 use zerocopy::IntoBytes;
 
+use super::compression::Compressor;
 use super::report::Report;
-use super::uar::Overdue;
-use super::zip::Zipper;
+use super::timer::DoorbellTimer;
 use crate::dma::Region;
 use crate::{CqAttr, Event, Scatter, Violation};
 
@@ -90,7 +98,7 @@ enum Armed {
 
 pub(super) struct Cq {
     number: u32,
-    pub attr: CqAttr,
+    attr: CqAttr,
     ring: Region,
     record: Region,
     produced: u64,
@@ -99,15 +107,16 @@ pub(super) struct Cq {
     armed: Armed,
     armed_sequence: u32,
     last_event_sequence: Option<u32>,
-    /// The turn of the latest entry, and `produced` when that turn began.
-    turn: (u64, u64),
+    /// The step that wrote the latest entry, and `produced` when that step began.
+    step: (u64, u64),
     /// Whether an unread entry has been overwritten, which is reported once.
     overwritten: bool,
     failed: bool,
     holding: bool,
     held: VecDeque<Completion>,
-    zipper: Zipper,
-    pub unrung: Overdue,
+    compressor: Compressor,
+    /// The wait for the UAR write of an arm request.
+    doorbell_wait: DoorbellTimer,
 }
 
 impl Cq {
@@ -123,23 +132,24 @@ impl Cq {
             armed: Armed::No,
             armed_sequence: 0,
             last_event_sequence: None,
-            turn: (0, 0),
+            step: (0, 0),
             overwritten: false,
             failed: false,
             holding: false,
             held: VecDeque::new(),
-            zipper: Zipper::default(),
-            unrung: Overdue::default(),
+            compressor: Compressor::default(),
+            doorbell_wait: DoorbellTimer::default(),
         }
     }
 
-    /// `turn` numbers a stretch in which software is known not to run, if there are such.
+    /// Writes a CQE. `step` numbers the adapter's current step if software cannot run during it, in
+    /// which case a CQE that overwrites one of the same step is certainly a loss.
     #[inline]
-    pub fn push(&mut self, completion: &Completion, turn: Option<u64>, report: &mut Report) {
+    pub fn push(&mut self, completion: &Completion, step: Option<u64>, report: &mut Report) {
         if !self.holding {
-            self.write(completion, turn, report);
+            self.write(completion, step, report);
         } else if self.held.len() <= self.attr.ring.entries as usize {
-            // One more than fits is enough to overrun on release.
+            // Keeping one CQE more than the ring holds is enough to cause the overrun on release.
             self.held.push_back(*completion);
         }
     }
@@ -151,7 +161,8 @@ impl Cq {
         }
     }
 
-    /// Hardware writes no CQE for a QP after it has been reset or destroyed.
+    /// Writes the held CQEs up to the last one of `qpn`, because hardware writes none for a QP after
+    /// its reset or destruction.
     pub fn release_through(&mut self, qpn: u32, report: &mut Report) {
         let last = self.held.iter().rposition(|held| held.cqe.qpn() == qpn);
         self.release(last.map_or(0, |last| last + 1), report);
@@ -165,8 +176,8 @@ impl Cq {
     }
 
     #[inline]
-    fn write(&mut self, completion: &Completion, turn: Option<u64>, report: &mut Report) {
-        if !self.has_room(turn, report) {
+    fn write(&mut self, completion: &Completion, step: Option<u64>, report: &mut Report) {
+        if !self.has_room(step, report) {
             return report.lost_cqes.push(completion.cqe.qpn());
         }
         if self.attr.compress && self.compress(&completion.cqe, report) {
@@ -204,14 +215,14 @@ impl Cq {
     /// Whether `cqe` has joined a block. If not, it is to be written in full.
     fn compress(&mut self, cqe: &Cqe64, report: &mut Report) -> bool {
         // UCX stamps a block's entries with its title's lap, so no run may pass the ring's end.
-        if self.offset(self.produced) == 0 || !self.zipper.add(cqe) {
+        if self.offset(self.produced) == 0 || !self.compressor.add(cqe) {
             self.write_block(report);
-            self.zipper.start_run(cqe);
+            self.compressor.start_run(cqe);
             return false;
         }
         self.produced += 1;
         report.stats.compressed_cqes += 1;
-        if self.zipper.is_full() {
+        if self.compressor.is_full() {
             self.write_block(report);
         }
         true
@@ -219,10 +230,10 @@ impl Cq {
 
     /// Writes the compressed completions that wait for more.
     pub fn write_block(&mut self, report: &mut Report) {
-        let first = self.produced - u64::from(self.zipper.len());
-        if let Some(block) = self.zipper.take() {
+        let first = self.produced - u64::from(self.compressor.len());
+        if let Some(block) = self.compressor.take() {
             self.publish(first, block);
-            self.announce(self.zipper.op_own(), report);
+            self.announce(self.compressor.op_own(), report);
         }
     }
 
@@ -240,7 +251,7 @@ impl Cq {
     }
 
     #[inline]
-    fn has_room(&mut self, turn: Option<u64>, report: &mut Report) -> bool {
+    fn has_room(&mut self, step: Option<u64>, report: &mut Report) -> bool {
         if self.failed {
             return false;
         }
@@ -256,12 +267,12 @@ impl Cq {
             }
             return !self.failed;
         }
-        if let Some(turn) = turn.filter(|_| !self.overwritten) {
-            if self.turn.0 != turn {
-                self.turn = (turn, self.produced);
+        if let Some(step) = step.filter(|_| !self.overwritten) {
+            if self.step.0 != step {
+                self.step = (step, self.produced);
             }
-            // An index of zero may just never be published.
-            if full && consumed != 0 || self.produced - self.turn.1 >= entries.into() {
+            // Software that ignores overruns may never publish its index, so zero proves nothing.
+            if full && consumed != 0 || self.produced - self.step.1 >= entries.into() {
                 self.overwritten = true;
                 report.violation(Violation::CqeOverwritten { cqn, entries });
             }
@@ -276,7 +287,21 @@ impl Cq {
         }
     }
 
-    pub fn has_arm_request(&self) -> bool {
+    /// Never touches its ring again.
+    pub fn abandon(&mut self) {
+        (self.failed, self.compressor) = (true, Compressor::default());
+    }
+
+    pub fn attr(&self) -> &CqAttr {
+        &self.attr
+    }
+
+    /// Whether the record has asked for an event for too long without a UAR write. True once.
+    pub fn misses_doorbell(&mut self, is_final: bool, now: u64, grace: u64) -> bool {
+        self.has_arm_request() && self.doorbell_wait.look(is_final, now, grace)
+    }
+
+    fn has_arm_request(&self) -> bool {
         self.record.record(CQ_ARM_WORD) != NOT_ARMED
     }
 
@@ -285,7 +310,7 @@ impl Cq {
         if !self.has_arm_request() {
             return None;
         }
-        self.unrung = Overdue::default();
+        self.doorbell_wait = DoorbellTimer::default();
         self.write_block(report);
         let arm = CqArm(u32::from_be(
             self.record

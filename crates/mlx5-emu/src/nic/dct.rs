@@ -1,4 +1,9 @@
 //! DC targets: one responder for each initiator's latest connection.
+//!
+//! DC's handshake is not public, so the model has none. Each packet carries the number of its
+//! connection (`session`), which only rises for one DCI. A higher number opens a connection, and that
+//! is when the access key is checked. A lower one is dropped as stale. An error ends the connection
+//! alone: the DCT has no error state, and raises no event.
 
 #![forbid(unsafe_code)]
 
@@ -9,12 +14,13 @@ use mlx5_abi::{MASK_24, Syndrome};
 
 use super::cq::Owner;
 use super::engine::Engine;
-use super::nanos;
 use super::qp::Qp;
-use super::recv::Source;
-use super::responder::{Refusal, Responder, Target};
+use super::recv::RecvSource;
+use super::responder::Responder;
+use super::target::{Nak, Target};
+use super::timer::nanos;
 use crate::packet::{Header, Transport};
-use crate::{DctAttr, DropReason, Packet};
+use crate::{DctAttr, DropReason, Packet, PathOptions};
 
 /// A DCI: its port's GID or base LID, and its number.
 type Initiator = (u128, u32);
@@ -23,7 +29,7 @@ type Initiator = (u128, u32);
 struct Connection {
     responder: Responder,
     /// Once refused, a connection gives that answer to everything.
-    refusal: Option<Refusal>,
+    nak: Option<Nak>,
     /// When its half-filled receive WQE is given up.
     deadline: Option<u64>,
 }
@@ -43,36 +49,37 @@ impl Connection {
 }
 
 pub(super) struct Dct {
-    pub attr: DctAttr,
-    pub target: Target,
-    /// Reads the data of rendezvous, once there has been one.
-    pub initiator: Option<Box<Qp>>,
+    attr: DctAttr,
+    target: Target,
+    /// The hidden DCI that reads the data of rendezvous, made for the first one.
+    initiator: Option<Box<Qp>>,
     connections: BTreeMap<Initiator, Connection>,
-    /// Connections with a deadline, and a time no later than the first of them.
+    /// How many connections have a deadline.
     filling: usize,
+    /// A time no later than the first of those deadlines.
     earliest: u64,
 }
 
 impl Dct {
-    pub fn new(dctn: u32, attr: DctAttr, max_reads: u8) -> Self {
+    pub fn new(dctn: u32, attr: DctAttr, engine: &mut Engine) -> Self {
+        let owner = Owner {
+            qpn: dctn,
+            user_index: attr.user_index,
+            cq: attr.cq,
+        };
         let target = Target {
-            owner: Owner {
-                qpn: dctn,
-                user_index: attr.user_index,
-                cq: attr.cq,
-            },
-            pd: attr.pd,
-            source: Source::Shared(attr.srq),
-            scatter: attr.scatter,
             access: attr.access,
             pkey_index: attr.pkey_index,
             mtu: attr.mtu.bytes(),
             min_rnr_timer: attr.min_rnr_timer,
-            max_reads,
-            options: Default::default(),
-            matches_tags: false,
-            pulls_data: false,
-            pulls: Vec::new(),
+            max_reads: engine.config.limits.rd_atomic,
+            ..Target::new(
+                owner,
+                attr.pd,
+                RecvSource::Shared(attr.srq),
+                attr.scatter,
+                engine,
+            )
         };
         Self {
             attr,
@@ -82,6 +89,27 @@ impl Dct {
             filling: 0,
             earliest: 0,
         }
+    }
+
+    pub fn attr(&self) -> &DctAttr {
+        &self.attr
+    }
+
+    pub fn options(&self) -> PathOptions {
+        self.target.options
+    }
+
+    pub fn set_options(&mut self, options: PathOptions) {
+        self.target.options = options;
+    }
+
+    pub fn offload_rendezvous(&mut self) {
+        self.target.offloads_rendezvous = true;
+    }
+
+    #[inline]
+    pub fn rendezvous_dci(&mut self) -> Option<&mut Qp> {
+        self.initiator.as_deref_mut()
     }
 
     pub fn receive(&mut self, packet: Packet<'_>, engine: &mut Engine) -> Result<(), DropReason> {
@@ -107,13 +135,13 @@ impl Dct {
             .entry((port, header.src_qpn.get()))
             .or_default();
         let was_filling = connection.deadline.is_some();
-        if header.session < connection.responder.template.session {
+        if header.session.get() < connection.responder.session() {
             return Err(DropReason::Stale);
         }
-        if header.session > connection.responder.template.session {
+        if header.session.get() > connection.responder.session() {
             connection.abort(&self.target, engine);
             engine.report.stats.dc_full_handshakes += u64::from(self.target.options.full_handshake);
-            connection.refusal = (header.key != self.attr.dc_key).then_some(Refusal::Access);
+            connection.nak = (header.key != self.attr.dc_key).then_some(Nak::Access);
             let mut back = route.reversed();
             back.take_source_gid(&engine.config.port, &self.attr.path);
             let template = Header {
@@ -129,14 +157,13 @@ impl Dct {
                 .responder
                 .restart(header.sequence.get() & MASK_24, template);
         }
-        if let Some(refusal) = connection.refusal {
-            connection.responder.refuse(refusal, &self.target, engine);
-        } else if let Err(refusal) =
-            connection
-                .responder
-                .on_request(packet, &mut self.target, engine)
+        if let Some(nak) = connection.nak {
+            connection.responder.refuse(nak, &self.target, engine);
+        } else if let Err(nak) = connection
+            .responder
+            .on_request(packet, &mut self.target, engine)
         {
-            connection.refusal = Some(refusal);
+            connection.nak = Some(nak);
             connection.abort(&self.target, engine);
         }
         let deadline = || {
@@ -150,16 +177,15 @@ impl Dct {
         }
         self.filling =
             self.filling + usize::from(connection.deadline.is_some()) - usize::from(was_filling);
-        if let Some(pull) = self.target.pulls.pop()
+        if let Some(rendezvous) = self.target.rendezvous.pop()
             && let Some(reads) = engine
                 .tag_list(&self.target.source)
                 .and_then(|list| list.dc_reads)
         {
-            let make = || Box::new(reads.initiator(&self.target, engine));
-            pull.post(
-                &mut self.initiator.get_or_insert_with(make).requester,
-                engine,
-            );
+            let make = || Box::new(Qp::rendezvous_dci(reads, &self.target, engine));
+            self.initiator
+                .get_or_insert_with(make)
+                .post_rendezvous(&rendezvous, engine);
         }
         Ok(())
     }
@@ -167,11 +193,9 @@ impl Dct {
     /// As [`Qp::follow_port`].
     pub fn follow_port(&mut self, engine: &Engine) {
         for connection in self.connections.values_mut() {
-            let template = &mut connection.responder.template;
-            template.pkey = engine.pkey(self.attr.pkey_index).into();
-            template
-                .route
-                .take_source_gid(&engine.config.port, &self.attr.path);
+            connection
+                .responder
+                .follow_port(self.attr.pkey_index, Some(&self.attr.path), engine);
         }
     }
 
@@ -179,7 +203,7 @@ impl Dct {
         let reading = self
             .initiator
             .as_ref()
-            .and_then(|qp| qp.requester.deadline());
+            .and_then(|qp| qp.requester().deadline());
         (self.filling > 0)
             .then_some(self.earliest)
             .into_iter()
@@ -190,7 +214,10 @@ impl Dct {
     pub fn on_deadline(&mut self, engine: &mut Engine) {
         self.expire(engine.now, engine);
         if let Some(qp) = &mut self.initiator
-            && qp.requester.deadline().is_some_and(|due| due <= engine.now)
+            && qp
+                .requester()
+                .deadline()
+                .is_some_and(|due| due <= engine.now)
         {
             qp.on_deadline(engine);
         }
@@ -203,7 +230,7 @@ impl Dct {
             match connection.deadline {
                 Some(deadline) if deadline <= time => {
                     connection.abort(&self.target, engine);
-                    connection.refusal = Some(Refusal::Receive(Syndrome::REMOTE_ABORTED));
+                    connection.nak = Some(Nak::Receive(Syndrome::REMOTE_ABORTED));
                     self.filling -= 1;
                 }
                 Some(deadline) => self.earliest = self.earliest.min(deadline),

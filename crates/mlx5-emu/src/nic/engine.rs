@@ -1,19 +1,24 @@
-//! What all of an adapter's QPs share.
+//! What all of an adapter's QPs share: the clock, the keys, the CQs and SRQs, and the way out.
+//!
+//! A QP's methods take the [`Engine`] as an argument and name its objects by number. The QPs live
+//! outside it, so that one QP and the engine can be borrowed at once.
 
 #![forbid(unsafe_code)]
 
 use mlx5_abi::cqe::op_own;
-use mlx5_abi::{CqeOpcode, DataSeg, Opcode, Syndrome};
+use mlx5_abi::{CqeOpcode, DataSeg, MASK_24, Opcode, Syndrome};
 
 use super::cq::{Completion, Cq, Owner};
 use super::keys::{Keys, Span};
-use super::recv::{RecvQueue, RecvWqe, Source};
-use super::relaxed::LingeringWrite;
+use super::recv::{RecvQueue, RecvSource, RecvWqe, Strides};
+use super::relaxed::RelaxedWrite;
 use super::report::Report;
 use super::table::Table;
+use super::tags::TagList;
+use super::timer::nanos;
 use crate::packet::{Header, PacketQueue};
 use crate::trace::Record;
-use crate::{Access, KeyFault, NicConfig, Violation};
+use crate::{Access, KeyFault, NicConfig, Path, Resource, Violation};
 
 /// No new request is sent while this many bytes wait in the outbox.
 const OUTBOX_LIMIT: usize = 256 << 10;
@@ -28,17 +33,35 @@ pub(super) struct Engine {
     /// In nanoseconds, like every time inside the adapter.
     pub now: u64,
     /// Counts steps. Software may run between two.
-    pub turn: u64,
-    pub last_session: u64,
-    pub lingering: Option<LingeringWrite>,
-    /// Bytes of it in use.
+    pub step: u64,
+    /// Bytes of device memory in use.
     pub device_memory: u64,
+    last_session: u64,
+    relaxed: RelaxedWrite,
     /// CQs that may have compressed completions to write.
-    pub zipping: Vec<u32>,
+    compressing: Vec<u32>,
 }
 
 impl Engine {
-    /// Whether software holds still while the adapter runs.
+    pub fn new(config: NicConfig) -> Self {
+        let keys = &config.key_indices;
+        Self {
+            keys: Keys::new(keys.start.max(2)..keys.end.min(MASK_24 + 1)),
+            config,
+            cqs: Table::new(Resource::Cq, 1..MASK_24),
+            srqs: Table::new(Resource::Srq, 1..MASK_24),
+            outbox: PacketQueue::default(),
+            report: Report::default(),
+            now: 0,
+            step: 0,
+            device_memory: 0,
+            last_session: 0,
+            relaxed: RelaxedWrite::default(),
+            compressing: Vec::new(),
+        }
+    }
+
+    /// Whether software is promised not to run during a call to the adapter.
     pub fn is_synchronous(&self) -> bool {
         self.config.doorbell_grace.is_zero()
     }
@@ -95,7 +118,7 @@ impl Engine {
 
     #[inline]
     pub fn complete(&mut self, cqn: u32, completion: &mut Completion) {
-        self.settle_writes();
+        self.flush_relaxed_write();
         // An error CQE has its syndromes in this place.
         if !completion.cqe.is_error() {
             completion.cqe.timestamp = self.now.into();
@@ -108,11 +131,11 @@ impl Engine {
             cqn,
             cqe: completion.cqe,
         });
-        let turn = self.is_synchronous().then_some(self.turn);
+        let step = self.is_synchronous().then_some(self.step);
         if let Some(cq) = self.cqs.get_mut(cqn) {
-            cq.push(completion, turn, &mut self.report);
-            if cq.attr.compress && !self.zipping.contains(&cqn) {
-                self.zipping.push(cqn);
+            cq.push(completion, step, &mut self.report);
+            if cq.attr().compress && !self.compressing.contains(&cqn) {
+                self.compressing.push(cqn);
             }
         }
     }
@@ -120,8 +143,8 @@ impl Engine {
     /// Writes the compressed completions that wait for more; returns whether any may have.
     #[inline]
     pub fn write_blocks(&mut self) -> bool {
-        let any = !self.zipping.is_empty();
-        while let Some(cqn) = self.zipping.pop() {
+        let any = !self.compressing.is_empty();
+        while let Some(cqn) = self.compressing.pop() {
             if let Some(cq) = self.cqs.get_mut(cqn) {
                 cq.write_block(&mut self.report);
             }
@@ -135,20 +158,20 @@ impl Engine {
     }
 
     #[inline]
-    pub fn take_receive(&mut self, source: &mut Source) -> Option<RecvWqe> {
+    pub fn take_receive(&mut self, source: &mut RecvSource) -> Option<RecvWqe> {
         match source {
-            Source::None => None,
-            Source::Own(queue) => queue.take(&mut self.report),
-            Source::Shared(srqn) => self.srqs.get_mut(*srqn)?.take(&mut self.report),
+            RecvSource::None => None,
+            RecvSource::Own(queue) => queue.take(&mut self.report),
+            RecvSource::Shared(srqn) => self.srqs.get_mut(*srqn)?.take(&mut self.report),
         }
     }
 
-    pub fn srq_has_failed(&self, source: &Source) -> bool {
-        matches!(source, Source::Shared(srqn) if self.srqs.get(*srqn).is_some_and(RecvQueue::has_failed))
+    pub fn srq_has_failed(&self, source: &RecvSource) -> bool {
+        matches!(source, RecvSource::Shared(srqn) if self.srqs.get(*srqn).is_some_and(RecvQueue::has_failed))
     }
 
-    pub fn set_filling(&mut self, source: &Source, wqe: RecvWqe, filling: bool) {
-        if let Source::Shared(srqn) = source
+    pub fn set_filling(&mut self, source: &RecvSource, wqe: RecvWqe, filling: bool) {
+        if let RecvSource::Shared(srqn) = source
             && let Some(srq) = self.srqs.get_mut(*srqn)
         {
             srq.set_filling(wqe.counter, filling);
@@ -205,5 +228,73 @@ impl Engine {
             fault,
         });
         Syndrome::LOCAL_PROTECTION
+    }
+
+    pub fn tag_list(&mut self, source: &RecvSource) -> Option<&mut TagList> {
+        match source {
+            RecvSource::Shared(srqn) => self.srqs.get_mut(*srqn)?.tags.as_deref_mut(),
+            _ => None,
+        }
+    }
+
+    pub fn strides(&mut self, source: &RecvSource) -> Option<&mut Strides> {
+        match source {
+            RecvSource::Shared(srqn) => self.srqs.get_mut(*srqn)?.strides.as_mut(),
+            _ => None,
+        }
+    }
+
+    /// Places one packet of a peer's write, now or later.
+    #[inline]
+    pub fn write_for_peer(&mut self, pd: u32, span: Span, bytes: &[u8]) -> Result<(), KeyFault> {
+        let delay = self.config.relaxed_write_delay;
+        if !delay.is_zero() {
+            let deadline = self.now.saturating_add(nanos(delay));
+            if self.relaxed.defer(&self.keys, pd, span, bytes, deadline)? {
+                return Ok(());
+            }
+        }
+        self.keys
+            .write(pd, span.key, span.addr, Access::REMOTE_WRITE, bytes)
+    }
+
+    /// Must come before every strictly ordered access to memory.
+    #[inline]
+    pub fn flush_relaxed_write(&mut self) {
+        self.relaxed.flush(&self.keys);
+    }
+
+    /// Flushes the relaxed write if it is due, and returns whether it was.
+    pub fn expire_relaxed_write(&mut self) -> bool {
+        let due = self
+            .relaxed_deadline()
+            .is_some_and(|deadline| deadline <= self.now);
+        if due {
+            self.flush_relaxed_write();
+        }
+        due
+    }
+
+    /// Drops the writes that destroying an object would otherwise still make.
+    pub fn abandon_memory(&mut self) {
+        self.relaxed = RelaxedWrite::default();
+        self.cqs.values_mut().for_each(Cq::abandon);
+    }
+
+    pub fn relaxed_deadline(&self) -> Option<u64> {
+        self.relaxed.deadline()
+    }
+
+    /// A number for a new DC connection. It comes from the clock, so that a later owner of the same
+    /// QP number starts above its predecessor.
+    pub fn new_session(&mut self) -> u64 {
+        self.last_session = self.now.max(self.last_session + 1);
+        self.last_session
+    }
+
+    /// Gives `header` the P_Key and the source GID that are now in these rows of the port's tables.
+    pub fn stamp_source(&self, header: &mut Header, pkey_index: u16, path: Option<&Path>) {
+        header.pkey = self.pkey(pkey_index).into();
+        path.inspect(|path| header.route.take_source_gid(&self.config.port, path));
     }
 }

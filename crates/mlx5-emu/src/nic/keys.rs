@@ -1,14 +1,24 @@
 //! Memory keys: the only way from an address in a WQE or a packet to memory.
+//!
+//! Every access walks from its key to the memory again and keeps no pointer, so nothing is touched
+//! after its key is destroyed. A key is direct, indirect (KSM: equal pieces of other keys), or an
+//! alias of a key that was exported to the adapter's other functions. If another process owns the
+//! exported key, only the DMA engine can use the alias, through a QP connected to that process.
 
 #![forbid(unsafe_code)]
 
-use super::alias::ANY_FUNCTION;
+use std::ops::Range;
+
 use super::table::Table;
 use crate::dma::Region;
-use crate::{Access, KeyFault};
+use crate::error::require;
+use crate::{Access, KeyFault, Resource, Result};
 
 /// How deep indirect keys may nest; it also ends a cycle.
 const MAX_INDIRECTION: u8 = 4;
+
+/// The tag with which any protection domain may use an exported key.
+const ANY_FUNCTION: u8 = 0xff;
 
 pub(super) enum Backing {
     Direct(Region),
@@ -22,21 +32,21 @@ pub(super) enum Backing {
     },
 }
 
-pub(super) struct Key {
-    pub tag: u8,
+pub(super) struct Mkey {
+    tag: u8,
     pub pd: u32,
-    pub iova: u64,
-    pub len: u64,
+    iova: u64,
+    len: u64,
     pub access: Access,
     pub backing: Backing,
     pub pinned: u64,
-    /// What an alias must say, once the key is exported.
-    pub password: Option<Box<[u8; 32]>>,
+    /// The access key that an alias must present, once this key is exported.
+    password: Option<Box<[u8; 32]>>,
 }
 
-impl Key {
-    pub fn new(pd: u32, iova: u64, len: u64, access: Access, backing: Backing) -> Key {
-        Key {
+impl Mkey {
+    pub fn new(pd: u32, iova: u64, len: u64, access: Access, backing: Backing) -> Mkey {
+        Mkey {
             tag: 0,
             pd,
             iova,
@@ -48,7 +58,8 @@ impl Key {
         }
     }
 
-    /// UCX gives an alias whichever tag it used last.
+    /// Checks an access whose tag or protection domain differs from the key's. An alias accepts any
+    /// tag, because UCX gives it whichever tag it used last.
     #[cold]
     fn check_other_name(&self, pd: u32, tag: u8) -> Result<(), KeyFault> {
         if tag == ANY_FUNCTION && self.password.is_some() {
@@ -71,9 +82,83 @@ pub(super) struct Span {
     pub len: u64,
 }
 
-pub(super) type Keys = Table<Key>;
+/// An adapter's keys. The upper 24 bits of a key's number are its index, and the low 8 its tag.
+pub(super) struct Keys {
+    table: Table<Mkey>,
+    /// The tag of the latest key that did not choose its own.
+    last_tag: u8,
+}
 
 impl Keys {
+    pub fn new(indices: Range<u32>) -> Self {
+        let table = Table::new(Resource::Key, indices);
+        Self { table, last_tag: 0 }
+    }
+
+    pub fn len(&self) -> u32 {
+        self.table.len()
+    }
+
+    /// The index that [`Keys::insert`] will use, if fewer than `limit` keys exist.
+    pub fn vacancy(&self, limit: u32) -> Result<u32> {
+        self.table.vacancy(limit)
+    }
+
+    /// Returns the key's tag, which by default differs from those of recent keys.
+    pub fn insert(&mut self, tag: Option<u8>, key: Mkey) -> u8 {
+        self.last_tag = self.last_tag.wrapping_add(1);
+        let tag = tag.unwrap_or(self.last_tag);
+        self.table.insert(Mkey { tag, ..key });
+        tag
+    }
+
+    pub fn remove(&mut self, number: u32) -> Result<Mkey> {
+        self.table.remove(number >> 8)
+    }
+
+    /// The key with the index in `number`, whatever its tag.
+    #[inline]
+    pub fn get(&self, number: u32) -> Option<&Mkey> {
+        self.table.get(number >> 8)
+    }
+
+    /// Lets whoever knows `password` make an alias of the key at `index`.
+    pub fn export(&mut self, index: u32, password: [u8; 32]) -> Result<()> {
+        let key = self.table.find(index)?;
+        require(matches!(key.backing, Backing::Indirect { .. }), || {
+            "only an indirect key can be exported".into()
+        })?;
+        key.password = Some(Box::new(password));
+        Ok(())
+    }
+
+    /// An alias in `pd` of an exported key. Another process's key is checked only when it is used.
+    pub fn alias(
+        &mut self,
+        pd: u32,
+        index: u32,
+        password: [u8; 32],
+        is_foreign: bool,
+    ) -> Result<Mkey> {
+        if !is_foreign {
+            let expected = &self.table.find(index)?.password;
+            require(expected.as_deref() == Some(&password), || {
+                format!("key {index:#x} is not exported with this access key")
+            })?;
+        }
+        let key = index << 8 | u32::from(ANY_FUNCTION);
+        let backing = Backing::Alias { key, is_foreign };
+        Ok(Mkey::new(pd, 0, u64::MAX, Access::all(), backing))
+    }
+
+    /// The key that an alias in `pd` stands for, if another process owns that key.
+    pub fn foreign(&self, pd: u32, key: u32) -> Option<u32> {
+        match self.get(key).filter(|key| key.pd == pd)?.backing {
+            Backing::Alias { key, is_foreign } => is_foreign.then_some(key),
+            _ => None,
+        }
+    }
+
     /// Calls `visit` with each contiguous piece of `span`, and its offset in the span.
     #[inline]
     pub fn resolve(
@@ -130,7 +215,7 @@ impl Keys {
     #[inline]
     pub fn traits(&self, mut number: u32) -> (bool, Access) {
         for depth in 0..MAX_INDIRECTION {
-            match self.get(number >> 8).map(|key| (&key.backing, key.access)) {
+            match self.get(number).map(|key| (&key.backing, key.access)) {
                 Some((Backing::Direct(_), access)) => return (depth > 0, access),
                 Some((Backing::Indirect { entries, .. }, _)) if !entries.is_empty() => {
                     number = entries[0].0;
@@ -153,7 +238,7 @@ impl Keys {
         if span.len == 0 {
             return Ok(());
         }
-        let key = self.get(span.key >> 8).filter(|_| depth > 0);
+        let key = self.get(span.key).filter(|_| depth > 0);
         let key = key.ok_or(KeyFault::Unknown)?;
         if key.tag != span.key as u8 || key.pd != pd {
             key.check_other_name(pd, span.key as u8)?;

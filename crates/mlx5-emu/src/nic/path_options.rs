@@ -2,8 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-use super::Nic;
-use super::queues::Queue;
 use crate::error::require;
 use crate::packet::Route;
 use crate::{Error, NicConfig, Result};
@@ -60,40 +58,5 @@ impl PathOptions {
             0 => !route.slid.get().is_multiple_of(ports.into()),
             port => port > 1,
         }
-    }
-}
-
-impl Nic {
-    /// The options of a QP or a DCT.
-    pub fn path_options(&self, number: u32) -> Result<PathOptions> {
-        let table = &self.queues.table;
-        match &table
-            .get(number)
-            .ok_or_else(|| table.missing(number))?
-            .queue
-        {
-            Queue::Qp(qp) => Ok(qp.target.options),
-            Queue::Dct(dct) => Ok(dct.target.options),
-        }
-    }
-
-    /// Replaces the options of a QP or a DCT.
-    pub fn set_path_options(&mut self, number: u32, options: PathOptions) -> Result<()> {
-        options.check(self.config())?;
-        let target = match &mut self.queues.table.find(number)?.queue {
-            Queue::Qp(qp) => {
-                qp.requester.options = options;
-                &mut qp.target
-            }
-            Queue::Dct(dct) => &mut dct.target,
-        };
-        let (old, stats) = (
-            std::mem::replace(&mut target.options, options),
-            &mut self.engine.report.stats,
-        );
-        stats.ece_queues += u64::from(old.ece == 0 && options.ece != 0);
-        stats.forced_ordering_queues +=
-            u64::from(old.out_of_order.is_none() && options.out_of_order.is_some());
-        Ok(())
     }
 }

@@ -1,4 +1,11 @@
 //! A QP: its state, and its two halves.
+//!
+//! ```text
+//! Reset -> Init -> Rtr -> Rts <-> SendError (UD only)       any state -> Error, or Reset
+//! ```
+//!
+//! The responder takes packets from `Rtr` on, and the requester sends only in `Rts`. Entering `Error`
+//! completes every WQE with a flush CQE; entering `Reset` drops them without one.
 
 #![forbid(unsafe_code)]
 
@@ -8,29 +15,31 @@ use mlx5_abi::{MASK_24, Syndrome};
 
 use super::cq::Owner;
 use super::engine::Engine;
-use super::nanos;
-use super::recv::Source;
-use super::requester::{Requester, Tuning};
-use super::responder::{Refusal, Responder, Target, arrival};
+use super::recv::RecvSource;
+use super::requester::{Requester, RequesterConfig};
+use super::responder::Responder;
 use super::send_queue::SendQueue;
+use super::tags::Rendezvous;
+use super::target::{Nak, Target, arrival};
+use super::timer::nanos;
 use crate::dma::Region;
 use crate::packet::{Header, Network, Op, Route};
 use crate::trace::Record;
 use crate::{
-    Access, DropReason, Event, Mtu, Packet, QpAttr, QpChange, QpInfo, QpKind, QpState, Violation,
-    wire,
+    Access, DcReads, DropReason, Event, Mtu, Packet, PathOptions, QpAttr, QpChange, QpInfo, QpKind,
+    QpState, Violation, wire,
 };
 
 /// The BTH, the DETH and the ICRC.
 const UD_OVERHEAD: usize = 12 + 8 + 4;
 
 pub(super) struct Qp {
-    pub attr: QpAttr,
-    pub state: QpState,
-    pub settings: QpChange,
-    pub requester: Requester,
+    attr: QpAttr,
+    state: QpState,
+    settings: QpChange,
+    requester: Requester,
     responder: Responder,
-    pub target: Target,
+    target: Target,
     record: Region,
     /// The send counter as of the last doorbell.
     posted: u16,
@@ -38,27 +47,26 @@ pub(super) struct Qp {
 }
 
 impl Qp {
-    pub fn new(qpn: u32, attr: QpAttr, send_ring: Region, source: Source, record: Region) -> Self {
+    pub fn new(
+        qpn: u32,
+        attr: QpAttr,
+        send_ring: Region,
+        source: RecvSource,
+        record: Region,
+        engine: &mut Engine,
+    ) -> Self {
         let owner = |cq| Owner {
             qpn,
             user_index: attr.user_index,
             cq,
         };
-        let target = Target {
-            owner: owner(attr.recv_cq),
-            pd: attr.pd,
+        let target = Target::new(
+            owner(attr.recv_cq),
+            attr.pd,
             source,
-            scatter: attr.recv_scatter,
-            access: Access::empty(),
-            pkey_index: 0,
-            mtu: 0,
-            min_rnr_timer: 0,
-            max_reads: 0,
-            options: Default::default(),
-            matches_tags: false,
-            pulls_data: false,
-            pulls: Vec::new(),
-        };
+            attr.recv_scatter,
+            engine,
+        );
         Self {
             attr,
             state: QpState::Reset,
@@ -72,7 +80,80 @@ impl Qp {
         }
     }
 
-    pub fn number(&self) -> u32 {
+    /// The DCI with which a DCT reads the data of a rendezvous. It shares the DCT's number.
+    pub fn rendezvous_dci(reads: DcReads, dct: &Target, engine: &mut Engine) -> Self {
+        let attr = QpAttr {
+            kind: QpKind::Dci,
+            pd: dct.pd,
+            send_cq: dct.owner.cq,
+            recv_cq: dct.owner.cq,
+            ..QpAttr::default()
+        };
+        let mut qp = Self::new(
+            dct.owner.qpn,
+            attr,
+            Region::EMPTY,
+            RecvSource::None,
+            Region::EMPTY,
+            engine,
+        );
+        qp.state = QpState::Rts;
+        qp.settings = QpChange {
+            mtu: Some(reads.mtu),
+            pkey_index: Some(reads.pkey_index),
+            timeout: Some(reads.timeout),
+            retry_count: Some(7),
+            rnr_retry: Some(7),
+            max_rd_atomic: Some(1),
+            ..QpChange::default()
+        };
+        qp.configure(engine);
+        qp
+    }
+
+    #[inline]
+    pub fn attr(&self) -> &QpAttr {
+        &self.attr
+    }
+
+    #[inline]
+    pub fn requester(&self) -> &Requester {
+        &self.requester
+    }
+
+    pub fn options(&self) -> PathOptions {
+        self.target.options
+    }
+
+    pub fn set_options(&mut self, options: PathOptions) {
+        self.target.options = options;
+        self.requester.set_options(options);
+    }
+
+    /// Only an RC QP without a send ring can carry out rendezvous.
+    pub fn offload_rendezvous(&mut self) {
+        self.target.offloads_rendezvous =
+            self.attr.kind == QpKind::Rc && self.attr.send_ring.is_none();
+    }
+
+    pub fn post_rendezvous(&mut self, rendezvous: &Rendezvous, engine: &Engine) {
+        self.requester.post_rendezvous(rendezvous, engine);
+    }
+
+    pub fn reset_stream(&mut self, stream: u16) -> bool {
+        self.requester.reset_stream(stream)
+    }
+
+    /// A context holds indices into the port's tables, so a connection goes on with whatever a
+    /// change has left in those rows.
+    pub fn follow_port(&mut self, engine: &Engine) {
+        let path = self.settings.path.filter(|_| self.attr.kind == QpKind::Rc);
+        self.requester.follow_port(path, engine);
+        self.responder
+            .follow_port(self.target.pkey_index, path.as_ref(), engine);
+    }
+
+    fn number(&self) -> u32 {
         self.target.owner.qpn
     }
 
@@ -82,9 +163,9 @@ impl Qp {
             attr: self.attr,
             settings: self.settings,
             posted_blocks: self.posted,
-            completed_blocks: self.requester.queue.completed,
-            next_send_psn: self.requester.sent as u32 & MASK_24,
-            next_recv_psn: self.responder.expected,
+            completed_blocks: self.requester.queue().completed(),
+            next_send_psn: self.requester.next_psn(),
+            next_recv_psn: self.responder.expected(),
         }
     }
 
@@ -103,16 +184,16 @@ impl Qp {
                 .settings
                 .path
                 .and_then(|path| Route::new(&engine.config.port, &path));
-            let template = &mut self.requester.template;
-            template.route = route.unwrap_or_default();
-            template.dest_qpn = (self.settings.dest_qpn.unwrap_or(0) & MASK_24).into();
-            template.pkey = engine.pkey(self.target.pkey_index).into();
+            let dest_qpn = self.settings.dest_qpn.unwrap_or(0) & MASK_24;
+            let template = self
+                .requester
+                .set_peer(route.unwrap_or_default(), dest_qpn, engine);
             self.responder
-                .restart(self.settings.rq_psn.unwrap_or(0) & MASK_24, *template);
+                .restart(self.settings.rq_psn.unwrap_or(0) & MASK_24, template);
         }
         if (from, to) == (QpState::Rtr, QpState::Rts) {
-            self.requester.assigned = (self.settings.sq_psn.unwrap_or(0) & MASK_24).into();
-            self.requester.restart(self.requester.assigned);
+            self.requester
+                .start(self.settings.sq_psn.unwrap_or(0) & MASK_24);
             self.fetch(engine);
         }
     }
@@ -129,14 +210,14 @@ impl Qp {
         std::mem::replace(&mut self.state, to)
     }
 
-    pub fn configure(&mut self, engine: &Engine) {
+    fn configure(&mut self, engine: &Engine) {
         let (settings, config) = (&self.settings, &engine.config);
         let mtu = if self.attr.kind == QpKind::Ud {
             config.port.mtu
         } else {
             settings.mtu.unwrap_or(Mtu::B256)
         };
-        // The adapter holds these two as logarithms.
+        // A QP context holds the numbers of reads in flight as logarithms, which rounds them up.
         let depth = |count: Option<u8>| {
             count
                 .unwrap_or(0)
@@ -145,7 +226,7 @@ impl Qp {
         };
         let timeout = settings.timeout.filter(|&log| log != 0);
         let pkey_index = settings.pkey_index.unwrap_or(0);
-        self.requester.tuning = Tuning {
+        self.requester.configure(RequesterConfig {
             mtu: mtu.bytes(),
             pkey_index,
             qkey: settings.qkey.unwrap_or(0),
@@ -153,7 +234,7 @@ impl Qp {
             retry_count: settings.retry_count.unwrap_or(0),
             rnr_retry: settings.rnr_retry.unwrap_or(0),
             max_reads: depth(settings.max_rd_atomic),
-        };
+        });
         let target = &mut self.target;
         (target.mtu, target.pkey_index) = (mtu.bytes(), pkey_index);
         target.min_rnr_timer = settings.min_rnr_timer.unwrap_or(0);
@@ -167,23 +248,23 @@ impl Qp {
     /// Drops everything in flight without a CQE. An SRQ WQE that was being filled is lost.
     pub fn reset(&mut self, engine: &mut Engine) {
         self.responder.abandon(&self.target, engine);
-        self.target.pulls.clear();
-        self.requester = Requester::new(self.requester.queue.emptied(), self.attr);
-        self.requester.options = self.target.options;
-        if let Source::Own(queue) = &mut self.target.source {
+        self.target.rendezvous.clear();
+        self.requester.reset();
+        if let RecvSource::Own(queue) = &mut self.target.source {
             queue.reset();
         }
         (self.settings, self.posted, self.established) = (QpChange::default(), 0, false);
     }
 
-    /// Hardware reads the record only when rung, so a stale one is harmless there.
+    /// Zeroes the send counter. Hardware need not, but the model reads every record of a page when
+    /// any QP on it is rung.
     pub fn clear_record(&self) {
         self.record.set_record(QP_SEND_WORD, 0);
     }
 
     /// Takes a doorbell that announces the send counter `posted`.
     pub fn ring(&mut self, posted: u16, engine: &mut Engine) {
-        if !self.requester.queue.admits(posted, engine) {
+        if !self.requester.queue().admits(posted, engine) {
             return;
         }
         self.posted = posted;
@@ -200,8 +281,8 @@ impl Qp {
     fn fetch(&mut self, engine: &mut Engine) {
         let flushing = self.state != QpState::Rts;
         self.requester.fetch(self.posted, flushing, engine);
-        for pull in self.target.pulls.drain(..) {
-            pull.post(&mut self.requester, engine);
+        for rendezvous in self.target.rendezvous.drain(..) {
+            self.requester.post_rendezvous(&rendezvous, engine);
         }
         if flushing {
             self.requester.flush(engine);
@@ -246,20 +327,6 @@ impl Qp {
         }
     }
 
-    /// A context holds indices into the port's tables, so a connection goes on with whatever a
-    /// change has left in those rows. A DCI's GID index is that of its latest address vector.
-    pub fn follow_port(&mut self, engine: &Engine) {
-        let port = &engine.config.port;
-        let path = match self.attr.kind {
-            QpKind::Rc => self.settings.path,
-            _ => self.requester.peer_path(port.link),
-        };
-        for template in [&mut self.requester.template, &mut self.responder.template] {
-            template.pkey = engine.pkey(self.target.pkey_index).into();
-            path.inspect(|path| template.route.take_source_gid(port, path));
-        }
-    }
-
     fn flush_all(&mut self, engine: &mut Engine) {
         self.fetch(engine);
         for wqe in self
@@ -272,14 +339,14 @@ impl Qp {
         }
         self.flush_receives(engine);
         let source = &self.target.source;
-        if matches!(source, Source::Shared(_)) && !engine.srq_has_failed(source) {
+        if matches!(source, RecvSource::Shared(_)) && !engine.srq_has_failed(source) {
             engine.report.raise(Event::LastWqeReached(self.number()));
         }
     }
 
     /// Whether receive WQEs posted from now on must be flushed.
     pub fn flushes_receives(&self) -> bool {
-        self.state == QpState::Error && matches!(self.target.source, Source::Own(_))
+        self.state == QpState::Error && matches!(self.target.source, RecvSource::Own(_))
     }
 
     pub fn flush_receives(&mut self, engine: &mut Engine) {
@@ -323,15 +390,15 @@ impl Qp {
                 .report
                 .raise(Event::CommunicationEstablished(self.number()));
         }
-        if let Err(refusal) = self.responder.on_request(packet, &mut self.target, engine) {
-            match refusal {
-                Refusal::Access => engine.report.raise(Event::QpAccessError(self.number())),
-                Refusal::Invalid => engine.report.raise(Event::QpRequestError(self.number())),
-                Refusal::SrqFailed => engine.report.raise(Event::QpFatal(self.number())),
-                Refusal::Receive(_) | Refusal::NotReady => {}
+        if let Err(nak) = self.responder.on_request(packet, &mut self.target, engine) {
+            match nak {
+                Nak::Access => engine.report.raise(Event::QpAccessError(self.number())),
+                Nak::Invalid => engine.report.raise(Event::QpRequestError(self.number())),
+                Nak::SrqFailed => engine.report.raise(Event::QpFatal(self.number())),
+                Nak::Receive(_) | Nak::NotReady => {}
             }
             self.modify(QpState::Error, &QpChange::default(), engine);
-        } else if !self.target.pulls.is_empty() && self.state == QpState::Rts {
+        } else if !self.target.rendezvous.is_empty() && self.state == QpState::Rts {
             self.fetch(engine);
         }
         Ok(())
@@ -339,11 +406,7 @@ impl Qp {
 
     #[inline]
     fn is_from_peer(&self, header: &Header, engine: &Engine) -> bool {
-        let (theirs, ours, port) = (
-            &header.route,
-            &self.requester.template.route,
-            &engine.config.port,
-        );
+        let (theirs, ours, port) = (&header.route, self.requester.route(), &engine.config.port);
         match theirs.is_roce() {
             true => theirs.sgid == ours.dgid,
             false => port.base_lid(theirs.slid.get()) == port.base_lid(ours.dlid.get()),
@@ -359,7 +422,7 @@ impl Qp {
         if !matches!(header.op, Op::SendOnly | Op::SendOnlyImm) {
             return Err(DropReason::NoQp);
         }
-        if header.key != u64::from(self.requester.tuning.qkey) {
+        if header.key != u64::from(self.settings.qkey.unwrap_or(0)) {
             return Err(DropReason::Qkey);
         }
         let wqe = engine

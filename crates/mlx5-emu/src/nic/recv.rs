@@ -1,4 +1,7 @@
 //! Receive queues: a QP's own, and shared ones.
+//!
+//! A receive queue has no UAR write: the adapter reads the doorbell record whenever a message needs a
+//! WQE. It takes WQEs in ring order or, on a linked-list SRQ, by each WQE's link to the next.
 
 #![forbid(unsafe_code)]
 
@@ -7,18 +10,18 @@ use mlx5_abi::wqe::{INVALID_LKEY, SEG_SIZE};
 use mlx5_abi::{DataSeg, SrqNextSeg};
 
 use super::report::Report;
-use super::tags::{Strides, TagList};
+use super::tags::TagList;
 use crate::dma::Region;
 use crate::{Event, Ring, SrqKind, Violation};
 
-const _: () = assert!(QP_RECV_WORD == SRQ_WORD);
+static_assertions::const_assert_eq!(QP_RECV_WORD, SRQ_WORD);
 
 /// A receive WQE that the adapter has taken.
 #[derive(Clone, Copy)]
 pub(super) struct RecvWqe {
     list: Region,
     pub pd: u32,
-    /// What its CQE calls it.
+    /// The `wqe_counter` of its CQE.
     pub counter: u16,
 }
 
@@ -30,6 +33,14 @@ impl RecvWqe {
             })
             .take_while(|seg| seg.lkey != INVALID_LKEY)
     }
+}
+
+/// The state of a multi-packet queue, whose WQEs each take `count` packets of up to `size` bytes.
+pub(super) struct Strides {
+    pub count: u16,
+    pub size: u32,
+    /// The WQE that is being filled, and its next stride.
+    pub next: Option<(RecvWqe, u16)>,
 }
 
 pub(super) struct RecvQueue {
@@ -47,6 +58,7 @@ pub(super) struct RecvQueue {
     filling: Vec<u16>,
     overrun: bool,
     failed: bool,
+    /// The limit that an SRQ is armed with, or zero.
     pub limit: u32,
     pub tags: Option<Box<TagList>>,
     pub strides: Option<Strides>,
@@ -154,7 +166,7 @@ impl RecvQueue {
 }
 
 /// Where a QP or DCT gets its receive WQEs.
-pub(super) enum Source {
+pub(super) enum RecvSource {
     None,
     Own(Box<RecvQueue>),
     Shared(u32),

@@ -1,82 +1,77 @@
 //! PCIe relaxed ordering: a peer's write that is acknowledged, but not in memory yet.
+//!
+//! One write is held back at a time. Later relaxed writes to other bytes pass it. Any other access,
+//! any CQE and its own deadline flush it first.
 
 #![forbid(unsafe_code)]
 
-use super::engine::Engine;
-use super::keys::Span;
-use super::nanos;
+use super::keys::{Keys, Span};
 use crate::{Access, KeyFault};
 
-pub(super) struct LingeringWrite {
-    pub deadline: u64,
+struct Write {
+    deadline: u64,
     pd: u32,
     span: Span,
     bytes: Vec<u8>,
 }
 
-impl LingeringWrite {
+impl Write {
     fn overlaps(&self, other: Span) -> bool {
         other.addr.wrapping_sub(self.span.addr) < self.span.len
             || self.span.addr.wrapping_sub(other.addr) < other.len
     }
 }
 
-impl Engine {
-    /// Places one packet of a peer's write, now or later.
-    #[inline]
-    pub fn write_for_peer(&mut self, pd: u32, span: Span, bytes: &[u8]) -> Result<(), KeyFault> {
-        let delay = self.config.relaxed_write_delay;
-        if !delay.is_zero() {
-            let len = bytes.len() as u64;
-            let span = Span { len, ..span };
-            let is_relaxed = self
-                .keys
-                .traits(span.key)
-                .1
-                .contains(Access::RELAXED_ORDERING);
-            match &self.lingering {
-                None if is_relaxed => {
-                    self.keys
-                        .resolve(pd, span, Access::REMOTE_WRITE, |_, _| {})?;
-                    self.lingering = Some(LingeringWrite {
-                        deadline: self.now.saturating_add(nanos(delay)),
-                        pd,
-                        span,
-                        bytes: bytes.to_vec(),
-                    });
-                    return Ok(());
-                }
-                Some(earlier) if is_relaxed && !earlier.overlaps(span) => {}
-                _ => self.settle_writes(),
+/// The one write that is held back, if any. Its key is valid, so it must be flushed before any key
+/// is destroyed.
+#[derive(Default)]
+pub(super) struct RelaxedWrite(Option<Write>);
+
+impl RelaxedWrite {
+    /// Holds `bytes` back until `deadline` and returns true, or readies memory for the caller to
+    /// write them now.
+    pub fn defer(
+        &mut self,
+        keys: &Keys,
+        pd: u32,
+        span: Span,
+        bytes: &[u8],
+        deadline: u64,
+    ) -> Result<bool, KeyFault> {
+        let span = Span {
+            len: bytes.len() as u64,
+            ..span
+        };
+        let is_relaxed = keys.traits(span.key).1.contains(Access::RELAXED_ORDERING);
+        match &self.0 {
+            None if is_relaxed => {
+                keys.resolve(pd, span, Access::REMOTE_WRITE, |_, _| {})?;
+                self.0 = Some(Write {
+                    deadline,
+                    pd,
+                    span,
+                    bytes: bytes.to_vec(),
+                });
+                return Ok(true);
             }
+            Some(earlier) if is_relaxed && !earlier.overlaps(span) => {}
+            _ => self.flush(keys),
         }
-        self.keys
-            .write(pd, span.key, span.addr, Access::REMOTE_WRITE, bytes)
+        Ok(false)
     }
 
-    /// Comes before every strictly ordered access to memory.
     #[inline]
-    pub fn settle_writes(&mut self) {
-        if let Some(LingeringWrite {
+    pub fn flush(&mut self, keys: &Keys) {
+        if let Some(Write {
             pd, span, bytes, ..
-        }) = self.lingering.take()
+        }) = self.0.take()
         {
-            // The key was checked, and destroying it comes here first.
-            _ = self
-                .keys
-                .write(pd, span.key, span.addr, Access::REMOTE_WRITE, &bytes);
+            // This cannot fail: `defer` checked the key, which still exists.
+            _ = keys.write(pd, span.key, span.addr, Access::REMOTE_WRITE, &bytes);
         }
     }
 
-    /// Returns whether a write was due.
-    pub fn settle_due_writes(&mut self) -> bool {
-        let due = self
-            .lingering
-            .as_ref()
-            .is_some_and(|write| write.deadline <= self.now);
-        if due {
-            self.settle_writes();
-        }
-        due
+    pub fn deadline(&self) -> Option<u64> {
+        self.0.as_ref().map(|write| write.deadline)
     }
 }

@@ -1,65 +1,33 @@
 //! The receiving half of a connection: executes each request once and in order, and answers.
+//!
+//! A request's PSN, compared with the expected one, decides what happens:
+//!
+//! ```text
+//! equal    execute it, then ACK, reply with data, or NAK
+//! ahead    a packet was lost: send one sequence NAK and drop the rest
+//! behind   a duplicate: ACK again, read again, or repeat an atomic's saved result
+//! ```
+//!
+//! Between the packets of one message the responder holds its receive WQE, its tag entry or the rest
+//! of its RDMA range. Whoever ends the connection must [`abandon`](Responder::abandon) that.
 
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
-use mlx5_abi::cqe::{op_own, rqpn_flags};
 use mlx5_abi::tag::{APP, Outcome};
-use mlx5_abi::{CqeOpcode, MASK_24, Opcode, Syndrome};
+use mlx5_abi::{MASK_24, Syndrome};
 use zerocopy::FromBytes;
 
-use super::cq::{Completion, Owner, scatter_format};
-use super::early::EarlySend;
 use super::engine::Engine;
 use super::keys::Span;
-use super::recv::{RecvWqe, Source};
-use super::tags::{self, Match, Pull, Sorted};
-use crate::packet::{AtomicOperands, Header, Network, Op, Transport, aeth, flags};
-use crate::{Access, DropReason, Packet, PathOptions, Scatter, wire};
-
-/// The QP or DCT that a request is for.
-pub(super) struct Target {
-    pub owner: Owner,
-    pub pd: u32,
-    pub source: Source,
-    pub scatter: Scatter,
-    pub access: Access,
-    pub pkey_index: u16,
-    pub mtu: u32,
-    pub min_rnr_timer: u8,
-    pub max_reads: u8,
-    pub options: PathOptions,
-    /// Whether its SRQ has a tag list.
-    pub matches_tags: bool,
-    /// Whether it carries out rendezvous, and those that it has yet to start.
-    pub pulls_data: bool,
-    pub pulls: Vec<Pull>,
-}
-
-/// Why a request was not executed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Refusal {
-    NotReady,
-    Invalid,
-    Access,
-    /// A receive WQE failed, and has its CQE.
-    Receive(Syndrome),
-    /// It needs a receive WQE from an SRQ that is in error.
-    SrqFailed,
-}
-
-impl Refusal {
-    fn nak(self, target: &Target) -> u8 {
-        match self {
-            Self::NotReady => aeth::RNR | target.min_rnr_timer,
-            Self::Invalid | Self::Receive(Syndrome::LOCAL_LENGTH) => aeth::NAK_INVALID_REQUEST,
-            Self::Access => aeth::NAK_ACCESS,
-            Self::Receive(_) | Self::SrqFailed => aeth::NAK_OPERATION,
-        }
-    }
-}
+use super::out_of_order::OutOfOrderSend;
+use super::recv::RecvWqe;
+use super::tags::{self, Lookup, Match};
+use super::target::{Nak, Target, arrival, count_unexpected, format_for};
+use crate::packet::{AtomicOperands, Header, Op, Transport, aeth, flags};
+use crate::{Access, DropReason, Packet, Path};
 
 /// A message of which only a part has arrived.
 enum Partial {
@@ -69,7 +37,7 @@ enum Partial {
         outcome: Option<Outcome>,
     },
     Tagged(Match),
-    /// On a multi-packet receive queue, where it holds no WQE.
+    /// A send to a multi-packet receive queue, which holds no WQE between packets.
     Strided(Outcome),
     Write {
         rest: Span,
@@ -79,14 +47,14 @@ enum Partial {
 
 #[derive(Default)]
 pub(super) struct Responder {
-    pub expected: u32,
+    expected: u32,
     /// What every response has in common.
-    pub template: Header,
+    template: Header,
     messages: u32,
-    /// A gap is reported once; what follows it is dropped in silence.
+    /// Whether the current gap has had its NAK. Later packets past the gap get no answer.
     nak_sent: bool,
     partial: Option<Partial>,
-    early: EarlySend,
+    out_of_order: OutOfOrderSend,
     /// The PSN and result of the latest atomics, which must not run twice.
     atomics: VecDeque<(u32, u64)>,
 }
@@ -99,18 +67,33 @@ impl Responder {
         self.atomics.clear();
     }
 
+    /// The PSN of the next request.
+    pub fn expected(&self) -> u32 {
+        self.expected
+    }
+
+    /// The number of the DC connection that it serves.
+    pub fn session(&self) -> u64 {
+        self.template.session.get()
+    }
+
+    /// Answers with what the port's tables now hold in these rows.
+    pub fn follow_port(&mut self, pkey_index: u16, path: Option<&Path>, engine: &Engine) {
+        engine.stamp_source(&mut self.template, pkey_index, path);
+    }
+
     pub fn holds_receive(&self) -> bool {
         matches!(
             self.partial,
             Some(Partial::Send { .. } | Partial::Tagged(_))
-        ) || self.early.holds_receive()
+        ) || self.out_of_order.holds_receive()
     }
 
     /// Gives up the messages in progress, and returns their receive WQEs.
     pub fn abandon(&mut self, target: &Target, engine: &mut Engine) -> [Option<RecvWqe>; 2] {
         [
             self.end_partial(target, engine),
-            self.early.give_up(target, engine),
+            self.out_of_order.give_up(target, engine),
         ]
     }
 
@@ -127,18 +110,18 @@ impl Responder {
         None
     }
 
-    /// An error ends the connection; the requester has been told.
+    /// Takes a request packet. An error means that a NAK was sent and the connection must end.
     #[inline]
     pub fn on_request(
         &mut self,
         packet: Packet<'_>,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let header = packet.header();
         match header.psn.get().wrapping_sub(self.expected) & MASK_24 {
             0 => return self.on_expected(packet, target, engine),
-            1..0x80_0000 => self.on_early(packet, target, engine),
+            1..0x80_0000 => self.on_out_of_order(packet, target, engine),
             _ => self.on_duplicate(header, target, engine),
         }
         Ok(())
@@ -150,7 +133,7 @@ impl Responder {
         packet: Packet<'_>,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let header = packet.header();
         match self.execute(packet, target, engine) {
             Ok(packets) => {
@@ -161,26 +144,26 @@ impl Responder {
                 self.acknowledge(header, engine);
                 Ok(())
             }
-            Err(mut refusal) => {
-                if refusal == Refusal::NotReady && engine.srq_has_failed(&target.source) {
-                    refusal = Refusal::SrqFailed;
+            Err(mut nak) => {
+                if nak == Nak::NotReady && engine.srq_has_failed(&target.source) {
+                    nak = Nak::SrqFailed;
                 }
-                self.refuse(refusal, target, engine);
-                if refusal == Refusal::NotReady {
+                self.refuse(nak, target, engine);
+                if nak == Nak::NotReady {
                     Ok(())
                 } else {
-                    Err(refusal)
+                    Err(nak)
                 }
             }
         }
     }
 
     /// Answers the expected request with a NAK.
-    pub fn refuse(&mut self, refusal: Refusal, target: &Target, engine: &mut Engine) {
-        engine.report.stats.rnr_naks += u64::from(refusal == Refusal::NotReady);
+    pub fn refuse(&mut self, nak: Nak, target: &Target, engine: &mut Engine) {
+        engine.report.stats.rnr_naks += u64::from(nak == Nak::NotReady);
         self.nak_sent = true;
         engine.send(
-            &self.response(Op::Ack, self.expected, refusal.nak(target)),
+            &self.response(Op::Ack, self.expected, nak.syndrome(target)),
             &[],
         );
     }
@@ -208,11 +191,11 @@ impl Responder {
         }
     }
 
-    fn on_early(&mut self, packet: Packet<'_>, target: &mut Target, engine: &mut Engine) {
+    fn on_out_of_order(&mut self, packet: Packet<'_>, target: &mut Target, engine: &mut Engine) {
         let header = packet.header();
         let op = header.op;
         if target.options.out_of_order_sends && op.is_send() && op.is_first() && op.is_last() {
-            self.early.place(packet, target, engine);
+            self.out_of_order.place(packet, target, engine);
         }
         if target
             .options
@@ -245,7 +228,7 @@ impl Responder {
         if header.op.is_send() || header.op.is_write() {
             self.acknowledge(header, engine);
         } else if header.op == Op::ReadRequest {
-            // A copy that outlived its key must not end the connection.
+            // The key may be gone since the original was answered, which is no error of the peer's.
             _ = self.read(header, target, engine);
         } else if let Some(&(psn, old)) = self.atomics.iter().find(|(psn, _)| header.psn == *psn) {
             self.answer_atomic(psn, old, engine);
@@ -261,7 +244,7 @@ impl Responder {
         packet: Packet<'_>,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<u32, Refusal> {
+    ) -> Result<u32, Nak> {
         let header = packet.header();
         let (op, len) = (header.op, packet.payload().len() as u32);
         let in_sequence = match self.partial {
@@ -270,14 +253,14 @@ impl Responder {
             Some(_) => !op.is_first() && op.is_send(),
         };
         if !in_sequence || len > target.mtu || !op.is_last() && len != path_mtu(header, target) {
-            return Err(Refusal::Invalid);
+            return Err(Nak::Invalid);
         }
         if op.is_send() {
             self.send(packet, target, engine).map(|()| 1)
         } else if op.is_write() {
             self.write(packet, target, engine).map(|()| 1)
         } else if header.reads_in_flight.get() > target.max_reads.into() {
-            Err(Refusal::Invalid)
+            Err(Nak::Invalid)
         } else if op == Op::ReadRequest {
             self.read(header, target, engine)
         } else {
@@ -291,7 +274,7 @@ impl Responder {
         packet: Packet<'_>,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let (header, data) = (packet.header(), packet.payload());
         let (wqe, offset, outcome) = match self.partial {
             Some(Partial::Send {
@@ -301,29 +284,30 @@ impl Responder {
             }) => (wqe, received, outcome),
             Some(Partial::Tagged(taken)) => {
                 self.partial = None;
-                self.partial = taken
-                    .fill(packet, data, target, engine)?
-                    .map(Partial::Tagged);
+                self.partial =
+                    tags::fill(taken, packet, data, target, engine)?.map(Partial::Tagged);
                 return Ok(());
             }
             Some(Partial::Strided(outcome)) => return self.stride(packet, outcome, target, engine),
             _ => {
-                let sorted = target
+                let lookup = target
                     .matches_tags
-                    .then(|| tags::sort(packet, target, engine));
-                let outcome = match sorted.transpose()? {
-                    Some(Sorted::Matched(rest)) => {
+                    .then(|| tags::look_up(packet, target, engine));
+                let outcome = match lookup.transpose()? {
+                    Some(Lookup::Matched(rest)) => {
                         self.partial = rest.map(Partial::Tagged);
                         return Ok(());
                     }
-                    Some(Sorted::Plain(outcome)) if engine.strides(&target.source).is_some() => {
+                    Some(Lookup::Unmatched(outcome))
+                        if engine.strides(&target.source).is_some() =>
+                    {
                         return self.stride(packet, outcome, target, engine);
                     }
-                    Some(Sorted::Plain(outcome)) => Some(outcome),
+                    Some(Lookup::Unmatched(outcome)) => Some(outcome),
                     None => None,
                 };
-                let wqe = self.early.receive(self.expected, target, engine);
-                (wqe.ok_or(Refusal::NotReady)?, 0, outcome)
+                let wqe = self.out_of_order.receive(self.expected, target, engine);
+                (wqe.ok_or(Nak::NotReady)?, 0, outcome)
             }
         };
         let received = offset.saturating_add(data.len() as u32);
@@ -362,7 +346,7 @@ impl Responder {
         self.end_partial(target, engine);
         if let Err(syndrome) = placed {
             engine.fail_receive(target.owner, wqe, syndrome, 0);
-            return Err(Refusal::Receive(syndrome));
+            return Err(Nak::Receive(syndrome));
         }
         let mut completion = arrival(header, target, wqe.counter, received, engine);
         if let Some(Outcome(code)) = outcome {
@@ -383,7 +367,7 @@ impl Responder {
         outcome: Outcome,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         tags::take_packet(packet, outcome, target, engine)?;
         self.partial = (!packet.header().op.is_last()).then_some(Partial::Strided(outcome));
         Ok(())
@@ -394,7 +378,7 @@ impl Responder {
         packet: Packet<'_>,
         target: &mut Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let (header, data) = (packet.header(), packet.payload());
         let (span, total) = match self.partial {
             Some(Partial::Write { rest, total }) => (rest, total),
@@ -407,18 +391,18 @@ impl Responder {
             .len
             .checked_sub(data.len() as u64)
             .filter(|&left| (left == 0) == header.op.is_last());
-        let left = left.ok_or(Refusal::Invalid)?;
+        let left = left.ok_or(Nak::Invalid)?;
         let wqe = match header.op.has_imm() {
-            true if engine.strides(&target.source).is_some() => return Err(Refusal::Invalid),
+            true if engine.strides(&target.source).is_some() => return Err(Nak::Invalid),
             true => {
-                let wqe = self.early.receive(self.expected, target, engine);
-                Some(wqe.ok_or(Refusal::NotReady)?)
+                let wqe = self.out_of_order.receive(self.expected, target, engine);
+                Some(wqe.ok_or(Nak::NotReady)?)
             }
             false => None,
         };
         if engine.write_for_peer(target.pd, span, data).is_err() {
             wqe.inspect(|&wqe| engine.fail_receive(target.owner, wqe, Syndrome::LOCAL_ACCESS, 0));
-            return Err(Refusal::Access);
+            return Err(Nak::Access);
         }
         let rest = Span {
             addr: span.addr.wrapping_add(data.len() as u64),
@@ -436,7 +420,7 @@ impl Responder {
         Ok(())
     }
 
-    fn read(&self, header: &Header, target: &Target, engine: &mut Engine) -> Result<u32, Refusal> {
+    fn read(&self, header: &Header, target: &Target, engine: &mut Engine) -> Result<u32, Nak> {
         let span = authorize(header, Access::REMOTE_READ, target, engine)?;
         let (len, mtu) = (header.dma_len.get(), path_mtu(header, target));
         let packets = len.div_ceil(mtu).max(1);
@@ -456,7 +440,7 @@ impl Responder {
                 .send_with(&response, size as usize, |keys, into| {
                     keys.read(target.pd, span.key, addr, Access::REMOTE_READ, into)
                 })
-                .map_err(|_| Refusal::Access)?;
+                .map_err(|_| Nak::Access)?;
         }
         Ok(packets)
     }
@@ -466,13 +450,13 @@ impl Responder {
         packet: Packet<'_>,
         target: &Target,
         engine: &mut Engine,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let header = packet.header();
         let operands =
-            AtomicOperands::read_from_bytes(packet.payload()).map_err(|_| Refusal::Invalid)?;
+            AtomicOperands::read_from_bytes(packet.payload()).map_err(|_| Nak::Invalid)?;
         let size = header.dma_len.get() as usize;
         if !matches!(size, 4 | 8) || !header.addr.get().is_multiple_of(size as u64) {
-            return Err(Refusal::Invalid);
+            return Err(Nak::Invalid);
         }
         let span = authorize(header, Access::REMOTE_ATOMIC, target, engine)?;
         let mut word = None;
@@ -483,7 +467,7 @@ impl Responder {
             });
         let word = word
             .filter(|word| word.len() == size && word.is_aligned(size))
-            .ok_or(Refusal::Invalid)?;
+            .ok_or(Nak::Invalid)?;
         let update = |old| apply(header.op, &operands, old);
         let (Ok(old) | Err(old)) = match size {
             4 => word
@@ -528,14 +512,14 @@ fn authorize(
     need: Access,
     target: &Target,
     engine: &mut Engine,
-) -> Result<Span, Refusal> {
+) -> Result<Span, Nak> {
     let span = Span {
         key: header.rkey.get(),
         addr: header.addr.get(),
         len: header.dma_len.get().into(),
     };
     if header.dma_len.get() > engine.config.limits.message_size {
-        return Err(Refusal::Invalid);
+        return Err(Nak::Invalid);
     }
     let allowed = target.access.contains(need)
         && engine
@@ -543,40 +527,16 @@ fn authorize(
             .resolve(target.pd, span, need, |_, _| {})
             .is_ok();
     if !allowed {
-        return Err(Refusal::Access);
+        return Err(Nak::Access);
     }
     if need != Access::REMOTE_WRITE {
-        engine.settle_writes();
+        engine.flush_relaxed_write();
     }
     let ((is_indirect, traits), stats) = (engine.keys.traits(span.key), &mut engine.report.stats);
     stats.indirect_requests += u64::from(is_indirect);
     stats.relaxed_requests += u64::from(traits.contains(Access::RELAXED_ORDERING));
     stats.on_demand_requests += u64::from(traits.contains(Access::ON_DEMAND));
     Ok(span)
-}
-
-/// The form in which a message of `len` bytes goes into its CQE, if it does.
-#[inline]
-pub(super) fn format_for(header: &Header, target: &Target, len: usize) -> Option<u8> {
-    let format = scatter_format(target.scatter, len)?;
-    if header.transport != Transport::Dc {
-        return Some(format);
-    }
-    // The 32-byte format would overwrite the sender's address.
-    (target.scatter == Scatter::UpTo64).then_some(op_own::INLINE_SCATTER_64)
-}
-
-pub(super) fn count_unexpected(
-    outcome: Option<Outcome>,
-    change: i16,
-    target: &Target,
-    engine: &mut Engine,
-) {
-    if outcome == Some(Outcome::UNEXPECTED)
-        && let Some(list) = engine.tag_list(&target.source)
-    {
-        list.count_unexpected(change);
-    }
 }
 
 /// The new value of an atomic's target, if it changes.
@@ -591,50 +551,4 @@ fn apply(op: Op, operands: &AtomicOperands, old: u64) -> Option<u64> {
     }
     let mask = operands.swap_mask.get();
     ((old ^ compare) & operands.compare_mask.get() == 0).then_some(old & !mask | value & mask)
-}
-
-/// The CQE of a message of `len` bytes whose last packet has `header`.
-#[inline]
-pub(super) fn arrival(
-    header: &Header,
-    target: &Target,
-    counter: u16,
-    len: u32,
-    engine: &Engine,
-) -> Completion {
-    let opcode = match (header.op.is_write(), header.op.has_imm()) {
-        (true, _) => CqeOpcode::RESP_WR_IMM,
-        (false, true) => CqeOpcode::RESP_SEND_IMM,
-        (false, false) => CqeOpcode::RESP_SEND,
-    };
-    let mut completion = Completion::new(target.owner, opcode, Opcode::NOP, counter);
-    let (cqe, route) = (&mut completion.cqe, &header.route);
-    cqe.byte_cnt = len.into();
-    cqe.imm_inval_pkey = if header.op.has_imm() {
-        u32::from_be_bytes(header.imm)
-    } else {
-        target.pkey_index.into()
-    }
-    .into();
-    if header.flags & flags::SOLICITED != 0 {
-        cqe.op_own |= op_own::SOLICITED;
-    }
-    let mut source = header.src_qpn.get() & MASK_24;
-    source |= match route.network {
-        Network::Local | Network::Global => {
-            cqe.slid = route.slid.get().into();
-            cqe.ml_path = (route.dlid.get() ^ engine.config.port.lid) as u8;
-            u32::from(route.sl & 0xf) << 24
-        }
-        Network::RoceV1 => 0,
-        Network::RoceV2 if wire::ipv4_addresses(route).is_some() => {
-            rqpn_flags::ROCE_UDP | rqpn_flags::ROCE_IPV4
-        }
-        Network::RoceV2 => rqpn_flags::ROCE_UDP | rqpn_flags::ROCE_IPV6,
-    };
-    if header.transport == Transport::Ud && route.network != Network::Local {
-        source |= rqpn_flags::L3_IN_DATA;
-    }
-    cqe.flags_rqpn = source.into();
-    completion
 }

@@ -1,4 +1,7 @@
 //! A send ring, and the WQEs fetched from it that have not completed.
+//!
+//! A WQE is copied out of the ring when it is fetched. At its completion the copy is compared with the
+//! ring, which shows software that reused the blocks too soon: hardware reads them again to resend.
 
 #![forbid(unsafe_code)]
 
@@ -11,10 +14,11 @@ use zerocopy::FromBytes;
 use super::copy;
 use super::cq::{Completion, Owner};
 use super::engine::Engine;
-use super::tags::Errand;
-use super::wqe::{Flaw, Layout};
+use super::tags::InternalWqe;
+use super::wqe::{Layout, WqeError};
 use crate::dma::Region;
 use crate::fifo::ByteFifo;
+use crate::packet::Route;
 use crate::trace::Record;
 use crate::{Access, QpAttr, Violation};
 
@@ -26,22 +30,22 @@ pub(super) struct Wqe {
     /// Its packets are `first_psn..end_psn`, counted without wrapping.
     pub first_psn: u64,
     pub end_psn: u64,
-    /// It fails with this once all before it have completed.
+    /// The error that it fails with once every earlier WQE has completed.
     pub fault: Option<Syndrome>,
-    /// It is for the DMA engine or a tag list, and has not run.
+    /// Whether it is a copy or a tag list operation that has yet to run.
     pub must_run: bool,
 }
 
 pub(super) struct SendQueue {
-    pub owner: Owner,
+    owner: Owner,
     ring: Region,
-    pub fetched: u16,
-    pub completed: u16,
+    fetched: u16,
+    completed: u16,
     pub wqes: VecDeque<Wqe>,
     /// The blocks of `wqes` as they were when fetched.
     copy: ByteFifo,
-    /// One for each of `wqes` if they are the adapter's own, which they are if there is no ring.
-    pub errands: VecDeque<Errand>,
+    /// One for each of `wqes` in a queue without a ring, all of whose WQEs are internal.
+    internal: VecDeque<InternalWqe>,
 }
 
 impl SendQueue {
@@ -53,13 +57,33 @@ impl SendQueue {
             completed: 0,
             wqes: VecDeque::new(),
             copy: ByteFifo::default(),
-            errands: VecDeque::new(),
+            internal: VecDeque::new(),
         }
     }
 
     /// The same ring as it is after a reset.
     pub fn emptied(&self) -> Self {
         Self::new(self.owner, self.ring)
+    }
+
+    #[inline]
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    /// The block counter up to which WQEs have completed.
+    pub fn completed(&self) -> u16 {
+        self.completed
+    }
+
+    #[inline]
+    pub fn has_fetched(&self, posted: u16) -> bool {
+        self.fetched == posted
+    }
+
+    /// The route that came with the internal WQE at this position of `wqes`.
+    pub fn internal_route(&self, position: usize) -> Option<Route> {
+        self.internal.get(position)?.route
     }
 
     fn capacity(&self) -> usize {
@@ -113,7 +137,7 @@ impl SendQueue {
         self.fetched = index.wrapping_add(blocks);
 
         let mut wqe = Wqe {
-            layout: Layout::inert(ctrl),
+            layout: Layout::local(ctrl),
             index,
             blocks,
             first_psn: 0,
@@ -123,7 +147,7 @@ impl SendQueue {
         };
         let bytes = self.bytes(&wqe);
         let decoded = match self.check_control(&ctrl, &wqe) {
-            Some(problem) => Err(Flaw::Malformed(problem)),
+            Some(problem) => Err(WqeError::Malformed(problem)),
             None => Layout::decode(ctrl, bytes, attr.kind, &engine.config),
         };
         wqe.layout = decoded.unwrap_or(wqe.layout);
@@ -132,7 +156,7 @@ impl SendQueue {
             .stats
             .count_wqe(attr.kind.into(), ctrl.opcode());
         if engine.device_memory != 0 {
-            let key = |seg: DataSeg| engine.keys.get(seg.lkey.get() >> 8);
+            let key = |seg: DataSeg| engine.keys.get(seg.lkey.get());
             let mut keys = wqe.layout.scatter_list(bytes).filter_map(key);
             let is_on_device = keys.any(|key| key.access.contains(Access::DEVICE_MEMORY));
             engine.report.stats.device_memory_wqes += u64::from(is_on_device);
@@ -141,28 +165,34 @@ impl SendQueue {
         engine
             .report
             .trace(|| Record::Wqe(wqe.layout.describe(bytes, attr.kind, link)));
-        if let (Err(flaw), false) = (decoded, flushing) {
-            wqe.fault = Some(self.refuse(index, flaw, engine));
+        if let (Err(error), false) = (decoded, flushing) {
+            wqe.fault = Some(self.refuse(index, error, engine));
         }
         if ctrl.opcode() == Opcode::MMO && decoded.is_ok() && attr.kind == crate::QpKind::Rc {
             let (bytes, keys) = (self.bytes(&wqe), &engine.keys);
             engine.report.stats.imported_copies += u64::from(copy::names_alias(bytes, keys));
-            if let Some((verb, _, len)) = copy::divert(attr.pd, bytes, keys) {
-                (wqe.layout, wqe.must_run) = (Layout::diverted(ctrl, verb, len), false);
+            if let Some((verb, _, len)) = copy::as_rdma(attr.pd, bytes, keys) {
+                (wqe.layout, wqe.must_run) = (Layout::as_rdma(ctrl, verb, len), false);
             }
         }
         wqe
     }
 
-    /// As [`SendQueue::fetch`], for a WQE of the adapter's own.
-    pub fn adopt(&mut self, bytes: &[u8], errand: Errand, attr: &QpAttr, engine: &Engine) -> Wqe {
+    /// As [`SendQueue::fetch`], for an internal WQE.
+    pub fn fetch_internal(
+        &mut self,
+        bytes: &[u8],
+        internal: InternalWqe,
+        attr: &QpAttr,
+        engine: &Engine,
+    ) -> Wqe {
         let (ctrl, _) = CtrlSeg::read_from_prefix(bytes).unwrap_or_default();
         let (held, blocks) = ((self.copy.len() / BLOCK_SIZE) as u16, ctrl.blocks());
         self.copy.grow(usize::from(blocks) * BLOCK_SIZE)[..bytes.len()].copy_from_slice(bytes);
-        self.errands.push_back(errand);
+        self.internal.push_back(internal);
         let decoded = Layout::decode(ctrl, bytes, attr.kind, &engine.config);
         Wqe {
-            layout: decoded.unwrap_or(Layout::inert(ctrl)),
+            layout: decoded.unwrap_or(Layout::local(ctrl)),
             index: self.completed.wrapping_add(held),
             blocks,
             first_psn: 0,
@@ -186,10 +216,10 @@ impl SendQueue {
     }
 
     /// Reports a flawed WQE, and returns the syndrome that it fails with.
-    pub fn refuse(&self, index: u16, flaw: Flaw, engine: &mut Engine) -> Syndrome {
+    pub fn refuse(&self, index: u16, error: WqeError, engine: &mut Engine) -> Syndrome {
         let qpn = self.owner.qpn;
-        let (violation, syndrome) = match flaw {
-            Flaw::Malformed(problem) => (
+        let (violation, syndrome) = match error {
+            WqeError::Malformed(problem) => (
                 Violation::MalformedWqe {
                     qpn,
                     index,
@@ -197,7 +227,7 @@ impl SendQueue {
                 },
                 Syndrome::LOCAL_QP_OP,
             ),
-            Flaw::TooLong(problem) => (
+            WqeError::TooLong(problem) => (
                 Violation::MalformedWqe {
                     qpn,
                     index,
@@ -205,7 +235,7 @@ impl SendQueue {
                 },
                 Syndrome::LOCAL_LENGTH,
             ),
-            Flaw::ZeroByteCount => (
+            WqeError::ZeroByteCount => (
                 Violation::ZeroByteCount { qpn, index },
                 Syndrome::LOCAL_LENGTH,
             ),
@@ -218,9 +248,9 @@ impl SendQueue {
     #[inline]
     pub fn succeed(&mut self, reply: Option<(u8, &[u8])>, engine: &mut Engine) {
         let Some(wqe) = self.pop(engine) else { return };
-        if let Some(Errand {
+        if let Some(InternalWqe {
             fills: Some(taken), ..
-        }) = self.errands.pop_front()
+        }) = self.internal.pop_front()
         {
             engine.report.stats.rendezvous_reads += 1;
             taken.end(Some(wqe.layout.len), engine);
@@ -244,9 +274,9 @@ impl SendQueue {
     /// Fails the oldest WQE, which has a CQE whether it asked for one or not.
     pub fn fail(&mut self, syndrome: Syndrome, engine: &mut Engine) -> Option<Wqe> {
         let wqe = self.pop(engine)?;
-        if let Some(errand) = self.errands.pop_front() {
+        if let Some(internal) = self.internal.pop_front() {
             // The answer must not follow a read that failed.
-            if let Some((taken, answer)) = errand.fills.zip(self.wqes.front_mut()) {
+            if let Some((taken, answer)) = internal.fills.zip(self.wqes.front_mut()) {
                 taken.end(None, engine);
                 answer.fault = Some(Syndrome::FLUSHED);
             }
@@ -266,7 +296,7 @@ impl SendQueue {
     fn pop(&mut self, engine: &mut Engine) -> Option<Wqe> {
         let wqe = self.wqes.pop_front()?;
         let mut blocks = (0..).zip(self.bytes(&wqe).as_chunks::<BLOCK_SIZE>().0);
-        if self.errands.is_empty()
+        if self.internal.is_empty()
             && blocks.any(|(offset, copy)| self.block(wqe.index.wrapping_add(offset)) != *copy)
         {
             engine.report.violation(Violation::WqeOverwritten {

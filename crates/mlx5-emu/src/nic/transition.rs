@@ -50,8 +50,8 @@ fn attributes(kind: QpKind, from: QpState, to: QpState) -> Option<(Names, Names)
     })
 }
 
-/// Why the firmware refuses a transition: as the end of a sentence, which may be empty.
-pub(super) fn firmware_objection(
+/// `Some` if the firmware refuses a transition. The text, often empty, ends the error message.
+pub(super) fn firmware_refuses(
     kind: QpKind,
     from: QpState,
     to: QpState,
@@ -60,8 +60,8 @@ pub(super) fn firmware_objection(
     attributes(kind, from, to).is_none().then(String::new)
 }
 
-/// As [`firmware_objection`], for the kernel.
-pub(super) fn verbs_objection(
+/// As [`firmware_refuses`], for the kernel.
+pub(super) fn kernel_refuses(
     kind: QpKind,
     from: QpState,
     to: QpState,
@@ -119,3 +119,6 @@ pub(super) fn check_values(kind: QpKind, change: &QpChange, config: &NicConfig) 
     }
     Ok(())
 }
+
+/// [`firmware_refuses`] or [`kernel_refuses`].
+pub(super) type TransitionCheck = fn(QpKind, QpState, QpState, &QpChange) -> Option<String>;

@@ -14,8 +14,8 @@ use mlx5_abi::{CtrlSeg, MASK_24};
 use zerocopy::IntoBytes;
 
 use super::engine::Engine;
-use super::nanos;
-use super::queues::Queues;
+use super::qp_table::QpTable;
+use super::timer::{DoorbellTimer, nanos};
 use crate::dma::Region;
 use crate::{UarKind, Violation};
 
@@ -24,46 +24,24 @@ const BUFFERS: usize = 4;
 const DOORBELL_SIZE: usize = 8;
 /// Fills a buffer that nothing has been copied to.
 const UNWRITTEN: [u8; BLUEFLAME_BUFFER_SIZE] = [0xa5; BLUEFLAME_BUFFER_SIZE];
-/// Looks at an unrung record before it can be overdue, so that a process that was stopped
-/// between its two stores gets to run again.
-const MIN_LOOKS: u32 = 8;
-
-/// Follows a record that is waiting for its doorbell.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Overdue {
-    since: u64,
-    looks: u32,
-    reported: bool,
-}
-
-impl Overdue {
-    /// True once, when the wait has been too long or software has shown that it is over.
-    fn look(&mut self, is_final: bool, now: u64, grace: u64) -> bool {
-        if self.looks == 0 {
-            self.since = now;
-        }
-        self.looks = self.looks.saturating_add(1);
-        let overdue = is_final || grace == 0 || self.looks > MIN_LOOKS && now - self.since > grace;
-        overdue && !std::mem::replace(&mut self.reported, true)
-    }
-}
 
 /// A QP's send record.
 struct Watch {
     record: Region,
     qpn: u32,
     seen: u16,
-    unrung: Overdue,
+    doorbell_wait: DoorbellTimer,
 }
 
 pub(super) struct Uar {
     number: u32,
-    /// Without a page, records alone count.
+    /// `None` for the queues that have no UAR, whose records are read at every step.
     page: Option<Region>,
     kind: UarKind,
     qps: Vec<Watch>,
+    /// The CQs that this page arms.
     pub cqs: Vec<u32>,
-    /// The QPs that the current doorbells woke, and the counters that they had before.
+    /// Each QP whose record the current doorbells found changed, with its old and new send counter.
     woken: Vec<(u32, u16, u16)>,
     /// For each register, the buffer of its last write, if that was a copy.
     last_copy: [Option<usize>; BUFFERS / 2],
@@ -110,7 +88,7 @@ impl Uar {
             record,
             qpn,
             seen: 0,
-            unrung: Overdue::default(),
+            doorbell_wait: DoorbellTimer::default(),
         });
     }
 
@@ -125,16 +103,16 @@ impl Uar {
 
     /// Acts on the doorbells since the last call; returns whether there were any.
     #[inline]
-    pub fn poll(&mut self, queues: &mut Queues, engine: &mut Engine) -> bool {
+    pub fn poll(&mut self, qps: &mut QpTable, engine: &mut Engine) -> bool {
         let Some(page) = self.page else {
-            return self.read_send_records(queues, engine) | self.read_arm_records(None, engine);
+            return self.read_send_records(qps, engine) | self.read_arm_records(None, engine);
         };
         let doorbells: [_; BUFFERS] =
             std::array::from_fn(|buffer| take(page, buffer_offset(buffer)));
         let rung = doorbells.iter().any(Option::is_some);
         if rung {
-            self.read_send_records(queues, engine);
-            self.inspect(page, doorbells, queues, engine);
+            self.read_send_records(qps, engine);
+            self.inspect(page, doorbells, qps, engine);
         }
         let arm = take(page, UAR_CQ_DOORBELL).map(u64::from_be_bytes);
         if arm.is_some() {
@@ -143,14 +121,14 @@ impl Uar {
         rung || arm.is_some()
     }
 
-    fn read_send_records(&mut self, queues: &mut Queues, engine: &mut Engine) -> bool {
+    fn read_send_records(&mut self, qps: &mut QpTable, engine: &mut Engine) -> bool {
         self.woken.clear();
         for watch in &mut self.qps {
             let posted = watch.record.record(QP_SEND_WORD) as u16;
             if posted != watch.seen {
                 self.woken.push((watch.qpn, watch.seen, posted));
-                (watch.seen, watch.unrung) = (posted, Overdue::default());
-                queues.with_qp(watch.qpn, |qp| qp.ring(posted, engine));
+                (watch.seen, watch.doorbell_wait) = (posted, DoorbellTimer::default());
+                qps.with_qp(watch.qpn, |qp| qp.ring(posted, engine));
             }
         }
         !self.woken.is_empty()
@@ -181,12 +159,12 @@ impl Uar {
         any
     }
 
-    /// Counts what was written to the registers and, if memory holds still, checks it.
+    /// Counts what was written to the registers, and checks it if software cannot be running.
     fn inspect(
         &mut self,
         page: Region,
         doorbells: [Option<[u8; DOORBELL_SIZE]>; BUFFERS],
-        queues: &Queues,
+        qps: &QpTable,
         engine: &mut Engine,
     ) {
         for (buffer, doorbell) in doorbells.into_iter().enumerate() {
@@ -195,7 +173,7 @@ impl Uar {
             written[..DOORBELL_SIZE].copy_from_slice(&doorbell);
             let mut ctrl = CtrlSeg::default();
             ctrl.as_mut_bytes()[..DOORBELL_SIZE].copy_from_slice(&doorbell);
-            let copied = self.compare(&ctrl, &written, queues);
+            let copied = self.compare(&ctrl, &written, qps);
             engine.report.stats.doorbells += 1;
             engine.report.stats.blueflame_bytes += *copied.as_ref().unwrap_or(&0) as u64;
             if !engine.is_synchronous() {
@@ -224,7 +202,7 @@ impl Uar {
     }
 
     /// The size of the BlueFlame copy in a buffer; zero for a plain doorbell.
-    fn compare(&self, ctrl: &CtrlSeg, written: &[u8], queues: &Queues) -> Result<usize, Violation> {
+    fn compare(&self, ctrl: &CtrlSeg, written: &[u8], qps: &QpTable) -> Result<usize, Violation> {
         let (qpn, index) = (ctrl.qpn(), ctrl.index());
         let stray = || {
             let doorbell = u64::from(ctrl.opmod_idx_opcode) << 32 | u64::from(ctrl.qpn_ds);
@@ -233,9 +211,9 @@ impl Uar {
                 doorbell,
             }
         };
-        let qp = queues
+        let qp = qps
             .qp(qpn)
-            .filter(|qp| qp.attr.uar == Some(self.number) && qp.attr.send_ring.is_some());
+            .filter(|qp| qp.attr().uar == Some(self.number) && qp.attr().send_ring.is_some());
         let qp = qp.ok_or_else(stray)?;
         let record = qp.info().posted_blocks;
         let mut woken = self.woken.iter().filter(|woken| woken.0 == qpn);
@@ -259,7 +237,7 @@ impl Uar {
             .zip(written.chunks(BLOCK_SIZE))
             .find_map(|(number, copy)| {
                 let (block, start) = (
-                    qp.requester.queue.block(index.wrapping_add(number)),
+                    qp.requester().queue().block(index.wrapping_add(number)),
                     usize::from(number) * BLOCK_SIZE,
                 );
                 let used = size.saturating_sub(start).min(BLOCK_SIZE);
@@ -270,7 +248,7 @@ impl Uar {
             None if is_plain => Ok(0),
             None => Ok(size.next_multiple_of(BLOCK_SIZE)),
             Some(offset)
-                if offset >= DOORBELL_SIZE && self.is_other_copy(ctrl, &written[body], queues) =>
+                if offset >= DOORBELL_SIZE && self.is_other_copy(ctrl, &written[body], qps) =>
             {
                 Ok(0)
             }
@@ -280,15 +258,15 @@ impl Uar {
 
     /// Whether `body` is from the copy of another new WQE, which a plain doorbell has followed.
     #[cold]
-    fn is_other_copy(&self, ctrl: &CtrlSeg, body: &[u8], queues: &Queues) -> bool {
+    fn is_other_copy(&self, ctrl: &CtrlSeg, body: &[u8], qps: &QpTable) -> bool {
         self.woken.iter().any(|&(qpn, from, to)| {
             let indices = (0..to.wrapping_sub(from)).map(|offset| from.wrapping_add(offset));
             indices
                 .filter(|&index| (qpn, index) != (ctrl.qpn(), ctrl.index()))
                 .any(|index| {
-                    queues
-                        .qp(qpn)
-                        .is_some_and(|qp| qp.requester.queue.block(index)[DOORBELL_SIZE..] == *body)
+                    qps.qp(qpn).is_some_and(|qp| {
+                        qp.requester().queue().block(index)[DOORBELL_SIZE..] == *body
+                    })
                 })
         })
     }
@@ -315,7 +293,7 @@ impl Uar {
         let (now, grace) = (engine.now, nanos(engine.config.doorbell_grace));
         if let Some(watch) = self.qps.get_mut(position) {
             let record = watch.record.record(QP_SEND_WORD) as u16;
-            if record != watch.seen && watch.unrung.look(is_final, now, grace) {
+            if record != watch.seen && watch.doorbell_wait.look(is_final, now, grace) {
                 engine.report.violation(Violation::MissingDoorbell {
                     qpn: watch.qpn,
                     record,
@@ -326,7 +304,7 @@ impl Uar {
             if engine
                 .cqs
                 .get_mut(cqn)
-                .is_some_and(|cq| cq.has_arm_request() && cq.unrung.look(is_final, now, grace))
+                .is_some_and(|cq| cq.misses_doorbell(is_final, now, grace))
             {
                 engine
                     .report

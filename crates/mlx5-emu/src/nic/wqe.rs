@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use mlx5_abi::wqe::{SEG_SIZE, masked_atomic_opmod};
+use mlx5_abi::tag::{ListOp, ListSeg};
+use mlx5_abi::wqe::{INVALID_LKEY, OPMOD_DMA, SEG_SIZE, masked_atomic_opmod};
 use mlx5_abi::{
     AddressVector, AtomicSeg, BaseAv, CtrlSeg, DataSeg, InlineSeg, MaskedCompareSwap32Seg,
     MaskedCompareSwap64Seg, MaskedFetchAdd32Seg, MaskedFetchAdd64Seg, Opcode, RemoteAddrSeg,
@@ -16,7 +17,7 @@ use crate::{Access, KeyFault, LinkLayer, NicConfig, QpKind};
 
 /// What is wrong with a WQE.
 #[derive(Clone, Copy)]
-pub(super) enum Flaw {
+pub(super) enum WqeError {
     Malformed(&'static str),
     ZeroByteCount,
     TooLong(&'static str),
@@ -47,7 +48,7 @@ pub(super) enum Piece<'a> {
     Pointer(DataSeg),
 }
 
-const TRUNCATED: Flaw = Flaw::Malformed("its segments do not fit its size");
+const TRUNCATED: WqeError = WqeError::Malformed("its segments do not fit its size");
 
 /// Splits off the first piece of a WQE's data segments.
 #[inline]
@@ -94,8 +95,8 @@ pub(super) fn address_vector(bytes: &[u8], link: LinkLayer) -> AddressVector {
 }
 
 impl Layout {
-    /// Stands for a WQE that sends nothing.
-    pub fn inert(ctrl: CtrlSeg) -> Self {
+    /// The layout of a WQE that sends no packet.
+    pub fn local(ctrl: CtrlSeg) -> Self {
         Self {
             ctrl,
             verb: Verb::Nop,
@@ -112,25 +113,25 @@ impl Layout {
         bytes: &[u8],
         kind: QpKind,
         config: &NicConfig,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, WqeError> {
         if ctrl.opcode() == Opcode::MMO && config.limits.copy_size != 0 {
-            return super::copy::check(&ctrl, bytes, kind, config).map(|()| Self::inert(ctrl));
+            return check_copy(&ctrl, bytes, kind, config).map(|()| Self::local(ctrl));
         }
         if ctrl.opcode() == Opcode::TAG_MATCHING {
-            return super::tags::check(&ctrl, bytes).map(|()| Self::inert(ctrl));
+            return check_list_op(&ctrl, bytes).map(|()| Self::local(ctrl));
         }
         let (verb, operands) = classify(&ctrl, config)?;
         if verb == Verb::Nop {
-            return Ok(Self::inert(ctrl));
+            return Ok(Self::local(ctrl));
         }
         if kind == QpKind::Ud && verb != Verb::Send {
-            return Err(Flaw::Malformed("UD has only sends"));
+            return Err(WqeError::Malformed("UD has only sends"));
         }
         let mut remote_at = SEG_SIZE;
         if kind != QpKind::Rc {
             let av: BaseAv = read(bytes, SEG_SIZE);
             if !av.is_extended() && (!config.compact_av || config.port.link == LinkLayer::Roce) {
-                return Err(Flaw::Malformed(
+                return Err(WqeError::Malformed(
                     "this port needs the 48-byte address vector",
                 ));
             }
@@ -149,23 +150,27 @@ impl Layout {
         while !data.is_empty() {
             len += match next_piece(&mut data).ok_or(TRUNCATED)? {
                 Piece::Inline(_) if matches!(verb, Verb::Read | Verb::Atomic) => {
-                    return Err(Flaw::Malformed("a reply cannot go to an inline segment"));
+                    return Err(WqeError::Malformed(
+                        "a reply cannot go to an inline segment",
+                    ));
                 }
                 Piece::Inline(bytes) => bytes.len() as u64,
-                Piece::Pointer(seg) if seg.byte_count == 0 => return Err(Flaw::ZeroByteCount),
+                Piece::Pointer(seg) if seg.byte_count == 0 => return Err(WqeError::ZeroByteCount),
                 Piece::Pointer(seg) => seg.effective_len().into(),
             };
         }
         if verb == Verb::Atomic && len != atomic_size(&ctrl) as u64 {
-            return Err(Flaw::TooLong(
+            return Err(WqeError::TooLong(
                 "an atomic's buffer must have the size of its operand",
             ));
         }
         if kind == QpKind::Ud && len > config.port.mtu.bytes().into() {
-            return Err(Flaw::TooLong("the datagram is longer than the port's MTU"));
+            return Err(WqeError::TooLong(
+                "the datagram is longer than the port's MTU",
+            ));
         }
         if len > config.limits.message_size.into() {
-            return Err(Flaw::TooLong("it is longer than the largest message"));
+            return Err(WqeError::TooLong("it is longer than the largest message"));
         }
         Ok(Self {
             ctrl,
@@ -176,9 +181,9 @@ impl Layout {
         })
     }
 
-    /// Stands for a copy that [`divert`](super::copy::divert) has turned into a request.
-    pub fn diverted(ctrl: CtrlSeg, verb: Verb, len: u32) -> Self {
-        // The source comes third, and the destination last.
+    /// The layout of a copy that travels as an RDMA write or read, to another process.
+    pub fn as_rdma(ctrl: CtrlSeg, verb: Verb, len: u32) -> Self {
+        // The local end is the third segment of a write, and the fourth of a read.
         let own = if verb == Verb::Write { 2 } else { 3 };
         let (remote_at, data_at) = (0, own * SEG_SIZE as u16);
         Self {
@@ -339,7 +344,7 @@ fn atomic_size(ctrl: &CtrlSeg) -> usize {
 
 /// The verb, and the bytes of its atomic operands.
 #[inline]
-fn classify(ctrl: &CtrlSeg, config: &NicConfig) -> Result<(Verb, usize), Flaw> {
+fn classify(ctrl: &CtrlSeg, config: &NicConfig) -> Result<(Verb, usize), WqeError> {
     Ok(match ctrl.opcode() {
         Opcode::NOP => (Verb::Nop, 0),
         Opcode::SEND | Opcode::SEND_IMM => (Verb::Send, 0),
@@ -349,7 +354,7 @@ fn classify(ctrl: &CtrlSeg, config: &NicConfig) -> Result<(Verb, usize), Flaw> {
         opcode @ (Opcode::ATOMIC_MASKED_CS | Opcode::ATOMIC_MASKED_FA) if config.masked_atomics => {
             let size = atomic_size(ctrl);
             if ctrl.opmod() != masked_atomic_opmod(size) {
-                return Err(Flaw::Malformed("masked atomics are of 4 or 8 bytes"));
+                return Err(WqeError::Malformed("masked atomics are of 4 or 8 bytes"));
             }
             (
                 Verb::Atomic,
@@ -360,6 +365,66 @@ fn classify(ctrl: &CtrlSeg, config: &NicConfig) -> Result<(Verb, usize), Flaw> {
                 },
             )
         }
-        _ => return Err(Flaw::Malformed("this adapter lacks its opcode")),
+        _ => return Err(WqeError::Malformed("this adapter lacks its opcode")),
     })
+}
+
+/// The DMA engine's scratch memory, which the WQE's first segment names.
+const OPAQUE_SIZE: u64 = 64;
+
+/// The scratch memory, the source and the destination of a copy by the DMA engine.
+pub(super) fn copy_spans(bytes: &[u8]) -> Option<[Span; 3]> {
+    let (segments, _) = <[DataSeg; 3]>::read_from_prefix(bytes.get(SEG_SIZE..)?).ok()?;
+    let [opaque, from, to] = segments.map(|seg| Span {
+        key: seg.lkey.get(),
+        addr: seg.addr.get(),
+        len: seg.effective_len().into(),
+    });
+    Some([
+        Span {
+            len: OPAQUE_SIZE,
+            ..opaque
+        },
+        from,
+        to,
+    ])
+}
+
+fn check_copy(
+    ctrl: &CtrlSeg,
+    bytes: &[u8],
+    kind: QpKind,
+    config: &NicConfig,
+) -> Result<(), WqeError> {
+    match copy_spans(bytes)
+        .filter(|_| ctrl.ds() == 4 && ctrl.opmod() == OPMOD_DMA && kind != QpKind::Ud)
+    {
+        Some([_, from, to]) if from.len == to.len && from.len <= config.limits.copy_size.into() => {
+            Ok(())
+        }
+        Some(_) => Err(WqeError::TooLong(
+            "a copy's ends must have one length, within the engine's limit",
+        )),
+        None => Err(WqeError::Malformed(
+            "an MMO must be a copy of four segments, on RC or DC",
+        )),
+    }
+}
+
+/// The segments of an operation on a tag list.
+pub(super) fn list_segments(bytes: &[u8]) -> Option<(ListSeg, DataSeg)> {
+    let (seg, rest) = ListSeg::read_from_prefix(bytes.get(SEG_SIZE..)?).ok()?;
+    Some((seg, DataSeg::read_from_prefix(rest).ok()?.0))
+}
+
+fn check_list_op(ctrl: &CtrlSeg, bytes: &[u8]) -> Result<(), WqeError> {
+    match list_segments(bytes).map(|(seg, data)| (seg.op, ctrl.ds(), data)) {
+        Some((ListOp::APPEND, 4, data)) if data.byte_count == 0 && data.lkey != INVALID_LKEY => {
+            Err(WqeError::ZeroByteCount)
+        }
+        Some((ListOp::APPEND, 4, _) | (ListOp::REMOVE | ListOp::SYNC, 3, _)) => Ok(()),
+        _ => Err(WqeError::Malformed(
+            "it must append one buffer to a tag list, remove one, or do nothing",
+        )),
+    }
 }

@@ -1,22 +1,18 @@
 //! Completion events and asynchronous events, through their descriptors.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use mlx5_abi::Opcode;
 use mlx5_abi::wqe::flags;
 use mlx5_emu::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::rig::*;
 use crate::wqe::*;
 
 fn is_readable(fd: &impl AsFd) -> bool {
-    let mut poll = libc::pollfd {
-        fd: fd.as_fd().as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    // SAFETY: `poll` is valid for the call.
-    unsafe { libc::poll(&mut poll, 1, 0) == 1 }
+    let mut fds = [PollFd::new(fd, PollFlags::IN)];
+    poll(&mut fds, Some(&Timespec::default())) == Ok(1)
 }
 
 /// Runs until idle, and counts the node's completion events.

@@ -1,6 +1,6 @@
 //! Queues in error, and calls that fail to stop a queue or to take memory back.
 
-use mlx5_abi::{Opcode, Syndrome};
+use mlx5_abi::{Opcode, RemoteAddrSeg, Syndrome};
 use mlx5_emu::*;
 
 use crate::rig::*;
@@ -103,4 +103,29 @@ fn memory_under_a_key_that_survives_must_be_leaked() {
         rig.violations(),
         [Violation::FreedInUse { resource, number }]
     );
+}
+
+#[test]
+fn no_write_lands_after_a_fatal_event_or_in_freed_memory() {
+    for is_freed in [false, true] {
+        let delay = |_, config: &mut NicConfig| config.relaxed_write_delay = LONG;
+        let rig = Rig::on(Fabric::builder(2).configure(delay));
+        let (mut sq, _peer) = rig.rc();
+        let key = rig.b.register(8, Access::FULL | Access::RELAXED_ORDERING);
+        rig.a.store(0, &[1; 8]);
+        let remote = RemoteAddrSeg::new(rig.b.addr(0), key.value());
+        sq.post(Wqe::write(remote, rig.a.local(0, 8)));
+        rig.run();
+        assert_eq!(rig.b.word(0), 0, "the write is still on its way");
+        if is_freed {
+            rig.b.nic().fail_teardown(Teardown::DestroyKey, 1);
+            drop(key);
+            assert_eq!((rig.violations().len(), rig.b.word(0)), (1, 0));
+        } else {
+            rig.b.nic().fail_fatally();
+            rig.b.store(0, &[0; 8]);
+        }
+        rig.b.key.destroy().unwrap();
+        assert_eq!(rig.b.word(0), 0);
+    }
 }

@@ -1,19 +1,16 @@
-//! The list, and the WQEs that change it.
+//! The list of tagged buffers.
+//!
+//! Software may post a tag while a message for it is already on its way up as unexpected. So the
+//! adapter counts unexpected messages, software reports how many it has seen, and new entries cannot
+//! match until the two counts agree.
 
-use mlx5_abi::tag::{APP, ListCqe, ListOp, ListSeg, Outcome};
-use mlx5_abi::wqe::{INVALID_LKEY, SEG_SIZE};
-use mlx5_abi::{CqeOpcode, CtrlSeg, DataSeg, Opcode};
-use zerocopy::{FromBytes, IntoBytes};
+use mlx5_abi::DataSeg;
+use mlx5_abi::tag::{ListOp, ListSeg};
 
-use super::{DcReads, TagListAttr};
-use crate::nic::cq::{Completion, Owner};
-use crate::nic::engine::Engine;
-use crate::nic::recv::Source;
-use crate::nic::wqe::Flaw;
-use crate::{QpAttr, Receives};
+use crate::{DcReads, TagListAttr};
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(super) struct TagEntry {
     pub index: u16,
     tag: u64,
     mask: u64,
@@ -23,7 +20,7 @@ pub(super) struct Entry {
 pub(in crate::nic) struct TagList {
     pub attr: TagListAttr,
     pub dc_reads: Option<DcReads>,
-    entries: Vec<Entry>,
+    entries: Vec<TagEntry>,
     /// How many entries may match. Software added the rest without knowing of every unexpected
     /// message, one of which may be theirs.
     active: usize,
@@ -47,8 +44,8 @@ impl TagList {
     }
 
     /// Takes the oldest entry that matches.
-    pub(super) fn take(&mut self, tag: [u8; 8]) -> Option<Entry> {
-        let matches = |entry: &Entry| (entry.tag ^ u64::from_ne_bytes(tag)) & entry.mask == 0;
+    pub(super) fn take(&mut self, tag: [u8; 8]) -> Option<TagEntry> {
+        let matches = |entry: &TagEntry| (entry.tag ^ u64::from_ne_bytes(tag)) & entry.mask == 0;
         let position = self.entries[..self.active].iter().position(matches)?;
         self.active -= 1;
         Some(self.entries.remove(position))
@@ -64,7 +61,11 @@ impl TagList {
     }
 
     /// Returns whether the operation had its effect.
-    fn apply(&mut self, seg: &ListSeg, buffer: Option<DataSeg>) -> Result<bool, &'static str> {
+    pub(super) fn apply(
+        &mut self,
+        seg: &ListSeg,
+        buffer: Option<DataSeg>,
+    ) -> Result<bool, &'static str> {
         let index = seg.index.get();
         if seg.op != ListOp::SYNC && u32::from(index) >> self.attr.log_size != 0 {
             return Err("its index is outside the tag list");
@@ -74,7 +75,7 @@ impl TagList {
             if index == self.tail || self.position(index).is_some() {
                 return Err("the entry that it names as the next is in use");
             }
-            self.entries.push(Entry {
+            self.entries.push(TagEntry {
                 index: std::mem::replace(&mut self.tail, index),
                 tag: u64::from_ne_bytes(seg.tag),
                 mask: u64::from_ne_bytes(seg.mask),
@@ -96,64 +97,14 @@ impl TagList {
         }
         Ok(done)
     }
-}
 
-fn segments(bytes: &[u8]) -> Option<(ListSeg, DataSeg)> {
-    let (seg, rest) = ListSeg::read_from_prefix(bytes.get(SEG_SIZE..)?).ok()?;
-    Some((seg, DataSeg::read_from_prefix(rest).ok()?.0))
-}
-
-pub(in crate::nic) fn check(ctrl: &CtrlSeg, bytes: &[u8]) -> Result<(), Flaw> {
-    match segments(bytes).map(|(seg, data)| (seg.op, ctrl.ds(), data)) {
-        Some((ListOp::APPEND, 4, data)) if data.byte_count == 0 && data.lkey != INVALID_LKEY => {
-            Err(Flaw::ZeroByteCount)
-        }
-        Some((ListOp::APPEND, 4, _) | (ListOp::REMOVE | ListOp::SYNC, 3, _)) => Ok(()),
-        _ => Err(Flaw::Malformed(
-            "it must append one buffer to a tag list, remove one, or do nothing",
-        )),
+    /// The unexpected messages so far, modulo 2^16.
+    pub(super) fn unexpected(&self) -> u16 {
+        self.unexpected
     }
-}
 
-/// Carries out a WQE that has passed [`check`].
-#[cold]
-pub(in crate::nic) fn run(
-    owner: Owner,
-    attr: &QpAttr,
-    (index, bytes): (u16, &[u8]),
-    engine: &mut Engine,
-) -> Result<(), Flaw> {
-    let list = match attr.receives {
-        Receives::Shared(srqn) => engine.tag_list(&Source::Shared(srqn)),
-        _ => None,
-    };
-    let (list, (seg, data)) =
-        (list.zip(segments(bytes))).ok_or(Flaw::Malformed("its QP is on no tag-matching SRQ"))?;
-    let buffer = Some(data).filter(|data| data.lkey != INVALID_LKEY);
-    let done = list.apply(&seg, buffer).map_err(Flaw::Malformed)?;
-    let (cq, is_held) = (list.attr.cq, list.active < list.entries.len());
-    let result = ListCqe {
-        success: if done { ListCqe::SUCCESS } else { 0 }.into(),
-        unexpected: list.unexpected.into(),
-    };
-    let stats = &mut engine.report.stats;
-    let outcome = match seg.op {
-        ListOp::APPEND => {
-            stats.tags_held += u64::from(is_held);
-            Outcome::APPEND
-        }
-        ListOp::REMOVE => {
-            stats.tags_removed += u64::from(done);
-            Outcome::REMOVE
-        }
-        _ => Outcome::SYNC,
-    };
-    if seg.flags & ListSeg::WANTS_CQE != 0 {
-        let mut completion =
-            Completion::new(owner, CqeOpcode::NO_PACKET, Opcode::TAG_MATCHING, index);
-        (completion.cqe.app, completion.cqe.app_op) = (APP, outcome.0);
-        _ = result.write_to_prefix(completion.cqe.as_mut_bytes());
-        engine.complete(cq, &mut completion);
+    /// Whether some entries cannot match until software has seen every unexpected message.
+    pub(super) fn is_out_of_sync(&self) -> bool {
+        self.active < self.entries.len()
     }
-    Ok(())
 }

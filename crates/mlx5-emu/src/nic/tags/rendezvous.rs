@@ -1,4 +1,7 @@
-//! The read and the answer of a rendezvous, as WQEs that the adapter posts to itself.
+//! The read and the answer of a rendezvous, as internal WQEs that the adapter posts to itself.
+//!
+//! On RC they go to the QP that received the request. On DC they go to a hidden DCI of the DCT, which
+//! presents the DCT number and the access key that the request's RAVH names.
 
 use mlx5_abi::tag::{Protocol, RendezvousHeader, ReturnHeader, TagHeader};
 use mlx5_abi::wqe::{SEG_SIZE, flags};
@@ -7,18 +10,14 @@ use mlx5_abi::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{DcReads, Match};
-use crate::dma::Region;
+use super::Match;
+use crate::Packet;
 use crate::nic::engine::Engine;
-use crate::nic::qp::Qp;
-use crate::nic::recv::Source;
-use crate::nic::requester::Requester;
-use crate::nic::responder::Target;
+use crate::nic::recv::RecvSource;
 use crate::packet::{Route, Transport};
-use crate::{DciStreams, Packet, QpAttr, QpChange, QpKind, QpState, Receives, Scatter};
 
 /// A rendezvous that has matched.
-pub(in crate::nic) struct Pull {
+pub(in crate::nic) struct Rendezvous {
     taken: Match,
     data: RendezvousHeader,
     /// On DC, the way back to the sender.
@@ -27,50 +26,48 @@ pub(in crate::nic) struct Pull {
 
 /// What a send queue keeps with each WQE of the adapter's own.
 #[derive(Clone, Copy)]
-pub(in crate::nic) struct Errand {
+pub(in crate::nic) struct InternalWqe {
     /// The entry that a read fills.
     pub fills: Option<Match>,
+    /// On DC, the way to the sender.
     pub route: Option<Route>,
 }
 
-impl Pull {
+impl Rendezvous {
     /// `None` if the rendezvous is left to software.
     pub(super) fn new(
         taken: Match,
         packet: Packet<'_>,
-        target: &Target,
+        source: &RecvSource,
         engine: &mut Engine,
     ) -> Option<Self> {
         let request = packet.payload().get(size_of::<TagHeader>()..)?;
         let (data, rest) = RendezvousHeader::read_from_prefix(request).ok()?;
         let mut back = None;
         if packet.header().transport == Transport::Dc {
-            engine.tag_list(&target.source)?.dc_reads?;
+            engine.tag_list(source)?.dc_reads?;
             let (sender, _) = ReturnHeader::read_from_prefix(rest).ok()?;
             let mut av = AddressVector::default();
             av.base.key = sender.dc_key;
             av.base.dqp_dct = (BaseAv::EXTENDED | sender.sl_dct.get() & MASK_24).into();
-            // These only tell one sender from another.
+            // The route is used for sending. These fields only make the DCI reconnect for a new sender.
             let route = packet.header().route.reversed();
             (av.base.rlid, av.grh.rgid) = (route.dlid.get().into(), route.dgid);
             back = Some((av, route));
         }
         let fits = data.len.get() as usize <= taken.room();
-        (fits && target.pulls_data).then_some(Self { taken, data, back })
+        fits.then_some(Self { taken, data, back })
     }
 
-    pub fn post(&self, requester: &mut Requester, engine: &mut Engine) {
+    /// The read, and the fenced send that tells the sender that it has finished.
+    pub fn wqes(&self) -> [(Vec<u8>, InternalWqe); 2] {
         let (data, route) = (&self.data, self.back.map(|(_, route)| route));
         let remote = RemoteAddrSeg::new(data.addr.get(), data.rkey.get());
         let buffer = self.taken.buffer.filter(|_| data.len != 0);
         let buffer = buffer.map(|seg| DataSeg::new(seg.addr.get(), data.len.get(), seg.lkey.get()));
         let read = [remote.as_bytes(), buffer.as_slice().as_bytes()];
         let fills = Some(self.taken);
-        requester.run_errand(
-            &self.wqe(Opcode::RDMA_READ, 0, read),
-            Errand { fills, route },
-            engine,
-        );
+        let read = self.wqe(Opcode::RDMA_READ, 0, read);
 
         let finished = TagHeader {
             protocol: Protocol::FINISHED,
@@ -79,7 +76,10 @@ impl Pull {
         let inline = InlineSeg::new(size_of::<TagHeader>() as u32);
         let answer = [inline.as_bytes(), finished.as_bytes()];
         let answer = self.wqe(Opcode::SEND, flags::FENCE | flags::SOLICITED, answer);
-        requester.run_errand(&answer, Errand { fills: None, route }, engine);
+        [
+            (read, InternalWqe { fills, route }),
+            (answer, InternalWqe { fills: None, route }),
+        ]
     }
 
     fn wqe(&self, opcode: Opcode, flags: u8, body: [&[u8]; 2]) -> Vec<u8> {
@@ -88,44 +88,5 @@ impl Pull {
         rest.resize(rest.len().next_multiple_of(SEG_SIZE), 0);
         let ctrl = CtrlSeg::new(opcode, 0, 0, 1 + (rest.len() / SEG_SIZE) as u8, flags);
         [ctrl.as_bytes(), &rest].concat()
-    }
-}
-
-impl DcReads {
-    /// The DCI with which a DCT reads. It shares the DCT's number.
-    pub(in crate::nic) fn initiator(self, target: &Target, engine: &mut Engine) -> Qp {
-        let attr = QpAttr {
-            kind: QpKind::Dci,
-            pd: target.pd,
-            send_ring: None,
-            receives: Receives::None,
-            record: 0,
-            uar: None,
-            send_cq: target.owner.cq,
-            recv_cq: target.owner.cq,
-            user_index: 0,
-            send_scatter: Scatter::Off,
-            recv_scatter: Scatter::Off,
-            streams: DciStreams::default(),
-        };
-        let mut qp = Qp::new(
-            target.owner.qpn,
-            attr,
-            Region::EMPTY,
-            Source::None,
-            Region::EMPTY,
-        );
-        qp.state = QpState::Rts;
-        qp.settings = QpChange {
-            mtu: Some(self.mtu),
-            pkey_index: Some(self.pkey_index),
-            timeout: Some(self.timeout),
-            retry_count: Some(7),
-            rnr_retry: Some(7),
-            max_rd_atomic: Some(1),
-            ..QpChange::default()
-        };
-        qp.configure(engine);
-        qp
     }
 }

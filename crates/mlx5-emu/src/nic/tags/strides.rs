@@ -6,37 +6,11 @@ use mlx5_abi::cqe::packet_flags::{FILLER, FIRST, LAST};
 use mlx5_abi::tag::{APP, Outcome};
 use mlx5_abi::{CqeOpcode, Opcode, Syndrome};
 
-use crate::nic::Nic;
+use crate::Packet;
 use crate::nic::cq::Completion;
 use crate::nic::engine::Engine;
-use crate::nic::recv::{RecvWqe, Source};
-use crate::nic::responder::{Refusal, Target, arrival, count_unexpected, format_for};
-use crate::{Packet, Result};
-
-pub(in crate::nic) struct Strides {
-    count: u16,
-    size: u32,
-    /// The WQE that is being filled, and its next stride.
-    next: Option<(RecvWqe, u16)>,
-}
-
-impl Nic {
-    /// Makes a new tag-matching SRQ a multi-packet one.
-    pub(crate) fn divide_into_strides(&mut self, srqn: u32, count: u16, size: u32) -> Result<()> {
-        let next = None;
-        self.engine.srqs.find(srqn)?.strides = Some(Strides { count, size, next });
-        Ok(())
-    }
-}
-
-impl Engine {
-    pub(in crate::nic) fn strides(&mut self, source: &Source) -> Option<&mut Strides> {
-        match source {
-            Source::Shared(srqn) => self.srqs.get_mut(*srqn)?.strides.as_mut(),
-            _ => None,
-        }
-    }
-}
+use crate::nic::recv::RecvWqe;
+use crate::nic::target::{Nak, Target, arrival, count_unexpected, format_for};
 
 /// The next stride, and the bytes that it holds.
 fn take_stride(target: &mut Target, engine: &mut Engine) -> Option<(RecvWqe, u16, u32)> {
@@ -66,9 +40,9 @@ pub(in crate::nic) fn take_packet(
     outcome: Outcome,
     target: &mut Target,
     engine: &mut Engine,
-) -> std::result::Result<(), Refusal> {
+) -> Result<(), Nak> {
     let (header, data) = (packet.header(), packet.payload());
-    let (wqe, index, size) = take_stride(target, engine).ok_or(Refusal::NotReady)?;
+    let (wqe, index, size) = take_stride(target, engine).ok_or(Nak::NotReady)?;
     let format = format_for(header, target, data.len());
     let segment = wqe.segments().nth(index.into()).into_iter();
     let placed = match format {
@@ -78,7 +52,7 @@ pub(in crate::nic) fn take_packet(
     };
     if let Err(syndrome) = placed {
         engine.fail_receive(target.owner, wqe, syndrome, 0);
-        return Err(Refusal::Receive(syndrome));
+        return Err(Nak::Receive(syndrome));
     }
     let (is_first, is_last) = (header.op.is_first(), header.op.is_last());
     let flags = (u32::from(is_first) * FIRST) | (u32::from(is_last) * LAST);

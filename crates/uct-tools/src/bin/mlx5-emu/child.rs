@@ -6,6 +6,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 
 use libc::{c_int, sigset_t};
+use rustix::process::{
+    Pid, Resource, Signal, getrlimit, kill_process, set_parent_process_death_signal, setrlimit,
+};
 
 const FORWARDED: [c_int; 7] = [
     libc::SIGHUP,
@@ -52,17 +55,9 @@ impl Blocked {
 /// Brings `RLIMIT_MEMLOCK` as near to `bytes` as the hard limit allows, so that the command's own
 /// diagnostics name the limit that it ran into.
 pub fn show_memlock_limit(bytes: u64) {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` outlives both calls.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) == 0 {
-            limit.rlim_cur = bytes.min(limit.rlim_max);
-            libc::setrlimit(libc::RLIMIT_MEMLOCK, &raw const limit);
-        }
-    }
+    let mut limit = getrlimit(Resource::Memlock);
+    limit.current = Some(bytes.min(limit.maximum.unwrap_or(u64::MAX)));
+    _ = setrlimit(Resource::Memlock, limit);
 }
 
 /// Returns the exit status as a shell shows it: 128 + N for a death by signal N.
@@ -73,8 +68,8 @@ pub fn run(mut command: Command) -> io::Result<u8> {
     unsafe {
         command.pre_exec(move || {
             libc::sigprocmask(libc::SIG_SETMASK, &raw const mask, std::ptr::null_mut());
-            // The one signal that cannot be forwarded.
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            // SIGKILL cannot be forwarded, so the kernel sends it when the launcher dies.
+            _ = set_parent_process_death_signal(Some(Signal::KILL));
             Ok(())
         });
     }
@@ -87,9 +82,12 @@ pub fn run(mut command: Command) -> io::Result<u8> {
         // The terminal sends these to the whole process group, so the command already has them.
         let typed = info.si_code == libc::SI_KERNEL
             && matches!(info.si_signo, libc::SIGINT | libc::SIGQUIT);
-        if info.si_signo != libc::SIGCHLD && !typed {
-            // SAFETY: the call takes no pointers. The child is not reaped, so the id is still its.
-            unsafe { libc::kill(child.id().cast_signed(), info.si_signo) };
+        if let Some(signal) = Signal::from_named_raw(info.si_signo)
+            && signal != Signal::CHILD
+            && !typed
+        {
+            // The child is not reaped, so the id is still its.
+            _ = kill_process(Pid::from_child(&child), signal);
         }
     }
 }

@@ -6,7 +6,6 @@ mod options;
 mod report;
 mod scratch;
 
-use std::io::Write;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
@@ -14,7 +13,7 @@ use clap::Parser;
 use mlx5_emu_shm::Session;
 
 use crate::options::{Cli, Run};
-use crate::report::Report;
+use crate::report::{Report, say};
 use crate::scratch::Scratch;
 
 /// The command succeeded, but a NIC saw a violation.
@@ -30,11 +29,6 @@ fn main() -> ExitCode {
         say(&format!("{error:#}"));
         LAUNCHER_FAILED
     }))
-}
-
-/// Prints on standard error. A closed stream must not cost the command its exit status.
-fn say(message: &str) {
-    let _ = writeln!(std::io::stderr(), "mlx5-emu: {message}");
 }
 
 fn run(options: &Run) -> Result<u8> {

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use mlx5_emu_shm::Session;
 
 use crate::options::Run;
-use crate::say;
 
 pub struct Report {
     print_counters: bool,
@@ -65,4 +64,9 @@ impl Report {
 
 fn create(path: &Path) -> Result<File> {
     File::create(path).with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Prints on standard error. A closed stream must not cost the command its exit status.
+pub fn say(message: &str) {
+    let _ = writeln!(std::io::stderr(), "mlx5-emu: {message}");
 }

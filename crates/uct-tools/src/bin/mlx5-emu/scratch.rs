@@ -15,7 +15,7 @@ const MAX_PATH: usize = 160;
 pub struct Scratch {
     directory: TempDir,
     /// Removes the directory once its standard input closes, which not even `SIGKILL` prevents.
-    janitor: Child,
+    cleaner: Child,
 }
 
 impl Scratch {
@@ -30,7 +30,7 @@ impl Scratch {
             "{} is too long for libibverbs; set TMPDIR to a shorter path",
             directory.path().display()
         );
-        let janitor = Command::new("/bin/sh")
+        let cleaner = Command::new("/bin/sh")
             .args([
                 "-c",
                 r#"trap '' HUP INT TERM; read -r _; exec rm -rf -- "$0""#,
@@ -43,7 +43,7 @@ impl Scratch {
             .stderr(Stdio::null())
             .spawn()
             .context("cannot start /bin/sh")?;
-        Ok(Scratch { directory, janitor })
+        Ok(Scratch { directory, cleaner })
     }
 
     pub fn path(&self) -> &Path {
@@ -54,6 +54,6 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // This closes its input. Should it fail, dropping `directory` does the job.
-        let _ = self.janitor.wait();
+        let _ = self.cleaner.wait();
     }
 }

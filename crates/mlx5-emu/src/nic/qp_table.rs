@@ -1,4 +1,8 @@
-//! An adapter's QPs and DCTs, and which of them need attention. Idle ones cost nothing here.
+//! An adapter's QPs and DCTs, and which of them have work.
+//!
+//! A step must not visit every QP, so three lists name those that can send, that have a timer, and
+//! that flush their receives. Every change to a QP goes through [`QpTable::with`], which then puts the
+//! QP on the lists that it belongs to. A list may name a QP that no longer needs it, but misses none.
 
 #![forbid(unsafe_code)]
 
@@ -9,59 +13,80 @@ use super::dct::Dct;
 use super::engine::Engine;
 use super::qp::Qp;
 use super::table::Table;
-use crate::{DropReason, Packet, Resource};
+use crate::{DropReason, Error, Packet, PathOptions, Resource};
 
-pub(super) enum Queue {
+pub(super) enum QpOrDct {
     Qp(Box<Qp>),
     Dct(Box<Dct>),
 }
 
-impl Queue {
-    pub fn follow_port(&mut self, engine: &Engine) {
+impl QpOrDct {
+    pub fn options(&self) -> PathOptions {
+        match self {
+            Self::Qp(qp) => qp.options(),
+            Self::Dct(dct) => dct.options(),
+        }
+    }
+
+    pub fn set_options(&mut self, options: PathOptions) {
+        match self {
+            Self::Qp(qp) => qp.set_options(options),
+            Self::Dct(dct) => dct.set_options(options),
+        }
+    }
+
+    pub fn offload_rendezvous(&mut self) {
+        match self {
+            Self::Qp(qp) => qp.offload_rendezvous(),
+            Self::Dct(dct) => dct.offload_rendezvous(),
+        }
+    }
+
+    fn follow_port(&mut self, engine: &Engine) {
         match self {
             Self::Qp(qp) => qp.follow_port(engine),
             Self::Dct(dct) => dct.follow_port(engine),
         }
     }
 
-    /// The part that sends requests.
+    /// The QP itself, or the hidden DCI of a DCT.
     #[inline]
     fn sender(&mut self) -> Option<&mut Qp> {
         match self {
             Self::Qp(qp) => Some(qp),
-            Self::Dct(dct) => dct.initiator.as_deref_mut(),
+            Self::Dct(dct) => dct.rendezvous_dci(),
         }
     }
 
     #[inline]
     fn deadline(&self) -> Option<u64> {
         match self {
-            Self::Qp(qp) => qp.requester.deadline(),
+            Self::Qp(qp) => qp.requester().deadline(),
             Self::Dct(dct) => dct.deadline(),
         }
     }
 }
 
-/// A queue, and the lists that its number is on.
-pub(super) struct Entry {
-    pub queue: Queue,
+/// A QP or a DCT, and the lists that its number is on.
+struct Entry {
+    queue: QpOrDct,
     ready: bool,
     timed: bool,
     flushing: bool,
 }
 
-pub(super) struct Queues {
-    pub table: Table<Entry>,
+pub(super) struct QpTable {
+    table: Table<Entry>,
     /// QPs that may have something to send.
     ready: VecDeque<u32>,
-    /// Queues that may have a deadline, none of which is before `earliest`.
+    /// QPs and DCTs that may have a deadline, none of which is before `earliest`.
     timed: Vec<u32>,
     earliest: u64,
     /// Failed QPs whose receive records must be watched.
     flushing: Vec<u32>,
 }
 
-impl Queues {
+impl QpTable {
     pub fn new(numbers: Range<u32>) -> Self {
         let table = Table::new(Resource::Qp, numbers);
         Self {
@@ -73,7 +98,38 @@ impl Queues {
         }
     }
 
-    pub fn insert(&mut self, queue: Queue) {
+    pub fn len(&self) -> u32 {
+        self.table.len()
+    }
+
+    /// The number that the next QP or DCT gets, if fewer than `limit` exist.
+    pub fn vacancy(&self, limit: u32) -> crate::Result<u32> {
+        self.table.vacancy(limit)
+    }
+
+    pub fn missing(&self, number: u32) -> Error {
+        self.table.missing(number)
+    }
+
+    pub fn get(&self, number: u32) -> crate::Result<&QpOrDct> {
+        let entry = self.table.get(number).ok_or_else(|| self.missing(number))?;
+        Ok(&entry.queue)
+    }
+
+    /// Changes a QP or a DCT.
+    pub fn change(&mut self, number: u32, change: impl FnOnce(&mut QpOrDct)) -> crate::Result<()> {
+        self.with(number, change)
+            .ok_or_else(|| self.missing(number))
+    }
+
+    /// Tells every QP and DCT that the port's tables have changed.
+    pub fn follow_port(&mut self, engine: &Engine) {
+        self.table
+            .values_mut()
+            .for_each(|entry| entry.queue.follow_port(engine));
+    }
+
+    pub fn insert(&mut self, queue: QpOrDct) {
         self.table.insert(Entry {
             queue,
             ready: false,
@@ -82,7 +138,7 @@ impl Queues {
         });
     }
 
-    pub fn remove(&mut self, number: u32) -> crate::Result<Queue> {
+    pub fn remove(&mut self, number: u32) -> crate::Result<QpOrDct> {
         let entry = self.table.remove(number)?;
         if entry.ready {
             self.ready.retain(|&other| other != number);
@@ -100,14 +156,14 @@ impl Queues {
 
     pub fn qp(&self, qpn: u32) -> Option<&Qp> {
         match &self.table.get(qpn)?.queue {
-            Queue::Qp(qp) => Some(qp),
-            Queue::Dct(_) => None,
+            QpOrDct::Qp(qp) => Some(qp),
+            QpOrDct::Dct(_) => None,
         }
     }
 
     /// Runs `action` on a queue, then puts it on the lists that it now belongs to.
     #[inline]
-    fn with<T>(&mut self, number: u32, action: impl FnOnce(&mut Queue) -> T) -> Option<T> {
+    fn with<T>(&mut self, number: u32, action: impl FnOnce(&mut QpOrDct) -> T) -> Option<T> {
         let entry = self.table.get_mut(number)?;
         let result = action(&mut entry.queue);
         if let Some(deadline) = entry.queue.deadline() {
@@ -139,8 +195,8 @@ impl Queues {
     #[inline]
     pub fn receive(&mut self, packet: Packet<'_>, engine: &mut Engine) -> Result<(), DropReason> {
         let received = self.with(packet.dest_qpn(), |queue| match queue {
-            Queue::Qp(qp) => qp.receive(packet, engine),
-            Queue::Dct(dct) => dct.receive(packet, engine),
+            QpOrDct::Qp(qp) => qp.receive(packet, engine),
+            QpOrDct::Dct(dct) => dct.receive(packet, engine),
         });
         received.unwrap_or(Err(DropReason::NoQp))
     }
@@ -158,7 +214,8 @@ impl Queues {
                 qp.transmit(engine);
                 cut_short = qp.wants_to_transmit() && engine.is_congested();
             });
-            // Otherwise it waits for a doorbell, a response or a timer, each of which lists it.
+            // A QP that was not cut short waits for a doorbell, a response or a timer, each of
+            // which puts it back on the list.
             if cut_short {
                 self.ready.push_back(qpn);
             } else if let Some(entry) = self.table.get_mut(qpn) {
@@ -171,7 +228,7 @@ impl Queues {
     pub fn flush_receives(&mut self, engine: &mut Engine) {
         self.flushing.retain(|&qpn| match self.table.get_mut(qpn) {
             Some(Entry {
-                queue: Queue::Qp(qp),
+                queue: QpOrDct::Qp(qp),
                 flushing,
                 ..
             }) => {
@@ -198,8 +255,8 @@ impl Queues {
                 .is_some_and(|due| due <= now)
             {
                 self.with(number, |queue| match queue {
-                    Queue::Qp(qp) => qp.on_deadline(engine),
-                    Queue::Dct(dct) => dct.on_deadline(engine),
+                    QpOrDct::Qp(qp) => qp.on_deadline(engine),
+                    QpOrDct::Dct(dct) => dct.on_deadline(engine),
                 });
             }
         }

@@ -5,8 +5,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::host::EventQueue;
-use crate::{Event, Nic, NicConfig, Resource};
+use super::EventQueue;
+use crate::error::require;
+use crate::{Event, Nic, NicConfig, Resource, Result};
 
 /// Where the events about one object go.
 struct Listener {
@@ -14,28 +15,58 @@ struct Listener {
     completions: Option<Arc<EventQueue>>,
 }
 
-pub(crate) struct Station {
+pub(crate) struct Node {
     pub nic: Nic,
-    pub cut_off: bool,
+    /// Whether it is on the far side of a partition.
+    pub isolated: bool,
     /// Each open context's queue, for events about the port and the device.
-    pub contexts: Vec<Arc<EventQueue>>,
+    contexts: Vec<Arc<EventQueue>>,
     /// How many of the adapter's objects the host layer has a handle to.
-    pub handles: usize,
+    handles: usize,
     /// The rings and records of objects that outlived their handles.
-    pub leaked: Vec<Box<dyn Send + Sync>>,
+    leaked: Vec<Box<dyn Send + Sync>>,
     listeners: HashMap<(Resource, u32), Listener>,
 }
 
-impl Station {
+impl Node {
     pub fn new(config: NicConfig) -> Self {
         Self {
             nic: Nic::new(config),
-            cut_off: false,
+            isolated: false,
             contexts: Vec::new(),
             handles: 0,
             leaked: Vec::new(),
             listeners: HashMap::new(),
         }
+    }
+
+    /// Sends the events of the port and the device to `queue` as well.
+    pub fn open_context(&mut self, queue: &Arc<EventQueue>) {
+        self.contexts.push(Arc::clone(queue));
+    }
+
+    pub fn close_context(&mut self, queue: &Arc<EventQueue>) {
+        self.contexts.retain(|other| !Arc::ptr_eq(other, queue));
+    }
+
+    pub fn open_handle(&mut self) {
+        self.handles += 1;
+    }
+
+    /// `leaked` is the memory of an object that stays on the adapter.
+    pub fn close_handle(&mut self, leaked: Option<Box<dyn Send + Sync>>) {
+        self.handles -= 1;
+        self.leaked.extend(leaked);
+    }
+
+    /// Puts in a new adapter, unless a handle would then name an object of the new one.
+    pub fn replace(&mut self, config: NicConfig) -> Result<()> {
+        require(self.handles == 0, || {
+            "the adapter is in use; close it first".into()
+        })?;
+        self.nic = Nic::new(config);
+        self.leaked.clear();
+        Ok(())
     }
 
     pub fn listen(

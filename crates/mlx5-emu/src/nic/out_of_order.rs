@@ -4,14 +4,14 @@
 
 use super::engine::Engine;
 use super::recv::RecvWqe;
-use super::responder::Target;
+use super::target::Target;
 use crate::Packet;
 
-/// The receive WQE that a connection's early send has taken, by that send's PSN.
+/// The receive WQE that a connection's out-of-order send has taken, by that send's PSN.
 #[derive(Default)]
-pub(super) struct EarlySend(Option<(u32, RecvWqe)>);
+pub(super) struct OutOfOrderSend(Option<(u32, RecvWqe)>);
 
-impl EarlySend {
+impl OutOfOrderSend {
     pub fn holds_receive(&self) -> bool {
         self.0.is_some()
     }
@@ -31,7 +31,8 @@ impl EarlySend {
         }
     }
 
-    /// The WQE for the send that starts at `psn`. With no other left, it takes the early send's.
+    /// The WQE for the send that starts at `psn`. If the queue is empty, that send takes
+    /// the WQE of the out-of-order one, which will come again.
     #[inline]
     pub fn receive(
         &mut self,
@@ -39,7 +40,7 @@ impl EarlySend {
         target: &mut Target,
         engine: &mut Engine,
     ) -> Option<RecvWqe> {
-        if self.0.is_none_or(|(early, _)| early != psn)
+        if self.0.is_none_or(|(placed, _)| placed != psn)
             && let Some(wqe) = engine.take_receive(&mut target.source)
         {
             return Some(wqe);

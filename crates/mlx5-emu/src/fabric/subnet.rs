@@ -1,14 +1,17 @@
 //! The switch and the clock.
+//!
+//! Time moves in rounds. In each, every adapter steps, and then every packet that was sent passes the
+//! fault injector and reaches the adapter that owns its destination. Answers leave in the next round.
 
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use super::Station;
+use super::node::Node;
 use crate::{FaultInjector, Faults, NicConfig, Packet, PacketBuf, PacketQueue};
 
-pub(super) struct Network {
-    pub stations: Vec<Station>,
+pub(super) struct Subnet {
+    pub nodes: Vec<Node>,
     pub faults: FaultInjector,
     /// Apart from the generator of faults, so that drawing a nonce changes no fault.
     pub nonces: fastrand::Rng,
@@ -16,7 +19,7 @@ pub(super) struct Network {
     /// When the real clock started, if that is the one in use.
     pub started: Option<Instant>,
     /// Each adapter's packets during their hop.
-    cables: Vec<PacketQueue>,
+    in_flight: Vec<PacketQueue>,
     switch: Switch,
 }
 
@@ -28,35 +31,35 @@ struct Switch {
 
 impl Switch {
     #[inline]
-    fn deliver(&mut self, stations: &mut [Station], now: Duration, packet: Packet<'_>) {
+    fn deliver(&mut self, nodes: &mut [Node], now: Duration, packet: Packet<'_>) {
         let destination = packet.destination();
-        let owns = |&index: &usize| stations[index].nic.port().owns(destination);
-        let Some(to) = self.last.into_iter().chain(0..stations.len()).find(owns) else {
+        let owns = |&index: &usize| nodes[index].nic.port().owns(destination);
+        let Some(to) = self.last.into_iter().chain(0..nodes.len()).find(owns) else {
             return;
         };
         if to != self.last[0] {
             self.last = [to, self.last[0]];
         }
-        stations[to].nic.receive(now, packet);
+        nodes[to].nic.receive(now, packet);
     }
 }
 
-fn crosses_partition(stations: &[Station], packet: Packet<'_>) -> bool {
+fn crosses_partition(nodes: &[Node], packet: Packet<'_>) -> bool {
     let route = &packet.header().route;
-    let is_cut_off = |end| {
-        stations
+    let is_isolated = |end| {
+        nodes
             .iter()
-            .any(|it| it.cut_off && it.nic.port().owns(end))
+            .any(|it| it.isolated && it.nic.port().owns(end))
     };
-    is_cut_off(route.source()) != is_cut_off(route.destination())
+    is_isolated(route.source()) != is_isolated(route.destination())
 }
 
-impl Network {
+impl Subnet {
     pub fn new(configs: impl Iterator<Item = NicConfig>, faults: Faults, seed: u64) -> Self {
-        let stations: Vec<_> = configs.map(Station::new).collect();
+        let nodes: Vec<_> = configs.map(Node::new).collect();
         Self {
-            cables: vec![PacketQueue::default(); stations.len()],
-            stations,
+            in_flight: vec![PacketQueue::default(); nodes.len()],
+            nodes,
             faults: FaultInjector::new(faults, seed),
             nonces: fastrand::Rng::with_seed(seed).fork(),
             now: Duration::ZERO,
@@ -76,32 +79,32 @@ impl Network {
     /// Every adapter sends, and every packet makes one hop. Answers wait for the next round.
     pub fn round(&mut self) -> bool {
         let Self {
-            stations,
+            nodes,
             faults,
             now,
-            cables,
+            in_flight,
             switch,
             ..
         } = self;
         let (mut worked, mut partitioned) = (false, false);
-        for (station, cable) in stations.iter_mut().zip(cables.iter_mut()) {
-            worked |= station.nic.step(*now);
-            partitioned |= station.cut_off;
-            cable.clear();
-            std::mem::swap(station.nic.outbox(), cable);
-            worked |= !cable.is_empty();
+        for (node, packets) in nodes.iter_mut().zip(in_flight.iter_mut()) {
+            worked |= node.nic.step(*now);
+            partitioned |= node.isolated;
+            packets.clear();
+            std::mem::swap(node.nic.outbox(), packets);
+            worked |= !packets.is_empty();
         }
         let mut deliver = |packet: Packet<'_>| {
             worked = true;
-            if !(partitioned && crosses_partition(stations, packet)) {
-                switch.deliver(stations, *now, packet);
+            if !(partitioned && crosses_partition(nodes, packet)) {
+                switch.deliver(nodes, *now, packet);
             }
         };
         faults.release(*now, &mut deliver);
-        for packet in cables.iter().flat_map(PacketQueue::iter) {
+        for packet in in_flight.iter().flat_map(PacketQueue::iter) {
             faults.process(*now, packet, &mut deliver);
         }
-        stations.iter_mut().for_each(Station::pass_on_events);
+        nodes.iter_mut().for_each(Node::pass_on_events);
         worked
     }
 
@@ -122,7 +125,7 @@ impl Network {
 
     pub fn time_to_deadline(&mut self) -> Option<Duration> {
         let timers = self
-            .stations
+            .nodes
             .iter_mut()
             .filter_map(|it| it.nic.next_deadline());
         let deadline = timers.chain(self.faults.next_deadline()).min()?;
@@ -130,11 +133,11 @@ impl Network {
     }
 
     pub fn inject(&mut self, packet: &PacketBuf) {
-        let mut cable = PacketQueue::default();
-        cable.push_buf(packet);
-        for packet in cable.iter() {
-            self.switch.deliver(&mut self.stations, self.now, packet);
+        let mut packets = PacketQueue::default();
+        packets.push_buf(packet);
+        for packet in packets.iter() {
+            self.switch.deliver(&mut self.nodes, self.now, packet);
         }
-        self.stations.iter_mut().for_each(Station::pass_on_events);
+        self.nodes.iter_mut().for_each(Node::pass_on_events);
     }
 }

@@ -9,14 +9,14 @@ use mlx5_abi::cqe::op_own;
 use mlx5_abi::{Cqe64, CqeOpcode, MiniCqe, MiniCqeBlock};
 
 #[derive(Default)]
-pub(super) struct Zipper {
+pub(super) struct Compressor {
     /// The title, with the counter of the latest completion of its run.
     title: Option<Cqe64>,
     block: MiniCqeBlock,
     len: u8,
 }
 
-impl Zipper {
+impl Compressor {
     /// Completions that wait in the block.
     pub fn len(&self) -> u8 {
         self.len

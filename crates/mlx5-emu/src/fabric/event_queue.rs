@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{Error, Event, Resource, Result};
 
@@ -20,17 +22,13 @@ pub struct EventQueue {
 }
 
 impl EventQueue {
-    /// A completion channel, for [`CqOptions::channel`](super::CqOptions::channel).
+    /// A completion channel, for [`CqOptions::channel`](crate::host::CqOptions::channel).
     pub fn new() -> Result<Arc<Self>> {
-        // SAFETY: the call touches no memory.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        if fd < 0 {
-            return Err(Error::os("eventfd", &io::Error::last_os_error()));
-        }
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|error| Error::os("eventfd", &error.into()))?;
         Ok(Arc::new(Self {
             events: Mutex::default(),
-            // SAFETY: the descriptor is open, and nothing else owns it.
-            readable: unsafe { File::from_raw_fd(fd) },
+            readable: fd.into(),
         }))
     }
 

@@ -1,6 +1,6 @@
 //! Requests and responses of the uverbs commands: `ib_user_verbs.h`, then `mlx5-abi.h`.
 //!
-//! A plain command's request starts with a response pointer, which [`Command`](super::Command)
+//! A plain command's request starts with a response pointer, which `Command`
 //! strips. What is left is the start of the extended form, so one layout serves both. Trailing
 //! fields that we neither read nor set are left out.
 

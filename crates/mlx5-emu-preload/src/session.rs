@@ -1,0 +1,26 @@
+//! The run that this process belongs to, and its messages to the user.
+
+use std::fmt;
+use std::io::Write;
+use std::sync::OnceLock;
+
+use mlx5_emu_shm::Session;
+
+use crate::paths;
+
+/// Prints a line on standard error, in one write so that processes do not interleave.
+pub fn say(message: fmt::Arguments) {
+    let line = format!("mlx5-emu[{}]: {message}\n", std::process::id());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// `None` if this library was loaded without the launcher.
+pub fn session() -> Option<&'static Session> {
+    static SESSION: OnceLock<Option<Session>> = OnceLock::new();
+    let open = || {
+        let root = paths::root()?;
+        let complain = |error: &_| say(format_args!("cannot open {}: {error}", root.display()));
+        Session::open(root).inspect_err(complain).ok()
+    };
+    SESSION.get_or_init(open).as_ref()
+}
