@@ -28,9 +28,6 @@ use self::refusal::{Result, refuse};
 use self::umem::Umems;
 use crate::{Event, Nic, Resource};
 
-/// `MLX5_EVENT_TYPE_SRQ_CATAS_ERROR`.
-const SRQ_CATAS_ERROR: u16 = 0x12;
-
 /// Something that a command created, by the adapter's number for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -181,7 +178,7 @@ pub fn event_type(event: Event) -> Option<u16> {
         Event::QpAccessError(_) => event::WQ_ACCESS_ERROR,
         Event::CommunicationEstablished(_) => event::COMM_EST,
         Event::LastWqeReached(_) => event::SRQ_LAST_WQE,
-        Event::SrqError(_) => SRQ_CATAS_ERROR,
+        Event::SrqError(_) => event::SRQ_CATAS_ERROR,
         _ => return None,
     })
 }

@@ -71,10 +71,9 @@ impl Key {
         self.object.destroy()
     }
 
-    /// Drops the key with the promise that its memory is never freed, so that it may stay on the
-    /// adapter.
-    pub fn leak(mut self) {
-        self.object.own(());
+    /// Leaves the key working on the adapter, with the promise that its memory is never freed.
+    pub fn leak(self) {
+        self.object.leak();
     }
 }
 

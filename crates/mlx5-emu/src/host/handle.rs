@@ -11,6 +11,8 @@ pub(super) struct Handle {
     resource: Resource,
     number: u32,
     destroyed: AtomicBool,
+    /// Whether dropping the handle leaves the object on the adapter.
+    leaked: bool,
     /// What keeps its memory valid should it outlive this handle; `None` if that is the caller's.
     memory: Option<Box<dyn Send + Sync>>,
 }
@@ -28,6 +30,7 @@ impl Handle {
             resource,
             number,
             destroyed: AtomicBool::new(false),
+            leaked: false,
             memory,
         })
     }
@@ -39,6 +42,12 @@ impl Handle {
     /// Gives it what keeps its memory valid, unless it has that already.
     pub fn own(&mut self, memory: impl Send + Sync + 'static) {
         self.memory.get_or_insert_with(|| Box::new(memory));
+    }
+
+    /// Leaves the object on the adapter. The caller never frees memory of its own that it covers.
+    pub fn leak(mut self) {
+        self.own(());
+        self.leaked = !*self.destroyed.get_mut();
     }
 
     /// Runs a call on it, unless it is destroyed and its number may be another's.
@@ -75,7 +84,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let survives = self.destroy().is_err();
+        let survives = self.leaked || self.destroy().is_err();
         let leaked = self.memory.take_if(|_| survives);
         self.nic.with(|node| {
             if survives {

@@ -94,9 +94,10 @@ fn what_cannot_be_stopped_goes_on_working() {
 fn memory_under_a_key_that_survives_must_be_leaked() {
     let rig = Rig::new();
     let [leaked, freed] = [(); 2].map(|()| rig.b.register(8, Access::FULL));
-    rig.b.nic().fail_teardown(Teardown::DestroyKey, 2);
+    let keys = rig.b.nic().usage().keys;
     leaked.leak();
-    assert_eq!(rig.violations(), []);
+    assert_eq!((rig.violations(), rig.b.nic().usage().keys), (vec![], keys));
+    rig.b.nic().fail_teardown(Teardown::DestroyKey, 1);
     let (resource, number) = (Resource::Key, freed.value());
     drop(freed);
     assert_eq!(
