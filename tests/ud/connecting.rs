@@ -4,14 +4,10 @@ use mlx5_emu::{Faults, LinkLayer};
 use uct::{Cause, Error, Iface, Sender};
 use uct_tests::{A, B, C, Form, Link, Op};
 
-use crate::tap::{ACK_REQUEST, AM, CONTROL, Datagram, Tap};
-use crate::{MILLISECOND, SECOND, UdNet, dial, exchange, net, net_on, ud};
+use crate::tap::{Datagram, Tap};
+use crate::{MILLISECOND, SECOND, UdNet, dial, exchange, net, net_on, passive, ud};
 
 const MESSAGES: u64 = 3;
-
-fn passive(net: &UdNet, node: usize) -> usize {
-    net[node].iface.stats().passive_endpoints
-}
 
 fn dial_and_queue(net: &mut UdNet, from: usize, to: usize) -> Link {
     let link = dial(net, from, to);
@@ -62,13 +58,12 @@ fn play(mut choose: impl FnMut(usize) -> usize) {
         dial_and_queue(&mut net, B, A);
     }
     net.expect(A, 0..MESSAGES);
-    assert_eq!([passive(&net, A), passive(&net, B)], [0, 0]);
+    assert_eq!([passive(&net, A), passive(&net, B)], [1, 1]);
     net.audit();
 }
 
-/// Row 19 of the fault list.
 #[test]
-fn every_loss_duplication_and_order_of_the_connection_packets_makes_one_connection() {
+fn every_loss_duplication_and_order_of_the_connection_packets_makes_one_connection_each_way() {
     // Each entry is a choice, and how many there were.
     let (mut history, mut count) = (Vec::<(usize, usize)>::new(), 0);
     loop {
@@ -98,7 +93,7 @@ fn every_loss_duplication_and_order_of_the_connection_packets_makes_one_connecti
 }
 
 #[test]
-fn many_connections_pair_up_on_a_bad_fabric() {
+fn many_connections_are_made_once_on_a_bad_fabric() {
     for (seed, link) in (0..).zip([LinkLayer::InfiniBand, LinkLayer::Roce]) {
         let mut net = net_on(link, 2, ud!());
         net.add();
@@ -126,7 +121,7 @@ fn many_connections_pair_up_on_a_bad_fabric() {
             let mut numbers = net[node].log.numbers();
             numbers.sort_unstable();
             assert_eq!(numbers, Vec::from_iter(0..300));
-            assert_eq!(passive(&net, node), 0);
+            assert_eq!(passive(&net, node), 300);
         }
         net.audit();
     }
@@ -144,11 +139,14 @@ fn requests_and_replies_have_the_layout_of_ucx() {
     let (request, reply) = (&packets[1].0.payload, &packets[3].0.payload);
     let own = net[A].iface.ep_address(link.id).unwrap();
     assert_eq!(request[..9], [0xff, 0xff, 0xff, 0x20, 1, 0, 0, 0, 1]);
-    assert_eq!(request[12..18], own);
-    assert_eq!(request[20..25], [1, 0, 0, 0, 0]);
+    assert_eq!(request[12..18], own[..6]);
+    assert!(
+        request[28..44].contains(&0),
+        "UCX may print it as a host name"
+    );
     assert_eq!(&request[48..], net[A].iface.address().device());
-    assert_eq!(reply[..9], [own[3], own[4], own[5], 0x22, 1, 0, 1, 0, 2]);
-    assert_eq!(reply.len(), 48);
+    assert_eq!(reply[..9], [own[3], own[4], own[5], 0x20, 2, 0, 1, 0, 2]);
+    assert_eq!(&reply[48..], net[B].iface.address().device());
     net.audit();
 }
 
@@ -169,7 +167,7 @@ fn a_request_to_nobody_fails_with_its_waiters_and_flushes() {
             Err(Error::Failed(Cause::PeerUnreachable))
         );
     }
-    // The peer wakes up, gives up on its replies in turn, and can be connected to afresh.
+    // The peer wakes up, and can be connected to afresh.
     net[B].paused = false;
     net.run_for(2 * net.settings.patience());
     let again = dial(&mut net, A, B);
@@ -178,7 +176,7 @@ fn a_request_to_nobody_fails_with_its_waiters_and_flushes() {
 }
 
 #[test]
-fn a_passive_endpoint_outlasts_a_peer_that_is_slow_to_acknowledge_its_reply() {
+fn a_passive_endpoint_outlasts_a_peer_that_is_slow_to_read_its_reply() {
     for reply_lost in [false, true] {
         let mut net = net(ud!());
         let _ = (net.add(), net.add());
@@ -192,51 +190,6 @@ fn a_passive_endpoint_outlasts_a_peer_that_is_slow_to_acknowledge_its_reply() {
         net.expect_working(link, B);
         net.audit();
     }
-}
-
-#[test]
-fn a_peer_that_restarts_on_its_qp_number_gets_a_new_connection_whatever_is_replayed() {
-    let mut net = net(ud!());
-    let _ = (net.add(), net.add());
-    let tap = Tap::new(&net);
-    let first = dial(&mut net, A, B);
-    net.expect_working(first, B);
-    let mut replays = tap.take();
-    let (address, device) = (net[A].iface.address().clone(), net[A].device.clone());
-    net.restart(A, device);
-    assert_eq!(net[A].iface.address(), &address);
-    let second = dial(&mut net, A, B);
-    net.expect_working(second, B);
-    replays.extend(tap.take());
-    for packet in replays.iter().chain(&replays) {
-        packet.deliver(&mut net);
-    }
-    net.expect_working(second, B);
-    assert_eq!(passive(&net, B), 2);
-    let back = dial(&mut net, B, A);
-    net.expect_working(back, A);
-    net.audit();
-}
-
-/// UCX answers from an endpoint that it had for an earlier interface, at that one's PSN.
-#[test]
-fn a_reply_sets_the_first_psn() {
-    let mut net = net(ud!());
-    let _ = (net.add(), net.add());
-    let tap = Tap::losing(&net, |packet| !packet.is_request());
-    dial(&mut net, A, B);
-    exchange(&mut net);
-    net[B].paused = true;
-    let reply = tap.take().pop().unwrap();
-    let body = &reply.0.payload[8..];
-    reply
-        .forge(CONTROL | ACK_REQUEST, 40_000, 1, body)
-        .deliver(&mut net);
-    assert_eq!(tap.take().pop().unwrap().ack(), 40_000);
-    reply
-        .forge(AM, 40_001, 1, &Op::am(7).payload())
-        .deliver(&mut net);
-    net.expect(A, [7]);
 }
 
 #[test]
@@ -285,54 +238,28 @@ fn a_cancel_at_any_point_of_the_handshake_leaves_the_peers_direction_working() {
 }
 
 #[test]
-fn passive_endpoints_are_bounded_and_only_idle_ones_give_way() {
-    let mut net = net(ud!(max_passive = 2, linger = 2 * SECOND));
-    let _ = (net.add(), net.add(), net.add());
+fn passive_endpoints_are_bounded_and_a_request_waits_for_an_idle_one_to_expire() {
+    let mut net = net(ud!(
+        max_passive = 2,
+        linger = 2 * SECOND,
+        peer_timeout = 2 * SECOND
+    ));
+    let _ = (net.add(), net.add());
+    net.variant = ud!();
+    net.add();
     let [busy, idle] = [(); 2].map(|()| dial(&mut net, A, B));
     net.expect_working(idle, B);
     let late = dial(&mut net, C, B);
     net.run_for(500 * MILLISECOND);
     assert_eq!(net.try_post(late, Op::am(0)), Err(Error::NoResource));
     assert!(net[B].iface.snapshot().counters.dropped > 0);
-    for _ in 0..10 {
+    for _ in 0..12 {
         net.expect_working(busy, B);
         net.run_for(500 * MILLISECOND);
-        assert_eq!(passive(&net, B), 2);
+        assert!(passive(&net, B) <= 2);
     }
     net.expect_working(late, B);
-    net.post(idle, Op::am(0));
-    assert_eq!(net.failure(idle).cause, Cause::PeerUnreachable);
-    net.audit();
-}
-
-/// UCX would take a second request with serial 0 for a restart of the first connection.
-#[test]
-fn paths_with_one_address_vector_share_their_serials() {
-    let mut net = net(ud!());
-    net.settings.port.paths = Some(2);
-    let _ = (net.add(), net.add());
-    let tap = Tap::new(&net);
-    let address = net[B].iface.address().clone();
-    for path in 0..2 {
-        let id = net[A].iface.connect_on(path, &address).unwrap();
-        net.expect_working(Link { node: A, id }, B);
-    }
-    let requests = tap.take().into_iter().filter(Datagram::is_request);
-    let serials: Vec<_> = requests.map(|request| request.serial()).collect();
-    assert_eq!(serials, [0, 1]);
-    net.audit();
-}
-
-#[test]
-fn an_endpoint_that_went_quiet_before_the_table_filled_gives_way_at_once() {
-    let mut net = net(ud!(max_passive = 3, linger = 100 * SECOND));
-    let _ = (net.add(), net.add(), net.add());
-    for _ in 0..3 {
-        let link = dial(&mut net, A, B);
-        net.expect_working(link, B);
-    }
-    net.run_for(200 * SECOND);
-    let late = dial(&mut net, C, B);
-    net.expect_working(late, B);
+    net.close(late);
+    net.expect_working(idle, B);
     net.audit();
 }

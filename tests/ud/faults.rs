@@ -1,7 +1,5 @@
 //! Faults that UCX's users met on UD, and errors of the shared QP.
 
-use std::time::Duration;
-
 use mlx5_emu::LinkLayer;
 use uct::{Access, AmId, Armed, Cause, Ep, Error, Iface, Sender, Wake};
 use uct_tests::{A, B, C, Form, Op, number_of};
@@ -90,42 +88,6 @@ fn a_path_that_passes_only_probes_times_out() {
     net.post(there, Op::am(0));
     assert_eq!(net.failure(there).cause, Cause::PeerUnreachable);
     net.audit();
-}
-
-#[test]
-fn an_acknowledgement_from_an_earlier_connection_frees_nothing() {
-    for restart in [false, true] {
-        let mut net = net(ud!(linger = Duration::ZERO));
-        let (there, back) = net.pair();
-        let tap = Tap::new(&net);
-        for number in 0..3 {
-            net.post(there, Op::am(number));
-        }
-        net.flush(there);
-        net.expect(B, 0..3);
-        let stale = tap.take().pop().unwrap();
-        assert!(stale.is_bare() && stale.ack() == 3);
-        net.close(there);
-        net.close(back);
-        exchange(&mut net);
-        if restart {
-            net.restart(A, net[A].device.clone());
-        }
-        let (again, _) = net.connect(A, B);
-        assert_eq!(again.id.index(), there.id.index());
-
-        stale.deliver(&mut net);
-        Tap::losing(&net, |packet| !packet.is_am() || packet.psn() == 3);
-        for number in 0..4 {
-            net.post(again, Op::am(number));
-        }
-        stale.deliver(&mut net);
-        assert_eq!(net.state(again).in_flight, 4);
-        assert_eq!(net[A].iface.snapshot().counters.dropped, 2);
-        net.bed.heal();
-        net.expect(B, 0..4);
-        net.audit();
-    }
 }
 
 #[test]
@@ -268,23 +230,5 @@ fn a_sleeper_is_told_when_to_resend_and_then_sleeps_for_good() {
     exchange(&mut net);
     assert_eq!(number_of(&net[B].log.messages[0].data), 5);
     assert_eq!(net[A].iface.arm(Wake::Any).unwrap(), asleep);
-    net.audit();
-}
-
-#[test]
-fn a_closed_endpoint_lingers_to_acknowledge_what_it_received_and_nothing_more() {
-    let mut net = net(ud!(linger = 20 * SECOND));
-    let (there, back) = net.pair();
-    net.post(there, Op::am(0));
-    exchange(&mut net);
-    net.close(back);
-    net.flush(there);
-    net.post(there, Op::am(1));
-    assert_eq!(net.failure(there).cause, Cause::PeerUnreachable);
-    net.expect(B, [0]);
-    assert_eq!(net[B].iface.stats().passive_endpoints, 1);
-    net.run_for(20 * SECOND);
-    net.settle();
-    assert_eq!(net[B].iface.stats().passive_endpoints, 0);
     net.audit();
 }

@@ -1,13 +1,18 @@
 //! What is particular to UD, packet by packet.
 
+mod addresses;
 mod background;
 mod connecting;
+mod ending;
 mod faults;
+mod foreign;
 mod loss;
 mod puts;
 mod resources;
+mod restarts;
 mod strangers;
 mod tap;
+mod ucx;
 
 use std::time::Duration;
 
@@ -50,6 +55,18 @@ fn dial(net: &mut UdNet, from: usize, to: usize) -> Link {
     let address = net[to].iface.address().clone();
     let id = net[from].iface.connect(&address).unwrap();
     Link { node: from, id }
+}
+
+fn passive(net: &UdNet, node: usize) -> usize {
+    net[node].iface.stats().passive_endpoints
+}
+
+/// Replaces the interface of `node` with one that has the same QP number.
+fn restart(net: &mut UdNet, node: usize) {
+    let qpn = |net: &UdNet| net[node].iface.address().iface()[..3].to_vec();
+    let before = qpn(net);
+    net.restart(node, net[node].device.clone());
+    assert_eq!(qpn(net), before);
 }
 
 /// Runs until nothing more happens without a timer.

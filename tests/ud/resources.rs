@@ -95,7 +95,7 @@ fn settings_out_of_range_are_refused_by_name() {
 }
 
 #[test]
-fn a_hundred_thousand_connections_take_three_packets_and_160_bytes_each_and_then_nothing() {
+fn a_hundred_thousand_connections_take_two_packets_and_160_bytes_each_and_then_nothing() {
     const COUNT: usize = 100_000;
     // Room for a window of requests and one of acknowledgements, so that nothing is resent.
     let mut net = net(ud!(recv_queue_len = 1024));
@@ -111,11 +111,11 @@ fn a_hundred_thousand_connections_take_three_packets_and_160_bytes_each_and_then
     println!("{each} bytes for each endpoint");
     assert!(each <= 160, "{each} bytes for each endpoint");
     let packets = |net: &crate::UdNet| [A, B].map(|node| net.bed.stats(node).packets_sent());
-    assert_eq!(packets(&net), [2 * COUNT as u64, COUNT as u64]);
-    let asleep = uct::Armed::Sleep { timeout: None };
-    assert_eq!(
-        [A, B].map(|node| net[node].iface.arm(uct::Wake::Any).unwrap()),
-        [asleep; 2]
-    );
+    assert_eq!(packets(&net), [COUNT as u64; 2]);
+    for node in [A, B] {
+        let armed = net[node].iface.arm(uct::Wake::Any).unwrap();
+        let is_long = |timeout: Duration| node == B && timeout > 290 * SECOND;
+        assert!(matches!(armed, uct::Armed::Sleep { timeout } if timeout.is_none_or(is_long)));
+    }
     net.expect_working(last.unwrap(), B);
 }

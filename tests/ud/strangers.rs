@@ -28,10 +28,12 @@ fn truncated_unknown_stale_and_contradictory_packets_are_counted_and_dropped() {
         request.with_bytes(&bytes)
     };
     let reply_from = |id: u32| [&[2, 0, 0, 0][..], &id.to_le_bytes(), &[0; 32]].concat();
-    let mut from_elsewhere = message.forge(AM, 3, 1, &[0; 8]);
-    from_elsewhere.0.header.src_qpn += 1;
+    let mut wrong_key = message.forge(AM, 3, 1, &[0; 8]);
+    wrong_key.0.header.imm[1] ^= 1;
+    let no_key = request.with_bytes(&wrong_key.0.payload);
     let mut bad = vec![
-        from_elsewhere,
+        wrong_key,
+        no_key,
         message.forge(AM | 1, 3, 1, &[0; 8]),
         message.forge(AM | 1 << 20, 3, 1, &[0; 8]),
         message.forge(AM, 3, 2, &[0; 8]),
@@ -49,7 +51,6 @@ fn truncated_unknown_stale_and_contradictory_packets_are_counted_and_dropped() {
         message.forge(CONTROL, 3, 1, &reply_from(0xff_ffff)),
         request.forge(AM, 1, 0, &[0; 8]),
         request.forge(0, 1, 0, &[]),
-        edited(4, 2),
         edited(8, 2),
         edited(12, request.0.payload[12] ^ 1),
         edited(48, 0xff),

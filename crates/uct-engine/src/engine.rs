@@ -17,6 +17,9 @@ use crate::transport::{Deferred, Poller, Transport};
 const IDLE_CALLS: u32 = 1 << 13;
 const DEVICE_EVENT_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A timer that is further off than this does not need ticks to be frequent yet.
+const NEAR_TIMER: Duration = Duration::from_secs(10);
+
 /// How long dropping an interface waits for the work that it has posted.
 const DROP_GRACE: Duration = Duration::from_millis(100);
 /// The pauses between polls while an interface drains. They double from the one to the other.
@@ -122,7 +125,8 @@ impl<T: Transport, P: Poller<T>> Engine<T, P> {
     pub fn run_timers(&mut self, now: Duration) -> Option<Duration> {
         self.timers_due = now + T::TIMER_RESOLUTION;
         let next = self.tx.run_timers(now);
-        self.tx.base_mut().ticker().set_has_timers(next.is_some());
+        let is_near = next.is_some_and(|next| next < now + NEAR_TIMER);
+        self.tx.base_mut().ticker().set_has_timers(is_near);
         next
     }
 

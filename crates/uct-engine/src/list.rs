@@ -33,6 +33,14 @@ impl List {
     pub fn is_empty(&self) -> bool {
         self.first == NONE
     }
+
+    #[inline(always)]
+    fn start_at(&mut self, first: u32) {
+        self.first = first;
+        if first == NONE {
+            self.last = NONE;
+        }
+    }
 }
 
 struct Node<T> {
@@ -130,6 +138,48 @@ impl<T: Default> Pool<T> {
         self.link(list, index, index);
     }
 
+    /// Whether the next value has a node already.
+    #[inline(always)]
+    pub fn is_reserved(&self) -> bool {
+        (self.free as usize) < self.nodes.len()
+    }
+
+    /// Puts a free value at the end of `list` as it is, for the caller to fill in. In a pool that is
+    /// filled only this way, free values may own memory.
+    #[inline(always)]
+    pub fn push_reused(&mut self, list: &mut List) -> &mut T {
+        let (index, nodes) = (self.free, &mut self.nodes[..]);
+        self.free = std::mem::replace(&mut nodes[index as usize].next, NONE);
+        self.available -= 1;
+        // The bounds check also finds an empty list.
+        match nodes.get_mut(list.last as usize) {
+            Some(last) => last.next = index,
+            None => list.first = index,
+        }
+        list.last = index;
+        &mut nodes[index as usize].value
+    }
+
+    /// The last value of `list`.
+    pub fn last(&self, list: &List) -> Option<&T> {
+        self.nodes.get(list.last as usize).map(|node| &node.value)
+    }
+
+    /// Frees the first `count` values of `list`. With `is_all` they are all, which spares the walk.
+    #[inline]
+    pub fn free_front(&mut self, list: &mut List, count: usize, is_all: bool) {
+        if count == 0 {
+            return;
+        }
+        let first = list.first;
+        let last = match is_all {
+            true => list.last,
+            false => (1..count).fold(first, |index, _| self.nodes[index as usize].next),
+        };
+        list.start_at(self.nodes[last as usize].next);
+        self.free_chain(first, last, count);
+    }
+
     /// Stores `value` at the start of `list`.
     pub fn push_front(&mut self, list: &mut List, value: T) {
         let mut rest = std::mem::take(list);
@@ -212,7 +262,7 @@ impl<T: Default> Pool<T> {
     pub fn free_first(&mut self, list: &mut List) -> Option<(u32, &mut T)> {
         let index = list.first;
         let node = self.nodes.get_mut(index as usize)?;
-        list.first = std::mem::replace(&mut node.next, self.free);
+        list.start_at(std::mem::replace(&mut node.next, self.free));
         self.free = index;
         self.available += 1;
         Some((index, &mut node.value))
@@ -235,7 +285,7 @@ impl<T: Default> Pool<T> {
         {
             (last, next, count) = (next, node.next, count + 1);
         }
-        list.first = next;
+        list.start_at(next);
         (last != NONE).then_some((first, last, count))
     }
 
@@ -247,10 +297,9 @@ impl<T: Default> Pool<T> {
 
     #[inline(always)]
     fn link(&mut self, list: &mut List, first: u32, last: u32) {
-        if list.is_empty() {
-            list.first = first;
-        } else {
-            self.nodes[list.last as usize].next = first;
+        match self.nodes.get_mut(list.last as usize) {
+            Some(last) => last.next = first,
+            None => list.first = first,
         }
         list.last = last;
     }

@@ -1,70 +1,74 @@
-//! An interface that a thread keeps answering while its application is away.
+//! An interface that a thread keeps answering while its application is away: UCX's async progress.
+//!
+//! The engine is behind a lock. At each interval the thread looks whether `progress` has been called
+//! since the last, and if not, does what needs no handler.
 
-use std::os::fd::OwnedFd;
+#![forbid(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use uct_api::{EpId, Handler, SetupError};
+use crossbeam_utils::CachePadded;
+use uct_api::{EpId, Error, Handler, SetupError};
 
-use crate::engine::Engine;
+use crate::progress::{UdEngine, progress_in_background};
 use crate::sender::Identity;
 
 /// How soon the thread looks again when packets are arriving.
 const BUSY_PAUSE: Duration = Duration::from_micros(100);
 
-// On cache lines of its own, as the interface is.
-#[repr(align(128))]
 struct Common {
-    engine: Mutex<Engine>,
+    engine: Mutex<UdEngine>,
     /// The application has called `progress` since the thread last looked.
-    attended: AtomicBool,
+    has_progressed: AtomicBool,
     stop: AtomicBool,
 }
 
 pub(crate) struct Background {
-    common: Arc<Common>,
+    common: Arc<CachePadded<Common>>,
     thread: Option<JoinHandle<()>>,
     process: u32,
-    pub(crate) identity: Arc<Identity>,
-    pub(crate) event_fd: OwnedFd,
+    identity: Arc<Identity>,
+    event_fd: OwnedFd,
     /// The endpoint last borrowed, unless it could have been closed since. It saves taking the lock.
-    pub(crate) known_open: Option<EpId>,
+    known_open: Option<EpId>,
 }
 
 impl Common {
     /// A handler's panic leaves the engine whole.
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, Engine> {
+    fn lock(&self) -> MutexGuard<'_, UdEngine> {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn run(&self, interval: Duration) {
         while !self.stop.load(Ordering::Acquire) {
-            let away = !self.attended.swap(false, Ordering::Relaxed);
-            let busy = away && self.lock().progress_in_background();
+            let away = !self.has_progressed.swap(false, Ordering::Relaxed);
+            let busy = away && progress_in_background(&mut self.lock());
             thread::park_timeout(if busy { BUSY_PAUSE } else { interval });
         }
     }
 }
 
 impl Background {
-    pub(crate) fn start(engine: Engine, interval: Duration) -> Result<Background, SetupError> {
-        let identity = Arc::clone(&engine.tx.identity);
+    pub(crate) fn start(engine: UdEngine, interval: Duration) -> Result<Background, SetupError> {
+        let identity = Arc::clone(engine.tx().identity());
         let refused = |call, source| SetupError::Driver {
-            device: identity.capabilities.device.clone(),
+            device: identity.capabilities().device.clone(),
             call,
             source,
             remedy: "raise this process's limits, or turn background_progress off",
         };
-        let event_fd = engine.queues.event_fd().try_clone_to_owned();
+        let event_fd = engine.tx().queues().event_fd().try_clone_to_owned();
         let event_fd = event_fd.map_err(|error| refused("dup", error))?;
-        let common = Arc::new(Common {
+        let common = Arc::new(CachePadded::new(Common {
             engine: Mutex::new(engine),
-            attended: true.into(),
+            has_progressed: true.into(),
             stop: false.into(),
-        });
+        }));
         let theirs = Arc::clone(&common);
         let thread = thread::Builder::new()
             .name("uct-ud".into())
@@ -81,20 +85,49 @@ impl Background {
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Engine> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, UdEngine> {
         self.common.lock()
     }
 
     #[inline(never)]
     pub(crate) fn progress(&mut self, handler: &mut impl Handler) -> usize {
-        self.known_open = None;
-        self.common.attended.store(true, Ordering::Relaxed);
+        self.forget_open();
+        self.common.has_progressed.store(true, Ordering::Relaxed);
         self.lock().progress(handler)
     }
-}
 
-impl Drop for Background {
-    fn drop(&mut self) {
+    #[inline]
+    pub(crate) fn identity(&self) -> &Arc<Identity> {
+        &self.identity
+    }
+
+    pub(crate) fn event_fd(&self) -> BorrowedFd<'_> {
+        self.event_fd.as_fd()
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_open(&mut self, id: EpId) -> Result<(), Error> {
+        match self.known_open == Some(id) || self.look_up(id) {
+            true => Ok(()),
+            false => Err(Error::UnknownEndpoint(id)),
+        }
+    }
+
+    #[cold]
+    fn look_up(&mut self, id: EpId) -> bool {
+        let is_open = self.lock().tx_mut().open_ep(id).is_ok();
+        self.known_open = is_open.then_some(id);
+        is_open
+    }
+
+    /// An endpoint may be about to be closed.
+    #[inline]
+    pub(crate) fn forget_open(&mut self) {
+        self.known_open = None;
+    }
+
+    /// Ends the thread.
+    pub(crate) fn stop(&mut self) {
         let Some(thread) = self.thread.take() else {
             return;
         };
@@ -107,5 +140,11 @@ impl Drop for Background {
         if thread.join().is_err() {
             uct_support::log::error!("the background progress thread panicked");
         }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

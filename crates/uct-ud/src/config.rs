@@ -6,8 +6,8 @@ use uct_api::SetupError;
 use uct_ib_mlx5::ring::DoorbellMode;
 use uct_ib_mlx5::{Limits, PortConfig};
 
-use crate::endpoint::MAX_ENDPOINTS;
-use crate::protocol::MAX_WINDOW;
+use crate::protocol::connection::MAX_ENDPOINTS;
+use crate::protocol::send::MAX_WINDOW;
 
 /// The settings of a [`UdIface`](crate::UdIface). Peers need not agree on any of them.
 #[derive(Clone, Debug)]
@@ -43,8 +43,8 @@ pub struct UdConfig {
     pub min_timeout: Duration,
     /// How long a peer may be silent, when asked, before its endpoint fails.
     pub peer_timeout: Duration,
-    /// How long a closed endpoint still answers its peer, and how long a passive one must have been
-    /// idle to give way to another.
+    /// The least time, with `peer_timeout`, for which an endpoint that no id names stays after its
+    /// last packet. With 0, closed endpoints do not linger.
     pub linger: Duration,
     /// Starts a thread that looks this often whether `progress` is being called, and if not,
     /// answers peers in its place. Each call on the interface then takes a lock.

@@ -1,421 +1,396 @@
-//! Connecting to an interface: requests, replies and passive endpoints.
+//! The endpoints of an interface, from their making to their freeing.
 //!
-//! Each side numbers its connections to a peer from 0, and those with equal serials share one pair
-//! of endpoints. A request that matches none makes a passive endpoint, for a later `connect` to adopt.
+//! ```text
+//!  create_ep, connect ──> open ── close ──> draining ──> lingering ──> freed
+//!  a peer's request ────> passive ───────────────────────────────────> freed
+//! ```
+//!
+//! A closed endpoint *drains* until its packets are acknowledged. Then it tells a peer of this
+//! library, which frees its end. It *lingers* only if the peer may still need an answer: a pair until
+//! the peer confirms the close, and any endpoint of a UCX peer, which has no such packet.
+//!
+//! What no packet frees, the *sweep* does. It visits the passive and lingering endpoints in rounds
+//! that are a lease apart, and takes one that got no packet between two visits for idle. That needs
+//! no clock and no timer in an endpoint. An idle one of ours is freed, since its peer can
+//! [connect again](crate::protocol::connection). UCX cannot, but it answers from a thread of its
+//! own, so its endpoint is freed only after several keepalives have gone unanswered.
 
 #![forbid(unsafe_code)]
 
-use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
-use std::time::Duration;
+use std::collections::HashMap;
 
-use mlx5_abi::wqe::flags::SOLICITED;
-use mlx5_abi::{Be32, MASK_24};
-use uct_api::{Address, EpId, Error, SetupError};
-use zerocopy::IntoBytes;
+use uct_api::{Address, Cause, EpId, Error, SetupError};
+use uct_engine::EpTable;
+use uct_support::log;
 
-use crate::UdConfig;
-use crate::endpoint::{Endpoint, INDEX_BITS, INDEX_MASK, Link, Role};
-use crate::protocol::wire::{self, Control, EpAddress, Request};
-use crate::protocol::{Nanos, Psn, SendWindow};
-use crate::sender::UdSender;
-use crate::shared::Shared;
+use crate::config::UdConfig;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::protocol::connection::{Connection, MAX_ENDPOINTS, Role, State};
+use crate::protocol::key::Key;
+use crate::protocol::psn::Psn;
+use crate::protocol::retry::{MILLISECOND, Nanos};
+use crate::protocol::wire::{CONTROL, Control, EpAddress, Header, IfaceAddress, Kind};
+use crate::tx::routes::Av;
 
-/// Requests sent and not yet overdue. More at once could overflow one peer's receive queue.
-const MAX_REQUESTING: usize = 256;
-/// Endpoints to look at for one that can give way, for each request that finds no room.
-const EVICTION_REACH: u32 = 64;
-/// Those to look at for any other request, so that it is known in time which are quiet.
-const SURVEY_REACH: u32 = 4;
-const SECOND: Nanos = 1_000_000_000;
+/// The endpoints that the sweep looks at in one step, and the time between steps. That also keeps
+/// its packets from overflowing a peer's receive queue.
+const SWEEP_STEP: u32 = 256;
+const SWEEP_PAUSE: Nanos = MILLISECOND;
+/// The keepalives that UCX may leave unanswered, and fewer once half of `max_passive` is in use.
+const KEEPALIVES: u8 = 8;
+const KEEPALIVES_IF_CROWDED: u8 = 2;
 
-/// A route, the peer's QP number and a serial.
-type Key = [u32; 3];
+/// A request's route, and its sender's QP number, id and fingerprint.
+type RequestId = [u32; 4];
 
-/// Finds endpoints by what a request says, and bounds those that no id names.
-pub(crate) struct Directory {
-    paired: HashMap<Key, u32>,
-    /// Those whose key went to a newer endpoint, with their peers' ids. A peer that restarts on the
-    /// same QP number starts its serials again, and its old requests may still be on the way.
-    displaced: HashMap<(Key, u32), u32>,
-    /// How often each index has been used, from a start that differs between interfaces.
-    uses: Vec<u8>,
-    first_use: u8,
-    /// Closed endpoints, by wire id, with the time to free each.
-    lingering: VecDeque<(Nanos, u32)>,
-    linger: Duration,
-    pub(crate) passive: usize,
+pub(crate) struct Endpoints {
+    table: EpTable<Endpoint>,
+    /// Each passive endpoint, so that copies of its request find it.
+    by_request: HashMap<RequestId, u32>,
+    /// The id that each draining endpoint had, for reporting what it loses.
+    draining: HashMap<u32, EpId>,
+    /// How many are passive or lingering.
+    passive: usize,
     max_passive: usize,
     max_endpoints: usize,
-    hand: u32,
+    lingers: bool,
+    /// When the sweep takes its next step, if any endpoint is passive, and from which index.
+    sweep_due: Option<Nanos>,
+    sweep_from: u32,
 }
 
-impl Directory {
-    pub(crate) fn new(config: &UdConfig) -> Directory {
-        use std::sync::atomic::{AtomicU8, Ordering};
-        static OPENED: AtomicU8 = AtomicU8::new(0);
-        // Not the process id, which a container gives again after a restart.
-        static START: LazyLock<u8> = LazyLock::new(|| RandomState::new().hash_one(()) as u8);
-        let opened = OPENED.fetch_add(1, Ordering::Relaxed);
-        Directory {
-            paired: HashMap::new(),
-            displaced: HashMap::new(),
-            uses: Vec::new(),
-            first_use: opened.wrapping_mul(5).wrapping_add(*START),
-            lingering: VecDeque::new(),
-            linger: config.linger,
+impl Endpoints {
+    pub(crate) fn new(config: &UdConfig) -> Endpoints {
+        Endpoints {
+            table: EpTable::new(MAX_ENDPOINTS),
+            by_request: HashMap::new(),
+            draining: HashMap::new(),
             passive: 0,
             max_passive: config.max_passive,
             max_endpoints: config.max_endpoints,
-            hand: 0,
+            lingers: !config.linger.is_zero(),
+            sweep_due: None,
+            sweep_from: 0,
         }
     }
 
-    fn next_wire_id(&mut self, index: u32) -> u32 {
-        let len = self.uses.len().max(index as usize + 1);
-        self.uses.resize(len, self.first_use);
-        let uses = &mut self.uses[index as usize];
-        *uses = uses.wrapping_add(1);
-        (u32::from(*uses) << INDEX_BITS | index) & MASK_24
-    }
-}
-
-impl Endpoint {
-    fn key(&self) -> Key {
-        [self.route, self.to.qpn(), self.serial]
+    #[inline(always)]
+    pub(crate) fn table(&self) -> &EpTable<Endpoint> {
+        &self.table
     }
 
-    pub(crate) fn attach(&mut self, shared: &Shared, route: u32, qpn: u32) {
-        let mtu = shared.routes.path(route).map_or(0, |path| path.mtu());
-        self.max_payload = mtu.saturating_sub(wire::HEADER) as u16;
-        (self.route, self.to) = (route, shared.routes.destination(route, qpn));
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, id: EpId) -> Result<&mut Endpoint, Error> {
+        self.table.get_mut(id)
     }
 
-    /// Takes in the first request of the peer's endpoint `from`.
-    fn accept_request(&mut self, shared: &mut Shared, from: u32) {
-        self.peer_id = from;
-        // Crossing requests: the peer's stands for the acknowledgement of ours.
-        self.on_ack(shared, self.window.next().previous(), false);
-        self.skip_to(shared, Psn::FIRST.plus(1));
-        self.queue_handshake(shared);
+    #[inline(always)]
+    pub(crate) fn at(&mut self, index: u32) -> Option<&mut Endpoint> {
+        self.table.at(index)
     }
 
-    /// Has its request sent, or its reply if it knows the peer's id.
-    pub(crate) fn queue_handshake(&mut self, shared: &mut Shared) {
-        if self.knows_peer() {
-            self.set_link(shared, Link::Replying);
-            shared.replies.push_back(self.index());
-        } else {
-            self.set_link(shared, Link::Queued);
-            shared.requests.push_back(self.index());
-        }
+    pub(crate) fn passive(&self) -> usize {
+        self.passive
     }
 
-    /// The peer repeats its request, so our reply may have been lost.
-    fn on_repeated_request(&mut self, shared: &mut Shared) {
-        shared.stats.duplicates += 1;
-        if self.link != Link::Connected || self.deaf {
-            return;
-        }
-        let second = Psn::FIRST.plus(1);
-        let oldest = shared.packets.iter(&self.packets).next();
-        match oldest {
-            Some(oldest) if shared.packets.is_control(oldest) => {
-                self.window.resend_oldest();
-                self.schedule_chores(shared);
-            }
-            // We had given up on the reply, and nothing has been sent since.
-            None if self.dormant && self.window.next() == second => {
-                self.window = SendWindow::new(shared.max_window);
-                self.close_gate();
-                self.queue_handshake(shared);
-            }
-            _ => {}
-        }
+    pub(crate) fn draining(&self) -> usize {
+        self.draining.len()
     }
 
-    /// Sends its request or its reply. There must be room, and a record ready.
-    fn send_handshake(&mut self, shared: &mut Shared) {
-        let (control, device, flags, link) = if self.link == Link::Queued {
-            let from = EpAddress {
-                qpn: shared.queue.qp().number(),
-                id: self.id,
-            };
-            let request = Control::request(from, self.serial, self.path);
-            (request, shared.port.address(), 0, Link::Requesting)
-        } else {
-            let reply = Control::reply(self.id);
-            (reply, &[][..], wire::ACK_REQUEST, Link::Connected)
-        };
-        let parts = [control.as_bytes(), device];
-        let header = self.take_header(wire::CONTROL | flags);
-        // Only markers can be on the list yet.
-        let segments = &mut shared.packets.push_front(&mut self.packets).segments;
-        let size = segments.write(header, &parts, size_of::<Control>() + device.len());
-        let grh = shared.routes.grh(self.route);
-        shared
-            .queue
-            .post(self.to, grh, &segments.0[..size], SOLICITED);
-        shared.queue.close();
-        self.dormant = false;
-        self.close_gate();
-        self.note_asked(shared);
-        self.set_link(shared, link);
-    }
-}
-
-impl UdSender {
     /// Checks that the application may have another endpoint.
-    pub(crate) fn check_endpoint_room(&self, path: u8) -> Result<(), SetupError> {
-        let paths = usize::from(self.shared.port.paths());
+    fn check_room(&self, cx: &Context, path: u8) -> Result<(), SetupError> {
+        let paths = usize::from(cx.local.port.paths());
         SetupError::check_setting("path", path.into(), 0..=paths - 1)?;
-        if let Some(cause) = self.shared.dead {
-            return Err(Error::Failed(cause).into());
-        }
-        let max = self.directory.max_endpoints;
-        match self.endpoints.len() - self.directory.passive < max {
+        match self.table.len() - self.passive < self.max_endpoints {
             true => Ok(()),
-            false => Err(SetupError::TooManyEndpoints(max)),
+            false => Err(SetupError::TooManyEndpoints(self.max_endpoints)),
         }
     }
 
-    pub(crate) fn add_endpoint(&mut self, path: u8) -> Result<EpId, SetupError> {
-        self.endpoints.insert(|id| {
-            let wire_id = self.directory.next_wire_id(id.index());
-            Ok(Endpoint::new(wire_id, path, self.shared.max_window))
+    /// Adds an endpoint that expects the packet after `received`. `make` gets its id and key.
+    fn insert(
+        &mut self,
+        cx: &mut Context,
+        received: Psn,
+        make: impl FnOnce(u32, Key) -> Connection,
+    ) -> Result<EpId, SetupError> {
+        self.table.insert(|id| {
+            let connection = make(cx.ids.next(id.index()), cx.draw_key());
+            Ok(Endpoint::new(cx, connection, received))
         })
     }
 
-    /// Adds an endpoint for the connection `key`, which takes over one use of its route.
-    fn add_paired(
-        &mut self,
-        key @ [route, qpn, serial]: Key,
-        path: u8,
-    ) -> Result<EpId, SetupError> {
-        let id = self.add_endpoint(path);
-        let id = id.inspect_err(|_| self.shared.routes.release(route))?;
-        let ep = self.endpoints.get_mut(id)?;
-        ep.attach(&self.shared, route, qpn);
-        (ep.to_iface, ep.serial) = (true, serial);
-        if let Some(index) = self.directory.paired.insert(key, id.index())
-            && let Some(old) = self.endpoints.at(index)
-        {
-            self.directory.displaced.insert((key, old.peer_id), index);
-        }
-        Ok(id)
+    pub(crate) fn create(&mut self, cx: &mut Context, path: u8) -> Result<EpId, SetupError> {
+        self.check_room(cx, path)?;
+        // Nothing else here would notice a forked child, or a port that has gone.
+        cx.local.port.path_to_sender(0, None, path)?;
+        self.insert(cx, Psn(0), |id, key| Connection::pair(id, path, key))
     }
 
-    pub(crate) fn connect_to_iface(
+    pub(crate) fn connect_pair(
         &mut self,
-        path: u8,
-        peer: &Address,
-    ) -> Result<EpId, SetupError> {
-        self.check_endpoint_room(path)?;
-        let qpn = wire::unpack_iface(peer.iface())?;
-        let Shared { routes, port, .. } = &mut self.shared;
-        let route = routes.acquire(port, port.path(peer.device(), path)?)?;
-        let key = loop {
-            let key = [route, qpn, routes.next_serial(route, qpn)];
-            // A peer that never acknowledged our reply may have given up its end.
-            let passive = self.directory.paired.get(&key);
-            if !passive
-                .and_then(|&index| self.endpoints.at(index))
-                .is_some_and(|ep| ep.dormant)
-            {
-                break key;
-            }
-        };
-        if let Some(&index) = self.directory.paired.get(&key)
-            && self
-                .endpoints
-                .at(index)
-                .is_some_and(|ep| ep.failure.is_none())
-            && let Some(id) = self.endpoints.reopen(index)
-        {
-            self.endpoints.get_mut(id)?.role = Role::Open;
-            self.directory.passive -= 1;
-            self.shared.routes.release(route);
-            return Ok(id);
+        cx: &mut Context,
+        id: EpId,
+        (peer, peer_ep): (&Address, &[u8]),
+    ) -> Result<(), SetupError> {
+        let ep = self.table.get_mut(id)?;
+        match ep.state() {
+            uct_api::EpState::Unconnected => {}
+            uct_api::EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
+            _ => return Err(SetupError::AlreadyConnected),
         }
-        let id = self.add_paired(key, path)?;
-        self.endpoints
-            .get_mut(id)?
-            .queue_handshake(&mut self.shared);
-        self.send_handshakes();
-        Ok(id)
-    }
-
-    #[cold]
-    pub(crate) fn on_request(
-        &mut self,
-        request: Request<'_>,
-        source: Be32,
-    ) -> Result<(), &'static str> {
-        const UNREACHABLE: &str =
-            "it is a connection request from an address that cannot be reached";
-        let Request { from, serial, .. } = request;
-        if self.shared.dead.is_some() {
-            return Err("it is a connection request, and the QP has stopped");
-        }
-        if source.get() & MASK_24 != from.qpn {
-            return Err("it is a connection request that names another QP than its sender");
-        }
-        let port = &self.shared.port;
-        let path_index = request.path % port.paths();
-        let path = port
-            .path(request.device, path_index)
-            .map_err(|_| UNREACHABLE)?;
-        if let Some(route) = self.shared.routes.find(&path) {
-            let key = [route, from.qpn, serial];
-            let displaced = self.directory.displaced.get(&(key, from.id));
-            if let Some(&index) = displaced.or(self.directory.paired.get(&key))
-                && let Some(ep) = self.endpoints.at(index)
-            {
-                if ep.peer_id == from.id {
-                    ep.on_repeated_request(&mut self.shared);
-                    return Ok(());
-                } else if !ep.knows_peer() && !ep.deaf {
-                    ep.accept_request(&mut self.shared, from.id);
-                    return Ok(());
-                }
-            }
-        }
-        let now = self.shared.now();
-        if !self.make_passive_room(now) {
-            return Err("it is a connection request, and max_passive endpoints exist");
-        }
-        let route = self.shared.routes.acquire(&self.shared.port, path);
-        let key = [route.map_err(|_| UNREACHABLE)?, from.qpn, serial];
-        let id = self.add_paired(key, path_index).ok();
-        let ep = id.and_then(|id| self.endpoints.close(id));
-        let ep = ep.ok_or("it is a connection request, and the endpoint table is full")?;
-        ep.accept_request(&mut self.shared, from.id);
-        ep.become_passive(now);
-        self.directory.passive += 1;
+        IfaceAddress::unpack(peer.iface())?;
+        let remote = EpAddress::unpack(peer_ep)?;
+        let av = acquire(cx, peer.device(), ep.connection().path(), remote.qpn)?;
+        ep.attach(cx, av);
+        ep.connect_pair(remote);
+        log::debug!(ep = %id, qpn = remote.qpn, peer = remote.id, "endpoint connected");
         Ok(())
     }
 
-    /// Returns whether there can be another passive endpoint. If need be it frees one that has
-    /// received nothing for the linger time, if one is near.
-    fn make_passive_room(&mut self, now: Nanos) -> bool {
-        let is_full = self.directory.passive >= self.directory.max_passive;
-        let reach = if is_full {
-            EVICTION_REACH
-        } else {
-            SURVEY_REACH
-        };
-        let slots = self.endpoints.indexes().end;
-        let second = (now / SECOND) as u32;
-        for _ in 0..slots.min(reach) {
-            let index = (self.directory.hand + 1) % slots;
-            self.directory.hand = index;
-            let Some(ep) = self
-                .endpoints
-                .at(index)
-                .filter(|ep| ep.role == Role::Passive)
-            else {
-                continue;
-            };
-            let quiet = Duration::from_secs(second.saturating_sub(ep.quiet_since + 1).into());
-            if ep.inbox.received() != ep.quiet_mark && !ep.deaf {
-                ep.become_passive(now);
-            } else if is_full
-                && (ep.deaf || quiet >= self.directory.linger && ep.packets.is_empty())
-            {
-                self.free(index);
-                return true;
-            }
-        }
-        !is_full
+    pub(crate) fn connect(
+        &mut self,
+        cx: &mut Context,
+        path: u8,
+        peer: &Address,
+    ) -> Result<EpId, SetupError> {
+        self.check_room(cx, path)?;
+        let IfaceAddress { qpn, incarnation } = IfaceAddress::unpack(peer.iface())?;
+        let av = acquire(cx, peer.device(), path, qpn)?;
+        // The limits on the two kinds add up to no more than the table holds.
+        let make = |id, key| Connection::active(id, path, key, incarnation);
+        let id = self.insert(cx, Psn::FIRST, make)?;
+        self.table.get_mut(id)?.attach(cx, av);
+        cx.schedule.push_request(id.index());
+        cx.base.request_progress();
+        self.send_requests(cx);
+        Ok(id)
     }
 
-    /// Sends the replies and requests that there is room for.
-    pub(crate) fn send_handshakes(&mut self) -> usize {
+    /// Sends the first requests that there is room for, and returns how many.
+    #[inline]
+    pub(crate) fn send_requests(&mut self, cx: &mut Context) -> usize {
         let mut count = 0;
-        loop {
-            let shared = &mut self.shared;
-            // Requests leave records for replies, or two interfaces could wait for each other.
-            let may_request = shared.requesting < MAX_REQUESTING && shared.packets.plenty() != 0;
-            let (queue, awaited) = match shared.replies.is_empty() {
-                false if shared.queue.has_control_room() => (&mut shared.replies, Link::Replying),
-                true if may_request && shared.queue.has_room() => {
-                    (&mut shared.requests, Link::Queued)
-                }
-                _ => return count,
-            };
-            let Some(index) = queue.pop_front_if(|_| shared.packets.prepare()) else {
-                return count;
-            };
-            if let Some(ep) = self.endpoints.at(index)
-                && ep.link == awaited
-                && !ep.deaf
-            {
-                ep.send_handshake(shared);
-                count += 1;
-            }
-        }
-    }
-
-    /// A closed endpoint has nothing more to send. It stays for its peer, if there is room.
-    pub(crate) fn retire(&mut self, index: u32) {
-        let now = self.shared.now();
-        let room = self.make_passive_room(now);
-        let directory = &mut self.directory;
-        let Some(ep) = self.endpoints.at(index) else {
-            return;
-        };
-        let room = room && directory.lingering.len() < directory.max_passive;
-        if !room || !ep.knows_peer() || ep.deaf && directory.linger.is_zero() {
-            return self.free(index);
-        }
-        ep.become_passive(now);
-        directory.passive += 1;
-        // One that still accepts packets may be, or become, the far end of the peer's connection.
-        if ep.deaf {
-            let end = now + directory.linger.as_nanos() as Nanos;
-            directory.lingering.push_back((end, ep.id));
-        }
-    }
-
-    /// Frees the closed endpoints that have lingered for long enough.
-    pub(crate) fn end_lingering(&mut self, now: Nanos) {
-        while let Some((_, id)) = self
-            .directory
-            .lingering
-            .pop_front_if(|(end, _)| *end <= now)
+        while cx.tx.queue().has_room()
+            && let Some(index) = cx.schedule.pop_request()
         {
-            let index = id & INDEX_MASK;
-            let same = |ep: &mut Endpoint| ep.id == id && ep.role == Role::Passive && ep.deaf;
-            if self.endpoints.at(index).is_some_and(same) {
-                self.free(index);
+            let ep = self.table.at(index);
+            count += usize::from(ep.is_some_and(|ep| ep.send_first_request(cx)));
+        }
+        count
+    }
+
+    /// Takes in a connection request. An error is the reason to drop it.
+    #[cold]
+    pub(crate) fn on_request(
+        &mut self,
+        cx: &mut Context,
+        header: Header,
+        request: &Control<'_>,
+    ) -> Result<(), &'static str> {
+        if ![0, cx.local.address.incarnation].contains(&request.incarnation) {
+            refuse(cx, header, request);
+            return Err("it is a connection request to an earlier interface with this QP number");
+        }
+        let (from, path) = (request.from, request.path % cx.local.port.paths());
+        let av = acquire(cx, request.device, path, from.qpn)
+            .map_err(|_| "it is a connection request from an address that cannot be reached")?;
+        let request_id = [av.route(), from.qpn, from.id, request.fingerprint()];
+        if let Some(&index) = self.by_request.get(&request_id) {
+            cx.stats.duplicates += 1;
+            if self.table.at(index).is_some_and(|ep| ep.on_request(cx)) {
+                cx.tx.routes().release(av);
+                return Ok(());
+            }
+            self.free(cx, index);
+        }
+        let make = |id, key| Connection::passive(id, path, key, request);
+        let id = (self.passive < self.max_passive).then(|| self.insert(cx, header.psn, make));
+        let Some((index, ep)) = id
+            .and_then(|id| id.ok())
+            .and_then(|id| Some((id.index(), self.table.close(id)?)))
+        else {
+            cx.tx.routes().release(av);
+            return Err("it is a connection request, and max_passive endpoints exist");
+        };
+        ep.attach(cx, av);
+        ep.on_request(cx);
+        self.by_request.insert(request_id, index);
+        self.add_passive(cx);
+        Ok(())
+    }
+
+    fn add_passive(&mut self, cx: &mut Context) {
+        self.passive += 1;
+        if self.sweep_due.is_none() {
+            self.sweep_due = Some(cx.now() + cx.local.lease);
+        }
+    }
+
+    pub(crate) fn close(&mut self, cx: &mut Context, id: EpId) {
+        let Some(ep) = self.table.close(id) else {
+            return;
+        };
+        log::debug!(ep = %id, "endpoint closed");
+        ep.close(cx, id);
+        match ep.connection().state() {
+            State::Unconnected => self.free(cx, id.index()),
+            _ => _ = self.draining.insert(id.index(), id),
+        }
+    }
+
+    /// Posts what the endpoint at `index` has due, and ends it if it has finished. Returns false if
+    /// the send queue filled up first.
+    #[inline]
+    pub(crate) fn serve(&mut self, cx: &mut Context, index: u32, is_busy: bool) -> bool {
+        let Some(ep) = self.table.at(index) else {
+            return true;
+        };
+        let is_stopped = cx.tx.queue().is_closed();
+        if !is_stopped && !ep.send_due(cx, is_busy) {
+            return false;
+        }
+        if !ep.is_finished() {
+            ep.unschedule();
+            return true;
+        }
+        self.finish(cx, index, is_stopped)
+    }
+
+    #[cold]
+    fn finish(&mut self, cx: &mut Context, index: u32, is_stopped: bool) -> bool {
+        let Some(ep) = self.table.at(index) else {
+            return true;
+        };
+        let (is_keyed, role) = (ep.connection().is_keyed(), ep.connection().role());
+        let has_peer = ep.connection().state() == State::Connected && !is_stopped;
+        if has_peer && is_keyed {
+            if !cx.tx.queue().has_control_room() {
+                return false;
+            }
+            ep.send_control(cx, Kind::Close);
+        }
+        // Half of the room is kept for peers' requests.
+        let may_linger = self.lingers && 2 * self.passive < self.max_passive;
+        if has_peer && may_linger && (role == Role::Pair || !is_keyed) {
+            ep.unschedule();
+            ep.linger();
+            self.draining.remove(&index);
+            self.add_passive(cx);
+        } else {
+            self.free(cx, index);
+        }
+        true
+    }
+
+    /// Forgets an endpoint that no id names, and that has no operation.
+    fn free(&mut self, cx: &mut Context, index: u32) {
+        let Some(ep) = self.table.remove(index) else {
+            return;
+        };
+        let (connection, av) = (ep.connection(), ep.av());
+        log::debug!(ep = connection.id(), "endpoint freed");
+        if connection.role() == Role::Passive {
+            let request_id = [
+                av.route(),
+                av.qpn(),
+                connection.peer_id(),
+                connection.cookie(),
+            ];
+            self.by_request.remove(&request_id);
+        }
+        self.draining.remove(&index);
+        self.passive -= usize::from(ep.is_passive());
+        if self.passive == 0 {
+            (self.sweep_due, self.sweep_from) = (None, 0);
+        }
+        ep.free(cx);
+    }
+
+    /// Takes a step of the sweep if one is due, and returns when the next is.
+    #[inline]
+    pub(crate) fn sweep(&mut self, cx: &mut Context, now: Nanos) -> Option<Nanos> {
+        if self.sweep_due? <= now {
+            self.sweep_step(cx, now);
+        }
+        self.sweep_due
+    }
+
+    #[cold]
+    fn sweep_step(&mut self, cx: &mut Context, now: Nanos) {
+        self.sweep_due = Some(now + SWEEP_PAUSE);
+        for _ in 0..SWEEP_STEP {
+            let index = self.sweep_from;
+            if !self.table.indexes().contains(&index) {
+                (self.sweep_due, self.sweep_from) = (Some(now + cx.local.lease), 0);
+                return;
+            }
+            if !cx.tx.queue().has_room() && !cx.tx.queue().is_closed() {
+                return;
+            }
+            self.sweep_from += 1;
+            self.visit(cx, index);
+            if self.passive == 0 {
+                return;
             }
         }
     }
 
-    /// Forgets an endpoint that no id names, and that has nothing in flight.
-    pub(crate) fn free(&mut self, index: u32) {
-        let Some(mut ep) = self.endpoints.remove(index) else {
+    fn visit(&mut self, cx: &mut Context, index: u32) {
+        let Some(ep) = self.table.at(index).filter(|ep| ep.is_passive()) else {
             return;
         };
-        uct_support::log::debug!(ep = ep.id, "endpoint freed");
-        let directory = &mut self.directory;
-        directory.passive -= usize::from(ep.role == Role::Passive);
-        if ep.to_iface {
-            if directory.paired.get(&ep.key()) == Some(&index) {
-                directory.paired.remove(&ep.key());
-            } else {
-                directory.displaced.remove(&(ep.key(), ep.peer_id));
-            }
+        let Some(unanswered) = ep.count_idle().checked_sub(1) else {
+            return;
+        };
+        let keepalives = match 2 * self.passive < self.max_passive {
+            true => KEEPALIVES,
+            false => KEEPALIVES_IF_CROWDED,
+        };
+        if ep.accepts_packets() && ep.connection().is_keyed() {
+            ep.send_control(cx, Kind::Expired);
+        } else if ep.accepts_packets() && unanswered < keepalives {
+            return ep.send_keepalive(cx);
         }
-        self.shared.held.clear(&mut ep.held);
-        self.shared.routes.release(ep.route);
+        self.free(cx, index);
+    }
+
+    /// Fails the endpoint at `index`, whether it is open or not.
+    pub(crate) fn fail(&mut self, cx: &mut Context, index: u32, cause: Cause, detail: &str) {
+        let id = (self.table.id_at(index)).or_else(|| self.draining.get(&index).copied());
+        if let Some(ep) = self.table.at(index) {
+            ep.fail(cx, id, cause, detail);
+        }
     }
 }
 
-impl Endpoint {
-    fn become_passive(&mut self, now: Nanos) {
-        self.role = Role::Passive;
-        (self.quiet_since, self.quiet_mark) = ((now / SECOND) as u32, self.inbox.received());
+fn acquire(cx: &mut Context, device: &[u8], path: u8, qpn: u32) -> Result<Av, SetupError> {
+    cx.tx.routes().acquire(&cx.local.port, (device, path), qpn)
+}
+
+/// Answers a control packet for a connection that this interface does not have, so that its sender
+/// need not wait for a timeout. That takes no endpoint, and is left out if there is no room.
+#[cold]
+pub(crate) fn refuse(cx: &mut Context, header: Header, stray: &Control<'_>) {
+    let (kind, psn) = match stray.kind {
+        Kind::Reply => (Kind::Close, header.ack.plus(1)),
+        Kind::Query if stray.incarnation == cx.local.address.incarnation => (Kind::Unknown, Psn(2)),
+        Kind::Query | Kind::Request => (Kind::Restarted, Psn(2)),
+        _ => return,
+    };
+    let (to, path) = (stray.from, stray.path % cx.local.port.paths());
+    if to.key.is_drawn()
+        && cx.tx.queue().has_room()
+        && let Ok(av) = acquire(cx, stray.device, path, to.qpn)
+    {
+        let header = Header {
+            kind: to.id | CONTROL,
+            psn,
+            ack: Psn(0),
+        };
+        let control = cx.local.control(kind, to, path);
+        (cx.tx).send_control(&av, to.key.follow(psn), header, &control);
+        cx.tx.routes().release(av);
     }
 }

@@ -1,175 +1,1230 @@
-//! The state of one connection.
+//! One end of a connection: it joins the protocol's decisions to the queues.
+//!
+//! Nearly every message takes a *fast path*, on which one comparison stands for all the checks. A
+//! send may take it before the PSN `fast_limit`, and a received message if its header is `expected`.
+//! Whatever would change a check's outcome closes that path, and the next packet, which makes the
+//! checks, opens it again.
+//!
+//! Control packets and resends are not posted when they fall due. The endpoint sets a [flag](Flags)
+//! and joins the control queue, so that a burst of packets gets one answer.
 
 #![forbid(unsafe_code)]
 
-use uct_api::transport::Waiters;
-use uct_api::{Cause, EpState};
+use mlx5_abi::wqe::flags::{CQ_UPDATE, SOLICITED};
+use uct_api::{Cause, EpId, EpSnapshot, EpState, Error, Limit, Span};
+use uct_engine::{Blocked, SendOp, Unfinished, Waiters};
+use uct_support::likely;
 
-use crate::packets::PacketList;
-use crate::protocol::wire::{self, Awaited, Header};
-use crate::protocol::{HeldList, Psn, ReceiveWindow, Retry, SendWindow};
-use crate::routes::Destination;
-use crate::timers::Timer;
+use crate::context::Context;
+use crate::protocol::connection::{Action, Connection, Role, State};
+use crate::protocol::key::Key;
+use crate::protocol::psn::Psn;
+use crate::protocol::receive::{Arrival, ReceiveWindow};
+use crate::protocol::reorder::{OooList, Payload};
+use crate::protocol::retry::{Expiry, Nanos, Retry};
+use crate::protocol::send::SendWindow;
+use crate::protocol::timers::Timer;
+use crate::protocol::wire::{
+    ACK_REQUEST, Body, CONTROL, Control, EpAddress, ExpectedHeader, HEADER, Header, Kind, NACK,
+    NO_ENDPOINT,
+};
+use crate::tx::queue::FastPath;
+use crate::tx::routes::Av;
+use crate::tx::skb::SkbList;
+use crate::tx::{NewPacket, Tx};
 
-/// An endpoint's id on the wire is its index, and above that a count of the index's uses, so that
-/// a late packet for one endpoint does not reach the next in its place.
-pub(crate) const INDEX_BITS: u32 = 20;
-pub(crate) const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
-/// The last index is left out, since it could make the id that means none.
-pub(crate) const MAX_ENDPOINTS: usize = INDEX_MASK as usize;
+/// From this try on, an active endpoint asks with a [query](Kind::Query).
+const QUERYING_TRY: u8 = 2;
+/// From this try on, a request for an acknowledgement wakes a peer that sleeps until solicited.
+const WAKING_TRY: u8 = 8;
+/// UCX does not check who sent a packet, and its QP number may have passed to another process. So a
+/// keepalive's acknowledgement is this far out of date, where it covers nobody's packets.
+const KEEPALIVE_LAG: u16 = 1 << 14;
 
-const NO_ROUTE: u32 = u32::MAX;
+bitflags::bitflags! {
+    #[derive(Clone, Copy)]
+    struct Flags: u16 {
+        // What it has to send: UCX's control operations.
+        const ACK = 1 << 0;
+        const ACK_REQUEST = 1 << 1;
+        const REQUEST = 1 << 2;
+        const REPLY = 1 << 3;
+        const KEEPALIVE = 1 << 4;
+        const CLOSE_ACK = 1 << 5;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Link {
-    /// It waits for `connect_ep`.
-    Unconnected,
-    /// Its request waits to be sent.
-    Queued,
-    /// Its request has been sent once, and counts against the limit on those.
-    Requesting,
-    /// Its request has timed out at least once.
-    Insisting,
-    /// It knows the peer's id, and its reply waits to be sent.
-    Replying,
-    Connected,
+        /// It is in the control queue.
+        const SCHEDULED = 1 << 8;
+        /// It is on the list of those that may owe an acknowledgement, and is not thought idle.
+        const RECEIVING = 1 << 9;
+        /// A round of `flush_all` waits for the packet `flush_mark`.
+        const MARKED = 1 << 10;
+        const CLOSED = 1 << 11;
+        /// It is closed and has drained, and stays only to answer its peer.
+        const LINGERING = 1 << 12;
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// An id names it.
-    Open,
-    /// It was closed with packets in flight.
-    Draining,
-    /// It was made by a peer's request, or lingers after it was closed.
-    Passive,
+/// Who is taking packets in, which decides what becomes of new messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// They go to the handler.
+    Progress,
+    /// They wait in the backlog.
+    Background,
+    /// No handler will ever see them, so they are not accepted.
+    Drop,
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    /// It is a message for the handler, ahead of any in the backlog.
+    Deliver,
+    Handled,
+    Dropped(&'static str),
+    /// It is a control packet for another connection.
+    Stray,
+    /// The endpoint must fail.
+    Fail(Cause, &'static str),
+    /// The same, for a put that was refused. The message that let the put in is still delivered.
+    BadPut {
+        address: u64,
+        deliver: bool,
+    },
+}
+
+/// What a new packet takes besides an skb.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Nothing,
+    Buffer,
+    Completion,
 }
 
 pub(crate) struct Endpoint {
-    pub(crate) window: SendWindow,
-    /// Packets before this PSN are plain: they have room, ask nothing, and overtake nothing.
-    pub(crate) gate: Psn,
-    pub(crate) inbox: ReceiveWindow,
-    /// The header of an active message that needs only to be delivered.
-    pub(crate) awaited: Awaited,
-    /// Its id on the wire, and its peer's.
-    pub(crate) id: u32,
-    pub(crate) peer_id: u32,
-    pub(crate) to: Destination,
-    pub(crate) route: u32,
-    pub(crate) packets: PacketList,
-    /// How many of those are not of the kind [`Inline`](crate::packets::Kind::Inline).
-    pub(crate) special: u32,
+    connection: Connection,
+    av: Av,
     /// The bytes that fit in a packet on its path, after the header.
-    pub(crate) max_payload: u16,
-    pub(crate) waiters: Waiters,
-    pub(crate) held: HeldList,
-    pub(crate) timer: Timer,
-    pub(crate) retry: Retry,
-    /// The serial that pairs it with the peer's, if it is connected to an interface.
-    pub(crate) serial: u32,
-    pub(crate) to_iface: bool,
-    pub(crate) path: u8,
-    pub(crate) link: Link,
-    pub(crate) role: Role,
-    /// Why it can send nothing more.
-    pub(crate) failure: Option<Cause>,
-    /// It accepts no more packets.
-    pub(crate) deaf: bool,
-    /// It has stopped repeating its reply, which the peer never acknowledged.
-    pub(crate) dormant: bool,
-    pub(crate) owes_ack: bool,
-    pub(crate) owes_probe: bool,
-    pub(crate) in_chores: bool,
-    /// The interface's flush waits for the packet `flush_mark`.
-    pub(crate) marked: bool,
-    pub(crate) flush_mark: Psn,
-    /// While it is passive: a second of the clock, and what had been received by then.
-    pub(crate) quiet_since: u32,
-    pub(crate) quiet_mark: Psn,
+    max_payload: u16,
+    send: SendWindow,
+    fast_limit: Psn,
+    /// One for each packet in flight, but for a first request, and one for each flush.
+    skbs: SkbList,
+    waiters: Waiters,
+    timer: Timer,
+    retry: Retry,
+    flush_mark: Psn,
+    receive: ReceiveWindow,
+    expected: ExpectedHeader,
+    ooo: OooList,
+    /// Why it can send and accept nothing more.
+    failure: Option<Cause>,
+    flags: Flags,
 }
 
+// With its slot's generation, this is nearly all the heap that a connection takes.
+static_assertions::const_assert!(size_of::<Endpoint>() <= 116);
+
+/// Connecting and closing.
 impl Endpoint {
-    pub(crate) fn new(id: u32, path: u8, max_window: u16) -> Endpoint {
+    /// An endpoint that expects the packet after `received`.
+    pub(crate) fn new(cx: &Context, connection: Connection, received: Psn) -> Endpoint {
+        // A request and a reply each use up the first PSN.
+        let mut send = SendWindow::new(cx.local.max_window);
+        match connection.role() {
+            Role::Pair => {}
+            Role::Active => _ = send.take(),
+            Role::Passive => send = SendWindow::starting_at(Psn::FIRST.plus(1), 1),
+        }
         Endpoint {
-            window: SendWindow::new(max_window),
-            gate: Psn::FIRST,
-            inbox: ReceiveWindow::new(),
-            awaited: Awaited::NOTHING,
-            id,
-            peer_id: wire::NO_ENDPOINT,
-            to: Destination::default(),
-            route: NO_ROUTE,
-            packets: PacketList::default(),
-            special: 0,
+            connection,
+            av: Av::NONE,
             max_payload: 0,
+            fast_limit: send.next(),
+            send,
+            skbs: SkbList::default(),
             waiters: Waiters::default(),
-            held: HeldList::default(),
             timer: Timer::default(),
             retry: Retry::default(),
-            serial: 0,
-            to_iface: false,
-            path,
-            link: Link::Unconnected,
-            role: Role::Open,
-            failure: None,
-            deaf: false,
-            dormant: false,
-            owes_ack: false,
-            owes_probe: false,
-            in_chores: false,
-            marked: false,
             flush_mark: Psn::FIRST,
-            quiet_since: 0,
-            quiet_mark: Psn::FIRST,
+            receive: ReceiveWindow::after(received),
+            expected: ExpectedHeader::NOTHING,
+            ooo: OooList::default(),
+            failure: None,
+            flags: Flags::empty(),
         }
     }
 
+    pub(crate) fn attach(&mut self, cx: &mut Context, av: Av) {
+        let mtu = cx.tx.routes().path(&av).map_or(0, |path| path.mtu());
+        (self.av, self.max_payload) = (av, mtu.saturating_sub(HEADER) as u16);
+    }
+
+    pub(crate) fn connect_pair(&mut self, peer: EpAddress) {
+        self.connection.connect_pair(peer);
+    }
+
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    pub(crate) fn av(&self) -> &Av {
+        &self.av
+    }
+
+    pub(crate) fn waiters(&mut self) -> &mut Waiters {
+        &mut self.waiters
+    }
+
     #[inline(always)]
-    pub(crate) fn index(&self) -> u32 {
-        self.id & INDEX_MASK
+    fn index(&self, cx: &Context) -> u32 {
+        cx.ids.index(self.connection.id())
     }
 
     pub(crate) fn state(&self) -> EpState {
-        match (self.failure, self.link) {
+        match (self.failure, self.connection.state()) {
             (Some(cause), _) => EpState::Failed(cause),
-            (None, Link::Unconnected) => EpState::Unconnected,
+            (None, State::Unconnected) => EpState::Unconnected,
             (None, _) => EpState::Connected,
         }
     }
 
+    pub(crate) fn snapshot(&self, cx: &Context, id: EpId) -> EpSnapshot {
+        let mut snapshot = EpSnapshot::new(id, self.state());
+        snapshot.in_flight = self.send.in_flight().into();
+        if self.connection.knows_peer() && self.failure.is_none() {
+            snapshot.window = self.send.room().into();
+        }
+        snapshot.waiters = cx.base.count_waiters(&self.waiters);
+        snapshot
+    }
+
+    /// Whether it counts against `max_passive`.
+    pub(crate) fn is_passive(&self) -> bool {
+        self.connection.role() == Role::Passive || self.flags.contains(Flags::LINGERING)
+    }
+
+    /// Whether it has operations that the peer has yet to acknowledge.
+    pub(crate) fn has_operations(&self) -> bool {
+        !self.skbs.is_empty()
+    }
+
+    /// Whether it has nothing more to send or receive.
     #[inline]
-    pub(crate) fn knows_peer(&self) -> bool {
-        self.peer_id != wire::NO_ENDPOINT
+    pub(crate) fn is_finished(&self) -> bool {
+        let state = self.connection.state();
+        if self.flags.contains(Flags::CLOSED) {
+            let is_unsent = state == State::Queued && self.skbs.is_empty();
+            let has_drained = self.send.in_flight() == 0 || is_unsent;
+            return has_drained && (!self.is_passive() || state == State::PeerClosed);
+        }
+        state == State::PeerClosed && self.is_passive()
     }
 
-    #[inline(always)]
-    pub(crate) fn is_open(&self) -> bool {
-        self.window.next() != self.gate
+    /// Runs a step of the connection, and keeps up what depends on its state.
+    fn change<R>(&mut self, cx: &mut Context, step: impl FnOnce(&mut Self) -> R) -> R {
+        let is_requesting = |ep: &Self| ep.connection.state() == State::Requesting;
+        let was = is_requesting(self);
+        let result = step(self);
+        cx.schedule.count_requesting(was, is_requesting(self));
+        cx.base.request_progress();
+        self.close_fast_path();
+        self.update_expected();
+        result
     }
 
-    #[inline]
-    pub(crate) fn close_gate(&mut self) {
-        self.gate = self.window.next();
+    /// Sends its first request, if that is still to do. There must be room.
+    pub(crate) fn send_first_request(&mut self, cx: &mut Context) -> bool {
+        let is_due = self.connection.state() == State::Queued && self.failure.is_none();
+        if is_due {
+            self.change(cx, |ep| ep.connection.on_request_sent());
+            self.send_control(cx, Kind::Request);
+            self.note_asked(cx);
+        }
+        is_due
     }
 
-    /// The header of the next packet, which uses up its PSN.
-    #[inline(always)]
-    pub(crate) fn take_header(&mut self, flags: u32) -> Header {
-        Header {
-            kind: self.peer_id | flags,
-            psn: self.window.take(),
-            ack: self.inbox.received(),
+    /// Answers its peer's request, or a copy of it. Returns false if the request must instead be
+    /// the first of a new UCX process that looks like the old one.
+    pub(crate) fn on_request(&mut self, cx: &mut Context) -> bool {
+        /// UCX repeats a request after 30 ms, and then twice as late each time.
+        const UNANSWERED: u8 = 4;
+        let is_unused = self.receive.expected() == Psn::FIRST.plus(1) && !self.receive.has_gap();
+        if self.connection.is_keyed() || is_unused {
+            self.connection.note_alive();
+            self.schedule(cx, Flags::REPLY);
+            return true;
+        }
+        // A reply would join a new process to this endpoint, and a reply from another endpoint
+        // would abort the old one. Only the old one answers a keepalive.
+        if self.flags.contains(Flags::KEEPALIVE) {
+            return true;
+        }
+        self.send_keepalive(cx);
+        self.count_idle() < UNANSWERED
+    }
+
+    pub(crate) fn send_keepalive(&mut self, cx: &mut Context) {
+        self.schedule(cx, Flags::KEEPALIVE);
+    }
+
+    /// See [`Connection::count_idle`]. The next packet takes the slow path, which ends the count.
+    pub(crate) fn count_idle(&mut self) -> u8 {
+        self.flags.remove(Flags::RECEIVING);
+        self.update_expected();
+        self.connection.count_idle()
+    }
+
+    /// Asks for a new passive endpoint, if there are packets for it.
+    #[cold]
+    fn reconnect(&mut self, cx: &mut Context) {
+        if self.send.in_flight() != 0 {
+            self.connection.reconnect(cx.draw_key());
+            self.schedule(cx, Flags::REQUEST);
+            self.note_asked(cx);
         }
     }
 
-    /// Lets active messages take the short way in, unless there is more to do for them.
+    /// Its id has ended. It goes on until its packets are acknowledged.
+    pub(crate) fn close(&mut self, cx: &mut Context, id: EpId) {
+        cx.base.lose_waiters(id, &mut self.waiters, Cause::Closed);
+        self.flags.insert(Flags::CLOSED);
+        self.stop_receiving(cx);
+        self.ask(cx);
+        self.schedule(cx, Flags::empty());
+    }
+
+    pub(crate) fn linger(&mut self) {
+        self.flags.insert(Flags::LINGERING);
+    }
+
+    /// Gives back what it holds. It must have no operation.
+    pub(crate) fn free(mut self, cx: &mut Context) {
+        self.unmark(cx);
+        cx.timers.end_sample(self.index(cx), None);
+        cx.reorder.clear(&mut self.ooo);
+        cx.tx.routes().release(self.av);
+    }
+}
+
+/// Sending new packets.
+impl Endpoint {
+    #[inline(always)]
+    fn fast_path(&self, tx: &Tx) -> Option<FastPath> {
+        if !likely(self.send.next() != self.fast_limit) {
+            return None;
+        }
+        tx.fast_path()
+    }
+
     #[inline]
-    pub(crate) fn update_awaited(&mut self) {
-        let plain = self.link == Link::Connected && !self.deaf && !self.inbox.has_gap();
-        self.awaited = match plain {
-            true => Awaited::message(self.id, self.inbox.expected(), self.window.acked()),
-            false => Awaited::NOTHING,
+    fn close_fast_path(&mut self) {
+        self.fast_limit = self.send.next();
+    }
+
+    /// The next packet, which uses up its PSN.
+    #[inline(always)]
+    fn new_packet(&mut self, flags: u32) -> NewPacket<'_> {
+        NewPacket {
+            header: Header {
+                kind: self.connection.peer_id() | flags,
+                psn: self.send.take(),
+                ack: self.receive.received(),
+            },
+            to: &self.av,
+            key: self.connection.tx_key(),
+            list: &mut self.skbs,
+        }
+    }
+
+    /// Sends `parts`, whose `len` bytes fill one block, if that takes no check and no GRH.
+    #[inline(always)]
+    pub(crate) fn try_send_block(
+        &mut self,
+        tx: &mut Tx,
+        flags: u32,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> bool {
+        if likely(!self.av.is_extended())
+            && let Some(fast) = self.fast_path(tx)
+        {
+            tx.send_block(fast, self.new_packet(flags), parts, len);
+            return true;
+        }
+        false
+    }
+
+    /// Sends `parts`, which have `len` bytes and fit inline.
+    #[inline(always)]
+    pub(crate) fn send_inline(
+        &mut self,
+        cx: &mut Context,
+        flags: u32,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> Result<(), Error> {
+        if let Some(fast) = self.fast_path(&cx.tx) {
+            (cx.tx).send_inline(Some(fast), self.new_packet(flags), parts, len);
+            return Ok(());
+        }
+        match *parts {
+            // So that a lone part need not be in memory on the fast path.
+            [part] => self.send_checked(cx, flags, &[part], len),
+            _ => self.send_checked(cx, flags, parts, len),
+        }
+    }
+
+    #[inline(never)]
+    pub(crate) fn send_checked(
+        &mut self,
+        cx: &mut Context,
+        flags: u32,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> Result<(), Error> {
+        let flags = flags | self.check_resources(cx, Need::Nothing)?;
+        cx.tx.send_inline(None, self.new_packet(flags), parts, len);
+        self.on_sent(cx, flags);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_bcopy(
+        &mut self,
+        cx: &mut Context,
+        mut flags: u32,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        let has_buffers = |_: &FastPath| cx.tx.skbs().has_plenty_of_buffers();
+        let fast = self.fast_path(&cx.tx).filter(has_buffers);
+        let is_checked = fast.is_none();
+        if is_checked {
+            flags |= self.check_resources_slowly(cx, Need::Buffer)?;
+        }
+        let len = cx.tx.send_bcopy(fast, pack, |len| {
+            Error::check_limit(Limit::AmBcopy, len, self.max_payload.into())?;
+            Ok(self.new_packet(flags))
+        })?;
+        if is_checked {
+            self.on_sent_slowly(cx, flags);
+        }
+        Ok(len)
+    }
+
+    /// Checks that [`Endpoint::send_zcopy`] can send `len` bytes.
+    #[inline]
+    pub(crate) fn check_zcopy(&mut self, cx: &mut Context, len: usize) -> Result<(), Error> {
+        Error::check_limit(Limit::AmZcopy, len, cx.local.max_payload)?;
+        self.check_resources_slowly(cx, Need::Completion)?;
+        Error::check_limit(Limit::AmZcopy, len, self.max_payload.into())
+    }
+
+    /// Sends a header and spans, whose acknowledgement completes `op`.
+    #[inline(always)]
+    pub(crate) fn send_zcopy(
+        &mut self,
+        cx: &mut Context,
+        flags: u32,
+        message: (&[u8], &[Span]),
+        op: SendOp<()>,
+    ) {
+        let (id, flags) = (self.connection.id(), flags | ACK_REQUEST);
+        (cx.tx).send_zcopy(&mut cx.base, self.new_packet(flags), id, message, op);
+        self.on_sent_slowly(cx, flags);
+    }
+
+    /// Checks that it has not failed, and that an operation would not overtake its waiters.
+    #[inline]
+    pub(crate) fn check_usable(&self, cx: &mut Context) -> Result<(), Error> {
+        match self.failure {
+            Some(cause) => Err(Error::Failed(cause)),
+            None => cx.base.check_order(self.index(cx), &self.waiters),
+        }
+    }
+
+    #[inline(never)]
+    fn check_resources_slowly(&mut self, cx: &mut Context, need: Need) -> Result<u32, Error> {
+        self.check_resources(cx, need)
+    }
+
+    /// Checks that a new packet can be sent, and returns its flag if it is to ask for an answer.
+    #[inline(always)]
+    fn check_resources(&mut self, cx: &mut Context, need: Need) -> Result<u32, Error> {
+        self.check_usable(cx)?;
+        if self.connection.state() == State::Unconnected {
+            return Err(Error::NotConnected);
+        }
+        if let Err(blocked) = self.find_room(cx, need) {
+            return Err(cx.base.refuse(Some(self.index(cx)), blocked));
+        }
+        if self.connection.can_expire() && self.send.in_flight() == 0 {
+            self.connection.start_sending(cx.now());
+        }
+        self.connection.follow_tx_key(self.send.next());
+        let skbs = cx.tx.skbs();
+        let asks = self.flags.contains(Flags::ACK_REQUEST)
+            || self.send.until_ask() == 0
+            || skbs.plenty() <= 1
+            || need == Need::Buffer && !skbs.has_plenty_of_buffers();
+        Ok(if asks { ACK_REQUEST } else { 0 })
+    }
+
+    #[inline(always)]
+    fn find_room(&mut self, cx: &mut Context, need: Need) -> Result<(), Blocked> {
+        if !self.connection.knows_peer() {
+            return Err(Blocked::Endpoint);
+        }
+        // A hole goes ahead of new packets, which the peer could only hold or drop.
+        if self.send.due().is_some() && !self.resend(cx) {
+            return Err(Blocked::Iface);
+        }
+        let skbs = cx.tx.skbs();
+        let (spare, has_plenty) = match need {
+            Need::Buffer if !skbs.has_plenty_of_buffers() => {
+                (skbs.spare().min(skbs.spare_buffers()), false)
+            }
+            _ => (skbs.spare(), skbs.plenty() != 0),
         };
+        // In a shortage an endpoint gets no more than it leaves, so a silent peer cannot take all.
+        let is_over_share = !has_plenty && usize::from(self.send.in_flight()) >= spare.max(1);
+        if self.send.room() == 0 || is_over_share {
+            if !self.send.awaits_answer() {
+                self.ask(cx);
+            }
+            if is_over_share {
+                cx.run_short();
+            }
+            return Err(Blocked::Endpoint);
+        }
+        if spare == 0 || !cx.tx.reserve_skb() {
+            return Err(cx.run_short());
+        }
+        if !cx.tx.queue().has_room() || need == Need::Completion && !cx.base.ops_mut().reserve() {
+            return Err(Blocked::Iface);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_sent_slowly(&mut self, cx: &mut Context, flags: u32) {
+        self.on_sent(cx, flags);
+    }
+
+    /// A checked packet has been posted with these `flags`, and the fast path may open.
+    #[inline(always)]
+    fn on_sent(&mut self, cx: &mut Context, flags: u32) {
+        // It carried the acknowledgement, but only a bare header can carry a NACK.
+        self.receive.note_acked();
+        if !self.receive.has_gap() {
+            self.flags.remove(Flags::ACK);
+        }
+        if flags & ACK_REQUEST != 0 {
+            self.note_asked(cx);
+        } else if !self.timer.is_set() {
+            self.start_timer(cx);
+        }
+        let (next, window) = (self.send.next(), &self.send);
+        let count = match self.waiters.is_empty() && !cx.base.is_turn_of(self.index(cx)) {
+            true => window.room().min(window.until_ask()).min(Key::lasts(next)),
+            false => 0,
+        };
+        self.fast_limit = next.plus(count);
+        cx.tx.open_fast_path();
+        if self.connection.state() == State::Expired {
+            self.reconnect(cx);
+        }
+    }
+
+    pub(crate) fn wait_turn(&mut self, cx: &mut Context, token: u64) -> Result<(), Error> {
+        match self.state() {
+            EpState::Failed(cause) => return Err(Error::Failed(cause)),
+            EpState::Unconnected => return Err(Error::NotConnected),
+            _ => self.close_fast_path(),
+        }
+        cx.base.wait_turn(self.index(cx), &mut self.waiters, token)
+    }
+
+    /// Whether anything that it has sent, its request included, is unacknowledged.
+    pub(crate) fn is_sending(&self) -> bool {
+        self.send.in_flight() != 0
+    }
+
+    /// Checks that [`Endpoint::flush`] has an skb. In a shortage, flushes may not follow each other.
+    pub(crate) fn check_flush(&mut self, cx: &mut Context) -> Result<(), Error> {
+        let skbs = cx.tx.skbs();
+        let blocked = if !self.is_sending() {
+            return Ok(());
+        } else if skbs.plenty() == 0 && skbs.ends_in_marker(&self.skbs) {
+            Blocked::Iface
+        } else if skbs.spare() > 1 && cx.tx.reserve_skb() {
+            return Ok(());
+        } else {
+            cx.run_short()
+        };
+        Err(cx.base.refuse(Some(self.index(cx)), blocked))
+    }
+
+    /// Completes `op`, which has a record reserved, when all that was sent is acknowledged.
+    pub(crate) fn flush(&mut self, cx: &mut Context, op: SendOp<()>) {
+        if !self.is_sending() {
+            return cx.tx.complete(&mut cx.base, op);
+        }
+        cx.tx.add_marker(&mut cx.base, &mut self.skbs, op);
+        self.ask(cx);
+        // At once, since the caller may do other work before it calls `progress`.
+        if self.flags.contains(Flags::ACK_REQUEST) {
+            self.send_due(cx, false);
+        }
+    }
+
+    /// Has the round of `flush_all` that is starting wait for its operations.
+    pub(crate) fn mark(&mut self, cx: &mut Context) {
+        if self.has_operations() && !self.flags.contains(Flags::MARKED) {
+            self.flags.insert(Flags::MARKED);
+            self.flush_mark = self.send.next().previous();
+            cx.base.add_flush_mark();
+            self.ask(cx);
+        }
+    }
+
+    fn unmark(&mut self, cx: &mut Context) {
+        if self.flags.contains(Flags::MARKED) {
+            self.flags.remove(Flags::MARKED);
+            cx.tx.pass_flush_mark(&mut cx.base);
+        }
+    }
+}
+
+/// Control packets and resends.
+impl Endpoint {
+    #[inline]
+    fn schedule(&mut self, cx: &mut Context, due: Flags) {
+        self.close_fast_path();
+        if !self.flags.contains(Flags::SCHEDULED) {
+            cx.schedule.push_control(self.index(cx));
+            cx.base.request_progress();
+        }
+        self.flags.insert(due | Flags::SCHEDULED);
+    }
+
+    /// It has been taken off the control queue.
+    #[inline]
+    pub(crate) fn unschedule(&mut self) {
+        self.flags.remove(Flags::SCHEDULED);
+    }
+
+    /// Sees to it that the peer is asked about every packet in flight.
+    pub(crate) fn ask(&mut self, cx: &mut Context) {
+        if self.send.has_unasked() && self.connection.state() == State::Connected {
+            self.schedule(cx, Flags::ACK_REQUEST);
+        }
+    }
+
+    /// Sees to it that all that it has accepted is acknowledged, although the peer has not asked.
+    pub(crate) fn send_owed_ack(&mut self, cx: &mut Context) {
+        self.flags.remove(Flags::RECEIVING);
+        self.update_expected();
+        if self.receive.owes_ack() {
+            self.schedule(cx, Flags::ACK);
+        }
+    }
+
+    /// The peer has been asked to acknowledge everything.
+    fn note_asked(&mut self, cx: &mut Context) {
+        let is_unambiguous = self.send.has_unasked() && !self.send.is_repairing();
+        self.flags.remove(Flags::ACK_REQUEST);
+        self.send.note_asked();
+        // Or steady sending would put off the timeout of a silent peer.
+        if self.retry.tries() == 0 || !self.timer.is_set() {
+            self.start_timer(cx);
+        }
+        if is_unambiguous && cx.timers.wants_sample() {
+            (cx.timers).start_sample(self.index(cx), self.send.next().previous(), cx.now());
+        }
+    }
+
+    /// Posts the resends and control packets that are due. Returns false if the send queue filled
+    /// up first. With `is_busy` the peer is told of no gap, since nothing more could be accepted.
+    #[inline]
+    pub(crate) fn send_due(&mut self, cx: &mut Context, is_busy: bool) -> bool {
+        const RARE: Flags =
+            (Flags::REQUEST.union(Flags::REPLY)).union(Flags::KEEPALIVE.union(Flags::CLOSE_ACK));
+        if self.flags.intersects(RARE) && !self.send_rare(cx)
+            || self.send.due().is_some() && !self.resend(cx)
+        {
+            return false;
+        }
+        let due = self.flags & (Flags::ACK | Flags::ACK_REQUEST);
+        if due.is_empty() || self.connection.state() != State::Connected {
+            return true;
+        }
+        if !cx.tx.queue().has_control_room() {
+            return false;
+        }
+        self.flags.remove(due);
+        let (mut flags, mut wqe_flags) = (0, 0);
+        if due.contains(Flags::ACK) && self.receive.has_gap() && !is_busy {
+            flags |= NACK;
+        }
+        if due.contains(Flags::ACK_REQUEST) && self.is_sending() {
+            self.note_asked(cx);
+            if self.retry.tries() >= QUERYING_TRY && self.connection.can_expire() {
+                self.send_control(cx, Kind::Query);
+                return true;
+            }
+            flags |= ACK_REQUEST;
+            // As in UCX, which gets the send queue back this way when a sender falls idle.
+            wqe_flags |= CQ_UPDATE;
+            if self.retry.tries() >= WAKING_TRY {
+                wqe_flags |= SOLICITED;
+            }
+        }
+        let (header, key) = self.next_header(flags);
+        self.receive.note_acked();
+        cx.tx.send_bare(&self.av, key, header, wqe_flags);
+        cx.stats.control_sent += 1;
+        true
+    }
+
+    #[cold]
+    fn send_rare(&mut self, cx: &mut Context) -> bool {
+        for flag in [
+            Flags::REQUEST,
+            Flags::REPLY,
+            Flags::CLOSE_ACK,
+            Flags::KEEPALIVE,
+        ] {
+            if !self.flags.contains(flag) {
+                continue;
+            } else if !cx.tx.queue().has_control_room() {
+                return false;
+            }
+            self.flags.remove(flag);
+            match flag.bits() {
+                bits if bits == Flags::REQUEST.bits() => self.send_control(cx, Kind::Request),
+                bits if bits == Flags::REPLY.bits() => self.send_control(cx, Kind::Reply),
+                bits if bits == Flags::CLOSE_ACK.bits() => self.send_control(cx, Kind::CloseAck),
+                _ => {
+                    let (mut header, key) = self.next_header(ACK_REQUEST);
+                    header.ack = header.ack.plus(KEEPALIVE_LAG.wrapping_neg());
+                    cx.tx.send_bare(&self.av, key, header, SOLICITED);
+                    cx.stats.control_sent += 1;
+                }
+            }
+        }
+        true
+    }
+
+    /// The header and the key of a packet that uses up no PSN.
+    #[inline]
+    fn next_header(&self, flags: u32) -> (Header, Key) {
+        let header = Header {
+            kind: self.connection.peer_id() | flags,
+            psn: self.send.next(),
+            ack: self.receive.received(),
+        };
+        (header, self.connection.tx_key().follow(header.psn))
+    }
+
+    /// Posts a control packet. There must be room.
+    pub(crate) fn send_control(&mut self, cx: &mut Context, kind: Kind) {
+        let (connection, local) = (&self.connection, &cx.local);
+        let (mut header, mut key) = self.next_header(CONTROL);
+        let mut control = local.control(
+            kind,
+            connection.sender(local.address.qpn),
+            connection.path(),
+        );
+        match kind {
+            Kind::Request => {
+                (header.kind, key) = (NO_ENDPOINT | CONTROL, Key::NONE);
+                header.psn = connection.request_psn(&self.send);
+                (header.ack, control.incarnation) = (Psn(0), connection.cookie());
+            }
+            Kind::Query => {
+                (header.kind, control.incarnation) =
+                    (header.kind | ACK_REQUEST, connection.cookie());
+                cx.stats.control_sent += 1;
+            }
+            Kind::Reply if !connection.is_keyed() => {
+                (header.kind, header.psn) = (header.kind | ACK_REQUEST, Psn::FIRST);
+                control.from.key = Key::NONE;
+            }
+            _ => {}
+        }
+        cx.tx.send_control(&self.av, key, header, &control);
+    }
+
+    /// Posts the resends that are due. Returns false if the send queue filled up first.
+    #[cold]
+    fn resend(&mut self, cx: &mut Context) -> bool {
+        let (header, key) = self.next_header(0);
+        let to = (self.connection.id(), &self.av, key);
+        cx.stats.resent += cx.tx.resend(to, header, &self.skbs, &mut self.send);
+        // A signal for the fence may be needed.
+        cx.base.request_progress();
+        let is_done = self.send.due().is_none();
+        if is_done {
+            self.start_timer(cx);
+        }
+        is_done
+    }
+}
+
+/// Receiving.
+impl Endpoint {
+    pub(crate) fn accepts_packets(&self) -> bool {
+        self.connection.role() != Role::Active
+            && self.connection.state() == State::Connected
+            && self.failure.is_none()
+            && !self.flags.contains(Flags::CLOSED)
+    }
+
+    fn stop_receiving(&mut self, cx: &mut Context) {
+        self.flags.remove(Flags::RECEIVING);
+        self.update_expected();
+        cx.reorder.clear(&mut self.ooo);
+    }
+
+    pub(crate) fn drop_early_packets(&mut self, cx: &mut Context) {
+        cx.reorder.clear(&mut self.ooo);
+    }
+
+    #[inline]
+    fn update_expected(&mut self) {
+        let (id, receive) = (self.connection.id(), &self.receive);
+        self.expected = match self.flags.contains(Flags::RECEIVING) && !receive.has_gap() {
+            true => ExpectedHeader::message(id, receive.expected(), self.send.acked()),
+            false => ExpectedHeader::NOTHING,
+        };
+    }
+
+    /// Accepts the packet with `header` and `key`, if it is the next message and nothing more.
+    #[inline(always)]
+    pub(crate) fn try_accept(&mut self, header: [u8; HEADER], key: Key) -> bool {
+        let matches =
+            likely(self.expected.matches(header)) && likely(self.connection.rx_key() == key);
+        if matches {
+            self.expected.advance();
+            self.receive.advance_in_order();
+        }
+        matches
+    }
+
+    /// The same if it also acknowledges packets, as a reply does.
+    #[inline(always)]
+    pub(crate) fn try_accept_reply(
+        &mut self,
+        cx: &mut Context,
+        header: [u8; HEADER],
+        key: Key,
+    ) -> bool {
+        let ack = Header::from_bytes(header).ack;
+        let matches = self.expected.matches_with_any_ack(header)
+            && self.connection.rx_key() == key
+            && self.send.is_plausible(ack);
+        if matches {
+            self.expected.advance();
+            self.receive.advance_in_order();
+            self.on_ack(cx, ack, false);
+        }
+        matches
+    }
+
+    /// Whether a packet from its peer's QP is for this connection.
+    #[inline]
+    pub(crate) fn recognizes(&mut self, header: Header, body: &Body<'_>, key: Key) -> bool {
+        self.connection
+            .recognizes(header, key, self.receive.expected())
+            || matches!(body, Body::Control(_))
+                && !key.is_drawn()
+                && self.connection.awaits_ucx(header)
+    }
+
+    /// Takes in a packet that it recognises.
+    #[inline(always)]
+    pub(crate) fn on_packet(
+        &mut self,
+        cx: &mut Context,
+        header: Header,
+        body: &Body<'_>,
+        caller: Caller,
+    ) -> Outcome {
+        let (message, nack) = match *body {
+            Body::Control(ref control) => return self.on_control(cx, header, control, caller),
+            Body::Bare { nack } => (None, nack),
+            Body::Am(id, data) => (Some((Payload::Am(id), data)), false),
+            Body::Put { address, data } => (Some((Payload::Put(address), data)), false),
+        };
+        let arrival = self.receive.classify(header.psn);
+        if arrival == Arrival::Stale {
+            return Outcome::Dropped("its PSN is far outside the window");
+        }
+        // After a failure, it may cover packets that were given up.
+        if !self.send.is_plausible(header.ack) && self.failure.is_none() {
+            return Outcome::Dropped("it acknowledges a packet that was never sent");
+        }
+        let is_ack = message.is_none() && !nack && !header.asks();
+        if self.connection.state() == State::Connected
+            && !self.on_ack(cx, header.ack, nack)
+            && is_ack
+        {
+            self.retry.on_busy();
+        }
+        match message {
+            Some((payload, data)) => self.on_message(cx, header, arrival, (payload, data), caller),
+            None => self.on_bare_header(cx, header, caller),
+        }
+    }
+
+    #[inline]
+    fn on_bare_header(&mut self, cx: &mut Context, header: Header, caller: Caller) -> Outcome {
+        let mut answers = header.asks();
+        if self.receive.classify(header.psn) == Arrival::Early {
+            // Any answer would keep the peer waiting for what will never be accepted.
+            if !self.accepts_packets() || caller == Caller::Drop {
+                return Outcome::Handled;
+            }
+            answers |= self.receive.note_sent(header.psn.previous());
+            self.update_expected();
+        }
+        if answers {
+            self.schedule(cx, Flags::ACK);
+        }
+        Outcome::Handled
+    }
+
+    #[inline(always)]
+    fn on_message(
+        &mut self,
+        cx: &mut Context,
+        header: Header,
+        arrival: Arrival,
+        (payload, data): (Payload, &[u8]),
+        caller: Caller,
+    ) -> Outcome {
+        let (mut answers, mut outcome) = (header.asks(), Outcome::Handled);
+        match arrival {
+            Arrival::Duplicate | Arrival::Stale => cx.stats.duplicates += 1,
+            _ if !self.accepts_packets() || caller == Caller::Drop => {
+                return Outcome::Dropped("its endpoint is closed or has failed");
+            }
+            Arrival::Early => {
+                answers |= self.receive.note_sent(header.psn);
+                let index = self.index(cx);
+                let is_copy = cx
+                    .reorder
+                    .hold(index, &mut self.ooo, header.psn, payload, data);
+                cx.stats.early += 1;
+                cx.stats.duplicates += u64::from(is_copy);
+            }
+            Arrival::Next => {
+                if !self.flags.contains(Flags::RECEIVING) {
+                    self.flags.insert(Flags::RECEIVING);
+                    cx.schedule.add_receiver(self.index(cx));
+                }
+                let had_gap = self.receive.has_gap();
+                outcome = self.accept(cx, payload, data, caller);
+                if !self.ooo.is_empty() && !matches!(outcome, Outcome::BadPut { .. }) {
+                    let received = self.receive.received();
+                    if let Err(address) = self.accept_held(cx) {
+                        let deliver = matches!(outcome, Outcome::Deliver);
+                        outcome = Outcome::BadPut { address, deliver };
+                    }
+                    answers |= self.receive.received() != received;
+                }
+                answers |= had_gap && !self.receive.has_gap();
+            }
+        }
+        self.update_expected();
+        if answers {
+            self.schedule(cx, Flags::ACK);
+        }
+        outcome
+    }
+
+    #[inline]
+    fn accept(
+        &mut self,
+        cx: &mut Context,
+        payload: Payload,
+        data: &[u8],
+        caller: Caller,
+    ) -> Outcome {
+        let mut outcome = Outcome::Handled;
+        match payload {
+            Payload::Am(_) if caller == Caller::Progress => outcome = Outcome::Deliver,
+            Payload::Am(_) => {
+                if cx.reorder.is_full() {
+                    cx.reorder.clear(&mut self.ooo);
+                }
+                if !cx.reorder.push_backlog(payload, data) {
+                    self.receive.note_sent(self.receive.expected());
+                    return Outcome::Handled;
+                }
+                cx.base.request_progress();
+            }
+            Payload::Put(address) if !cx.local.apply_put(address, data) => {
+                let deliver = false;
+                return Outcome::BadPut { address, deliver };
+            }
+            Payload::Put(_) => {}
+        }
+        self.receive.advance();
+        outcome
+    }
+
+    /// Accepts the held packets that are now in order, up to a put whose address is refused.
+    #[cold]
+    fn accept_held(&mut self, cx: &mut Context) -> Result<(), u64> {
+        while let Some((psn, payload, data)) = cx.reorder.first(&self.ooo)
+            && !psn.is_after(self.receive.expected())
+        {
+            let is_next = psn == self.receive.expected();
+            match payload {
+                Payload::Am(_) if is_next => cx.reorder.move_to_backlog(&mut self.ooo),
+                Payload::Put(address) if is_next && !cx.local.apply_put(address, data) => {
+                    return Err(address);
+                }
+                _ => cx.reorder.drop_first(&mut self.ooo),
+            }
+            if is_next {
+                self.receive.advance();
+                cx.base.request_progress();
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn on_control(
+        &mut self,
+        cx: &mut Context,
+        header: Header,
+        control: &Control<'_>,
+        caller: Caller,
+    ) -> Outcome {
+        let (now, was_sending) = (cx.now(), self.connection.knows_peer());
+        let step = |ep: &mut Self| ep.connection.on_control(header, control, &ep.send, now);
+        match self.change(cx, step) {
+            Action::Establish => {
+                self.flags.remove(Flags::REQUEST);
+                if was_sending {
+                    self.retry.on_advance();
+                    self.send.resend_oldest();
+                } else {
+                    self.take_ack(cx, Psn::FIRST, false, 0);
+                }
+                if !self.connection.is_keyed() {
+                    self.receive = ReceiveWindow::after(header.psn);
+                }
+                let due = if header.asks() {
+                    Flags::ACK
+                } else {
+                    Flags::empty()
+                };
+                self.schedule(cx, due);
+            }
+            Action::Answer => return self.on_bare_header(cx, header, caller),
+            Action::TakeLastAck => {
+                self.on_ack(cx, header.ack, false);
+                self.stop_receiving(cx);
+                if self.connection.state() == State::Expired {
+                    self.reconnect(cx);
+                    return Outcome::Handled;
+                }
+                let answers = control.kind == Kind::Close && self.connection.role() == Role::Pair;
+                self.schedule(
+                    cx,
+                    if answers {
+                        Flags::CLOSE_ACK
+                    } else {
+                        Flags::empty()
+                    },
+                );
+                if self.is_sending() {
+                    return Outcome::Fail(Cause::PeerUnreachable, PEER_CLOSED);
+                }
+            }
+            Action::Reconnect => self.reconnect(cx),
+            Action::Fail(cause, detail) => return Outcome::Fail(cause, detail),
+            Action::Refuse => return Outcome::Stray,
+        }
+        Outcome::Handled
+    }
+
+    /// Takes in the acknowledgement that a packet carried. Returns whether it covered anything new.
+    #[inline]
+    fn on_ack(&mut self, cx: &mut Context, ack: Psn, nack: bool) -> bool {
+        self.take_ack(cx, ack, nack, u16::MAX)
+    }
+
+    /// The same, where at most `most` of the packets that it covers have skbs.
+    #[inline(always)]
+    fn take_ack(&mut self, cx: &mut Context, ack: Psn, nack: bool, most: u16) -> bool {
+        let (index, count) = (
+            self.index(cx),
+            self.send.on_ack(ack, nack, cx.local.max_window),
+        );
+        if self.send.is_repairing() {
+            cx.timing.on_loss();
+            cx.timers.end_sample(index, None);
+            self.close_fast_path();
+            if self.send.due().is_some() {
+                self.schedule(cx, Flags::empty());
+            }
+        }
+        if count == 0 {
+            return false;
+        }
+        if let Some(started) = cx.timers.end_sample(index, Some(ack)) {
+            cx.timing.on_round_trip(cx.now().saturating_sub(started));
+        }
+        if self.retry.on_advance() {
+            self.start_timer(cx);
+        }
+        let is_all = !self.is_sending();
+        (cx.tx).release(&mut cx.base, &mut self.skbs, count.min(most), is_all);
+        self.update_expected();
+        if self.flags.contains(Flags::MARKED) && !self.flush_mark.is_after(ack) {
+            self.unmark(cx);
+        }
+        if is_all && self.flags.contains(Flags::CLOSED) {
+            self.schedule(cx, Flags::empty());
+        } else if is_all && self.connection.role() == Role::Active {
+            // The next packet has to note the time.
+            self.close_fast_path();
+        }
+        cx.base.wake(index, &mut self.waiters);
+        cx.release();
+        true
+    }
+}
+
+const PEER_CLOSED: &str = "the peer has closed its endpoint; pair two new ones";
+
+/// Silence and failure.
+impl Endpoint {
+    #[inline]
+    fn start_timer(&mut self, cx: &mut Context) {
+        if cx.timers.start(self.index(cx), &mut self.timer) {
+            cx.base.start_timer();
+        }
+    }
+
+    /// Whether the timers' entry with `deadline` is for its timer as that is now.
+    pub(crate) fn waits_for(&self, deadline: Nanos) -> bool {
+        self.timer.waits_for(deadline)
+    }
+
+    /// Runs the timer from `now` if packets are in flight, and otherwise stops it.
+    pub(crate) fn set_timer(&mut self, cx: &mut Context, now: Nanos) {
+        if !self.is_sending() || self.connection.state() == State::Queued {
+            self.timer.stop();
+            // The next packet has to start it again.
+            return self.close_fast_path();
+        }
+        let awaits_answer = self.send.awaits_answer() || self.flags.contains(Flags::ACK_REQUEST);
+        let delay = self.retry.start(awaits_answer, &mut cx.timing);
+        cx.timers.set(self.index(cx), &mut self.timer, now + delay);
+    }
+
+    /// Its timer has run out with packets in flight. An error says why it must fail.
+    pub(crate) fn on_timer(&mut self, cx: &mut Context, now: Nanos) -> Result<(), String> {
+        self.timer.stop();
+        if self.connection.state() == State::PeerClosed {
+            return Err(PEER_CLOSED.to_owned());
+        }
+        // The silence may be our own port's or device's fault.
+        if self.retry.tries() > 2 {
+            cx.base.request_device_events();
+        }
+        match self.retry.on_expiry(now, &cx.timing) {
+            Expiry::Wait => {}
+            Expiry::TryAgain => self.try_again(cx),
+            Expiry::GiveUp => {
+                cx.tx.routes().doubt(&self.av);
+                let what = match self.connection.state() {
+                    State::Connected => {
+                        format!(
+                            "packet {} was not acknowledged",
+                            self.send.acked().plus(1).0
+                        )
+                    }
+                    _ => "the connection request was not answered".to_owned(),
+                };
+                let (tries, timeout) = (self.retry.tries(), cx.timing.peer_timeout());
+                return Err(format!(
+                    "{what} in {tries} tries over the peer_timeout of {timeout:?}"
+                ));
+            }
+        }
+        self.set_timer(cx, now);
+        Ok(())
+    }
+
+    fn try_again(&mut self, cx: &mut Context) {
+        match self.send.awaits_answer() {
+            true => cx.stats.timeouts += 1,
+            false => cx.timing.on_tail_probe(),
+        }
+        if cx.timers.end_sample(self.index(cx), None).is_some() {
+            cx.timing.on_overrun();
+        }
+        let mut due = Flags::ACK_REQUEST;
+        if self.connection.state() != State::Connected {
+            self.change(cx, |ep| ep.connection.on_request_timeout());
+            cx.stats.resent += 1;
+            due = Flags::REQUEST;
+        } else if self.send.is_repairing() {
+            self.send.resend_oldest();
+            let queries = self.connection.can_expire() && self.retry.tries() >= QUERYING_TRY;
+            due.set(Flags::ACK_REQUEST, queries);
+        }
+        self.schedule(cx, due);
+    }
+
+    /// Sends and accepts nothing more, and ends its operations and waiters.
+    pub(crate) fn stop(&mut self, cx: &mut Context, id: Option<EpId>, cause: Cause) {
+        if self.failure.is_some() {
+            return;
+        }
+        self.failure = Some(cause);
+        cx.tx.purge(&mut cx.base, &mut self.skbs, cause);
+        self.change(cx, |ep| {
+            let next = ep.send.next();
+            ep.send.abandon();
+            ep.connection.rewind_tx_key(next, ep.send.next());
+            ep.connection.on_request_timeout();
+        });
+        self.flags.remove(Flags::REQUEST);
+        cx.timers.end_sample(self.index(cx), None);
+        self.stop_receiving(cx);
+        self.unmark(cx);
+        if let Some(id) = id {
+            cx.base.lose_waiters(id, &mut self.waiters, cause);
+        }
+        self.schedule(cx, Flags::empty());
+        cx.release();
+    }
+
+    /// Stops it, and reports that under `id`, which it has or had. A passive one has none.
+    #[cold]
+    pub(crate) fn fail(&mut self, cx: &mut Context, id: Option<EpId>, cause: Cause, detail: &str) {
+        if let Some(id) = id.filter(|_| self.failure.is_none()) {
+            let is_marked = self.flags.contains(Flags::MARKED);
+            let unfinished = match cx.tx.skbs().has_untracked(&self.skbs) {
+                true => Unfinished::Data { is_marked },
+                false if self.skbs.is_empty() && self.waiters.is_empty() => Unfinished::Nothing,
+                false => Unfinished::Tokens,
+            };
+            let path = match cx.tx.routes().path(&self.av) {
+                Some(path) => format!("{path}, QP {:#x}", self.av.qpn()),
+                None => cx.local.port.device().name().to_owned(),
+            };
+            (cx.base).report_failure(id, cause, unfinished, || (path, detail.to_owned()));
+        }
+        self.stop(cx, id, cause);
     }
 }

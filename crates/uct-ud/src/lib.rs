@@ -2,28 +2,22 @@
 //!
 //! Its memory hardly grows with the number of peers, and a message is at most one packet. The host
 //! acknowledges and resends, so both sides must call `progress`, or turn on
-//! [`background_progress`](UdConfig::background_progress). On the wire it is UCX 1.22's.
+//! [`background_progress`](UdConfig::background_progress). On the wire it is UCX 1.22's, with
+//! additions that only a peer of this library is sent.
 
 mod background;
 mod config;
 mod connect;
-mod delivery;
+mod context;
 mod endpoint;
-mod engine;
-mod events;
 mod iface;
-mod inbound;
-mod operations;
-mod packets;
+mod ops;
+mod progress;
 mod protocol;
-mod receiver;
-mod reliability;
-mod routes;
-mod send_queue;
+mod rx;
+mod schedule;
 mod sender;
-mod shared;
-mod timers;
-mod upkeep;
+mod tx;
 
 pub use config::{UdConfig, UdStats};
 pub use iface::UdIface;

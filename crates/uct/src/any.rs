@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
+use uct_engine::Batching as _;
+
 use crate::{
     Address, AmId, Armed, Atomic, Buf, Capabilities, Config, DcIface, Device, Domain, Ep, EpId,
     Error, Handler, Iface, Import, RcIface, ReceiveId, Refused, Remote, RendezvousId, Sender,

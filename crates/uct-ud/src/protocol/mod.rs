@@ -1,16 +1,13 @@
-//! The reliability protocol. It takes events and the time, and returns decisions.
+//! The reliability protocol. It takes events and the time, returns decisions, and does no I/O.
 
 #![forbid(unsafe_code)]
 
-mod held;
-mod psn;
-mod receive;
-mod retry;
-mod send;
+pub(crate) mod connection;
+pub(crate) mod key;
+pub(crate) mod psn;
+pub(crate) mod receive;
+pub(crate) mod reorder;
+pub(crate) mod retry;
+pub(crate) mod send;
+pub(crate) mod timers;
 pub(crate) mod wire;
-
-pub(crate) use held::{Held, HeldList, Payload};
-pub(crate) use psn::Psn;
-pub(crate) use receive::{Arrival, ReceiveWindow};
-pub(crate) use retry::{Expiry, Nanos, Retry, Timing};
-pub(crate) use send::{MAX_WINDOW, SendWindow};

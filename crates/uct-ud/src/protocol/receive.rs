@@ -1,6 +1,7 @@
 //! The receiving side of a connection: what comes next, and when to report a gap.
 
-use super::{MAX_WINDOW, Psn};
+use super::psn::Psn;
+use super::send::MAX_WINDOW;
 
 /// No sender's window reaches this far.
 const REACH: u16 = 2 * MAX_WINDOW;
@@ -22,6 +23,8 @@ pub(crate) enum Arrival {
 pub(crate) struct ReceiveWindow {
     /// Every packet up to this one has been accepted.
     received: Psn,
+    /// The last acknowledgement that is known to have been sent.
+    acked: Psn,
     /// How many later ones the peer is known to have sent.
     missing: u16,
     /// The gap in front of us has been reported.
@@ -29,13 +32,10 @@ pub(crate) struct ReceiveWindow {
 }
 
 impl ReceiveWindow {
-    pub(crate) fn new() -> ReceiveWindow {
-        ReceiveWindow::after(Psn::FIRST.previous())
-    }
-
     pub(crate) fn after(received: Psn) -> ReceiveWindow {
         ReceiveWindow {
             received,
+            acked: received,
             missing: 0,
             reported: false,
         }
@@ -56,6 +56,16 @@ impl ReceiveWindow {
         self.missing != 0
     }
 
+    /// Whether packets were accepted since the last [`ReceiveWindow::note_acked`].
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.acked != self.received
+    }
+
+    #[inline]
+    pub(crate) fn note_acked(&mut self) {
+        self.acked = self.received;
+    }
+
     #[inline]
     pub(crate) fn classify(&self, psn: Psn) -> Arrival {
         match psn.since(self.expected()) {
@@ -68,14 +78,14 @@ impl ReceiveWindow {
 
     /// Accepts the expected packet, when there is no gap.
     #[inline(always)]
-    pub(crate) fn advance_plainly(&mut self) {
+    pub(crate) fn advance_in_order(&mut self) {
         self.received = self.expected();
     }
 
     /// Accepts the expected packet.
     #[inline]
     pub(crate) fn advance(&mut self) {
-        self.advance_plainly();
+        self.advance_in_order();
         self.missing = self.missing.saturating_sub(1);
         self.reported = false;
     }
@@ -106,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_gap_is_reported_at_once_and_then_at_intervals_until_it_closes() {
-        let mut window = ReceiveWindow::new();
+        let mut window = ReceiveWindow::after(Psn(0));
         let reports = Vec::from_iter((3..=70).filter(|&psn| window.note_sent(Psn(psn))));
         assert_eq!(reports, [3, 32, 64]);
         assert!(!window.note_sent(Psn(64)));

@@ -7,7 +7,7 @@ use fastrand::Rng;
 /// A time on the device's clock, or a length of time.
 pub(crate) type Nanos = u64;
 
-const MILLISECOND: Nanos = 1_000_000;
+pub(crate) const MILLISECOND: Nanos = 1_000_000;
 /// The timeout until a round trip has been measured.
 const FIRST_TIMEOUT: Nanos = MILLISECOND;
 /// The most that slow round trips make of it: UCX's fixed tick.
@@ -28,7 +28,7 @@ pub(crate) struct Timing {
     timeout: Nanos,
     tail: Nanos,
     shortest: Nanos,
-    patience: Nanos,
+    peer_timeout: Nanos,
     random: Rng,
 }
 
@@ -41,7 +41,7 @@ impl Timing {
             timeout: FIRST_TIMEOUT.max(shortest),
             tail: SHORTEST_TAIL,
             shortest,
-            patience: peer_timeout.as_nanos() as Nanos,
+            peer_timeout: peer_timeout.as_nanos() as Nanos,
             random: Rng::with_seed(seed),
         }
     }
@@ -51,7 +51,7 @@ impl Timing {
     }
 
     pub(crate) fn peer_timeout(&self) -> Duration {
-        Duration::from_nanos(self.patience)
+        Duration::from_nanos(self.peer_timeout)
     }
 
     pub(crate) fn on_round_trip(&mut self, sample: Nanos) {
@@ -139,7 +139,7 @@ impl Retry {
             true => timing.timeout,
             false => timing.timeout.max(timing.tail),
         };
-        let longest = LONGEST_BACKOFF.max(first).min(timing.patience / 16);
+        let longest = LONGEST_BACKOFF.max(first).min(timing.peer_timeout / 16);
         let doublings = self.tries.saturating_sub(1).min(24);
         (first << doublings).min(longest)
     }
@@ -159,7 +159,7 @@ impl Retry {
         // Less the millisecond that rounding may have added.
         let silence = Nanos::from(now.wrapping_sub(self.since).saturating_sub(1)) * MILLISECOND;
         self.last_try =
-            self.tries >= FEWEST_TRIES && silence + self.delay(true, timing) >= timing.patience;
+            self.tries >= FEWEST_TRIES && silence + self.delay(true, timing) >= timing.peer_timeout;
         Expiry::TryAgain
     }
 }
@@ -233,14 +233,14 @@ mod tests {
 
     #[test]
     fn a_short_peer_timeout_still_has_room_for_sixteen_tries() {
-        let patience = Duration::from_millis(160);
-        let timing = Timing::new(Duration::ZERO, patience, 1);
+        let peer_timeout = Duration::from_millis(160);
+        let timing = Timing::new(Duration::ZERO, peer_timeout, 1);
         let retry = Retry {
             tries: u8::MAX,
             ..Retry::default()
         };
         assert_eq!(retry.delay(true, &timing), 10 * MILLISECOND);
-        assert_eq!(timing.peer_timeout(), patience);
+        assert_eq!(timing.peer_timeout(), peer_timeout);
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! early packets needs just the hole filled; UCX needs everything after it too. So a repair starts
 //! with one packet, and doubles for as long as the peer gets no further than what was resent.
 
-use super::Psn;
+use super::psn::Psn;
 
 /// The most packets in flight, as in UCX.
 pub(crate) const MAX_WINDOW: u16 = 1024;
@@ -41,7 +41,7 @@ impl SendWindow {
         SendWindow::starting_at(Psn::FIRST, max)
     }
 
-    fn starting_at(next: Psn, max: u16) -> SendWindow {
+    pub(crate) fn starting_at(next: Psn, max: u16) -> SendWindow {
         let acked = next.previous();
         SendWindow {
             next,

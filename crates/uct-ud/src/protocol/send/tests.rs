@@ -3,7 +3,7 @@ use std::collections::{BTreeSet, VecDeque};
 use proptest::prelude::*;
 
 use super::*;
-use crate::protocol::{Arrival, ReceiveWindow};
+use crate::protocol::receive::{Arrival, ReceiveWindow};
 
 /// PSNs are written as offsets from here, so that every script crosses the wrap.
 const BASE: Psn = Psn(u16::MAX - 4);

@@ -1,17 +1,21 @@
-//! The receive half of an interface.
+//! The receive queue, and the loop that gives its messages to the handler.
+//!
+//! Each WQE keeps its buffer, and they complete in order. So the CQ's index also finds the WQE, and
+//! posting the buffers of a burst again only moves the doorbell record.
 
 use std::ptr::NonNull;
 
 use mlx5_abi::cqe::GRH_SIZE;
-use mlx5_abi::{Cqe64, CqeOpcode, DataSeg, Syndrome};
-use uct_api::transport::{Finally, Origin, RecvPool, likely};
-use uct_api::{Cause, Handler, SetupError};
+use mlx5_abi::{Cqe64, CqeOpcode, DataSeg, MASK_24, Syndrome};
+use uct_api::transport::{Origin, RecvPool};
+use uct_api::{Gauge, Handler, SetupError};
 use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
-use uct_ib_mlx5::{Cq, Port, RqMemory};
+use uct_ib_mlx5::{Cq, DmaOwned, Port, Queues, RqMemory};
+use uct_support::Finally;
 
-use crate::endpoint::INDEX_MASK;
-use crate::inbound::Taker;
-use crate::protocol::wire::{HEADER, Header};
+use crate::endpoint::Caller;
+use crate::protocol::key::Key;
+use crate::protocol::wire::{HEADER, Header, Source};
 use crate::sender::UdSender;
 
 /// Packets for one `progress` call.
@@ -31,15 +35,14 @@ struct OwnAddress {
 }
 
 pub(crate) struct Receiver {
-    pub(crate) cq: CompletionRing,
-    /// Each WQE keeps its buffer, and they complete in order. So posting only moves the record.
+    cq: CompletionRing,
     ring: NonNull<DataSeg>,
     mask: u32,
     record: Record,
     own: Option<OwnAddress>,
     /// The bytes of the message from the backlog that the handler has.
     lent: Vec<u8>,
-    pub(crate) pool: RecvPool,
+    pool: DmaOwned<RecvPool>,
 }
 
 // SAFETY: the ring belongs to no thread, and this is its only writer.
@@ -50,10 +53,10 @@ impl Receiver {
     ///
     /// # Safety
     /// That queue and `cq`, where only it completes, must be new and have no other receiver. The QP
-    /// must live while this is used, and be destroyed before this is dropped. The CQ must be
-    /// exactly as long as the queue.
+    /// must be of `queues`, and live while this is used. The CQ must be exactly as long as the queue.
     pub(crate) unsafe fn new(
         port: &Port,
+        queues: &Queues,
         memory: RqMemory,
         cq: Cq,
         max_kept: usize,
@@ -88,26 +91,39 @@ impl Receiver {
             record,
             own: port.is_roce().then_some(own),
             lent: Vec::new(),
-            pool,
+            pool: queues.dma_owned(pool),
         })
     }
 
-    /// Takes in a burst of packets, and returns how many. The backlog must be empty if the handler
-    /// is the taker, and the burst ends when it no longer is.
+    #[inline(always)]
+    pub(crate) fn cq(&self) -> &CompletionRing {
+        &self.cq
+    }
+
+    pub(crate) fn arm(&mut self, solicited_only: bool) {
+        self.cq.arm(solicited_only);
+    }
+
+    pub(crate) fn gauge(&self) -> Gauge {
+        self.pool.gauge()
+    }
+
+    /// Takes in a burst of packets, and returns how many. The backlog must be empty if `progress`
+    /// is the caller, and the burst ends when it no longer is.
     #[inline(always)]
     pub(crate) fn poll(
         &mut self,
         tx: &mut UdSender,
         handler: &mut impl Handler,
-        taker: Taker,
+        caller: Caller,
     ) -> usize {
         let first = self.cq.consumed();
-        self.take_burst(tx, handler, taker);
+        self.take_burst(tx, handler, caller);
         self.cq.consumed().wrapping_sub(first) as usize
     }
 
     #[inline(always)]
-    fn take_burst(&mut self, tx: &mut UdSender, handler: &mut impl Handler, taker: Taker) {
+    fn take_burst(&mut self, tx: &mut UdSender, handler: &mut impl Handler, caller: Caller) {
         let receiver = Finally(
             self,
             #[inline(always)]
@@ -137,17 +153,16 @@ impl Receiver {
         loop {
             let wqe = next_wqe;
             next_wqe = wqe.wrapping_add(1);
-            let cqe = match burst.pop_if(CqeOpcode::RESP_SEND, 0) {
-                Some(cqe) => cqe,
-                None => match burst.pop() {
+            let (cqe, key) = match burst.pop_if(CqeOpcode::RESP_SEND_IMM, 0) {
+                Some(cqe) => (cqe, immediate(&cqe)),
+                None => match burst.pop().map(|cqe| (cqe, cqe.opcode(), cqe.scattered())) {
                     None => return,
-                    // It arrived between the two looks.
-                    Some(cqe)
-                        if cqe.opcode() == CqeOpcode::RESP_SEND && cqe.scattered().is_none() =>
-                    {
-                        cqe
+                    Some((cqe, CqeOpcode::RESP_SEND, None)) => {
+                        (cqe, Key(cqe.flags_rqpn.get() & MASK_24))
                     }
-                    Some(cqe) => {
+                    // It arrived between the two looks.
+                    Some((cqe, CqeOpcode::RESP_SEND_IMM, None)) => (cqe, immediate(&cqe)),
+                    Some((cqe, ..)) => {
                         on_bad_completion(tx, &cqe);
                         continue;
                     }
@@ -176,30 +191,24 @@ impl Receiver {
                 && (unsafe { destination.read_unaligned() } ^ own.gid) & own.mask != 0
                 && cqe.has_grh()
             {
-                tx.drop_packet("it was sent to another address");
+                tx.context().drop_packet("it was sent to another address");
                 continue;
             }
             let header = Header::from_bytes(bytes);
-            if taker == Taker::Handler
-                && let Some(ep) = tx.endpoints.at(header.kind & INDEX_MASK)
-                && likely(ep.awaited.matches(bytes))
-                && likely(ep.to.has_qpn(cqe.flags_rqpn))
-            {
-                ep.awaited.advance();
-                ep.inbox.advance_plainly();
-            } else {
+            if !(caller == Caller::Progress && tx.try_accept(bytes, key)) {
                 // SAFETY: as above.
                 let packet =
                     unsafe { std::slice::from_raw_parts(buffer.add(GRH_SIZE), HEADER + len) };
-                let deliver = tx.on_packet(packet, cqe.flags_rqpn, taker);
-                if taker == Taker::Handler && tx.shared.held.has_backlog() {
+                let qpn = cqe.flags_rqpn.get() & MASK_24;
+                let deliver = tx.on_packet(packet, Source { qpn, key }, caller);
+                if caller == Caller::Progress && tx.context().reorder.has_backlog() {
                     burst.stop();
                 }
                 if !deliver {
                     continue;
                 }
             }
-            tx.shared.counters.am_received += 1;
+            tx.context().base.counters().am_received += 1;
             // SAFETY: as above; the payload lies in the buffer that `address` names.
             handler.on_am(tx, unsafe {
                 pool.message(header.am_id(), payload, Origin::Posted(address))
@@ -216,10 +225,10 @@ impl Receiver {
     ) -> usize {
         let mut count = 0;
         while count < 2 * BURST
-            && let Some(id) = tx.shared.held.dequeue(&mut self.lent)
+            && let Some(id) = tx.context().reorder.pop_backlog(&mut self.lent)
         {
             count += 1;
-            tx.shared.counters.am_received += 1;
+            tx.context().base.counters().am_received += 1;
             let data = NonNull::from(&self.lent[..]);
             // SAFETY: the bytes came from a buffer, and nothing else can reach `lent` meanwhile.
             handler.on_am(tx, unsafe {
@@ -230,11 +239,18 @@ impl Receiver {
     }
 }
 
+/// The key travels in the host's byte order, as UCX's own fields do.
+#[inline(always)]
+fn immediate(cqe: &Cqe64) -> Key {
+    Key(cqe.imm_inval_pkey.get().swap_bytes())
+}
+
 #[cold]
 fn on_bad_completion(tx: &mut UdSender, cqe: &Cqe64) {
     if cqe.is_error() && cqe.as_error().syndrome == Syndrome::FLUSHED {
-        tx.die(Cause::Adapter, &describe_error(cqe.as_error()).1);
+        tx.on_qp_error(&describe_error(cqe.as_error()).1);
     } else {
-        tx.drop_packet("it is shorter than a header, has an immediate, or was received in error");
+        tx.context()
+            .drop_packet("it is shorter than a header, or was received in error");
     }
 }

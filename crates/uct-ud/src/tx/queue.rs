@@ -1,14 +1,19 @@
 //! The send queue that all endpoints share.
+//!
+//! Most posts take the *fast path*: up to `fast_limit` there is room, and no signal is due, so one
+//! comparison stands for every check. Each post past the limit makes the checks and may move it.
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
-use mlx5_abi::{AddressVector, BaseAv, GrhAv, Opcode};
-use uct_api::transport::likely;
+use mlx5_abi::{AddressVector, BaseAv, Be32, CtrlSeg, GrhAv, Opcode};
+use uct_api::SetupError;
 use uct_ib_mlx5::Qp;
 use uct_ib_mlx5::ring::{Doorbell, MAX_WQE_SIZE, SendRing, Wqe};
+use uct_support::likely;
 
-use crate::UdConfig;
-use crate::packets::{MAX_SEGMENTS, Segments};
-use crate::routes::Destination;
+use super::routes::Av;
+use super::segments::{MAX_SEGMENTS, Segments};
+use crate::config::UdConfig;
+use crate::protocol::key::Key;
 
 const MAX_BLOCKS: u16 = Wqe::blocks_for(MAX_WQE_SIZE);
 /// The data segments that fit in one block beside a compact address vector.
@@ -17,21 +22,30 @@ pub(crate) const ONE_BLOCK: usize = BLOCK_SIZE - SEG_SIZE - size_of::<BaseAv>();
 /// Counts every block that was ever posted.
 pub(crate) type Position = u64;
 
-/// The right to make the next post a plain one.
-pub(crate) struct Plain(());
+/// The right to make the next post a fast one.
+pub(crate) struct FastPath(());
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    /// A WQE has failed, and the QP will not send until it is resumed.
+    Stalled,
+    /// Nothing more is posted, but the adapter may still be running what was.
+    Closed,
+    Halted,
+}
 
 pub(crate) struct SendQueue {
     ring: SendRing,
     doorbell: Doorbell,
-    /// Plain posts may start before this index: they need no signal, and have room.
-    gate: u16,
+    /// Fast posts may start before this index: they need no signal, and have room.
+    fast_limit: u16,
     /// The end of the last signalled WQE.
     signaled: u16,
     completed: Position,
     blocks: u16,
     signal_interval: u16,
-    /// A WQE has failed, and the QP will not send until it is resumed.
-    stalled: bool,
+    state: State,
     qp: Qp,
 }
 
@@ -45,12 +59,12 @@ impl SendQueue {
             // SAFETY: the caller's promise; `qp` and `doorbell` stay with the ring.
             ring: unsafe { SendRing::new(&memory, qp.number(), 0, &mut doorbell) },
             doorbell,
-            gate: 0,
+            fast_limit: 0,
             signaled: 0,
             completed: 0,
             blocks,
             signal_interval: config.signal_interval.min(usize::from(blocks / 4)) as u16,
-            stalled: false,
+            state: State::Running,
             qp,
         }
     }
@@ -78,9 +92,9 @@ impl SendQueue {
 
     #[inline]
     fn room(&self) -> u16 {
-        match self.stalled {
-            true => 0,
-            false => self.blocks - self.in_flight(),
+        match self.state {
+            State::Running => self.blocks - self.in_flight(),
+            _ => 0,
         }
     }
 
@@ -96,38 +110,43 @@ impl SendQueue {
         self.room() >= 2 * MAX_BLOCKS
     }
 
-    /// Whether the next post is a plain one.
+    /// Whether the next post is a fast one.
     #[inline(always)]
-    fn is_open(&self) -> bool {
-        self.ring.produced().wrapping_sub(self.gate).cast_signed() < 0
+    fn is_fast(&self) -> bool {
+        self.ring
+            .produced()
+            .wrapping_sub(self.fast_limit)
+            .cast_signed()
+            < 0
     }
 
     #[inline(always)]
-    pub(crate) fn plain(&self) -> Option<Plain> {
-        likely(self.is_open()).then_some(Plain(()))
+    pub(crate) fn fast_path(&self) -> Option<FastPath> {
+        likely(self.is_fast()).then_some(FastPath(()))
     }
 
-    /// Allows up to `most` plain posts.
+    /// Allows up to `most` fast posts.
     #[inline]
-    pub(crate) fn open(&mut self, most: usize) {
+    pub(crate) fn open_fast_path(&mut self, most: usize) {
         let unsignaled = self.ring.produced().wrapping_sub(self.signaled);
         let blocks = (self.signal_interval.saturating_sub(unsignaled + 1))
             .min(self.room().saturating_sub(2 * MAX_BLOCKS))
             .min(most.min(u16::MAX.into()) as u16);
-        self.gate = self.ring.produced().wrapping_add(blocks);
+        self.fast_limit = self.ring.produced().wrapping_add(blocks);
     }
 
     #[inline]
-    pub(crate) fn close(&mut self) {
-        self.gate = self.ring.produced();
+    pub(crate) fn close_fast_path(&mut self) {
+        self.fast_limit = self.ring.produced();
     }
 
-    /// Posts a plain WQE of `BLOCKS` blocks that does not wrap. Its data segments are the first
+    /// Posts on the fast path a WQE of `BLOCKS` blocks that does not wrap. Its data segments are the first
     /// `size` bytes of `segments`, all of which are copied.
     #[inline(always)]
     fn post_shape<const BLOCKS: u16>(
         &mut self,
-        to: Destination,
+        to: &Av,
+        key: Key,
         grh: Option<&GrhAv>,
         segments: &[u8],
         size: usize,
@@ -135,9 +154,9 @@ impl SendQueue {
         let address = size_of::<BaseAv>() + grh.map_or(0, size_of_val);
         assert!(SEG_SIZE + address + segments.len() <= usize::from(BLOCKS) * BLOCK_SIZE);
         assert!(size <= segments.len());
-        debug_assert!(self.is_open() && self.ring.is_contiguous(BLOCKS));
+        debug_assert!(self.is_fast() && self.ring.is_contiguous(BLOCKS));
         let mut wqe = self.ring.begin();
-        // SAFETY: this module calls it only with an open gate, which stands for free blocks, and
+        // SAFETY: this module calls it only before `fast_limit`, which stands for free blocks, and
         // where the WQE does not wrap. The assertions keep the segments inside those blocks.
         unsafe {
             wqe.assume_contiguous();
@@ -146,24 +165,32 @@ impl SendQueue {
                 wqe.push(grh);
             }
             wqe.push_padded(segments, size);
-            let control = wqe.control(Opcode::SEND, 0);
+            let control = control(&wqe, key, 0);
             wqe.post(control, BLOCKS, &mut self.doorbell);
         }
     }
 
-    /// Posts a plain WQE of one block, with a compact address vector.
+    /// Posts on the fast path a WQE of one block, with a compact address vector.
     #[inline(always)]
-    pub(crate) fn post_block(&mut self, _: Plain, to: Destination, segments: &[u8], size: usize) {
-        self.post_shape::<1>(to, None, segments, size);
+    pub(crate) fn post_block(
+        &mut self,
+        _: FastPath,
+        to: &Av,
+        key: Key,
+        segments: &[u8],
+        size: usize,
+    ) {
+        self.post_shape::<1>(to, key, None, segments, size);
     }
 
-    /// Posts a plain WQE whose data segments have `size` bytes. Each shape has code of its own, which
+    /// Posts on the fast path a WQE whose data segments have `size` bytes. Each shape has code of its own, which
     /// copies whole blocks.
     #[inline(always)]
-    pub(crate) fn post_plain<'a>(
+    pub(crate) fn post_fast<'a>(
         &mut self,
-        _: Plain,
-        to: Destination,
+        _: FastPath,
+        to: &Av,
+        key: Key,
         grh: impl Fn() -> &'a GrhAv,
         segments: &Segments,
         size: usize,
@@ -173,7 +200,7 @@ impl SendQueue {
                 let room = $blocks * BLOCK_SIZE - SEG_SIZE - size_of::<$address>();
                 if size <= room && self.ring.is_contiguous($blocks) {
                     let blocks = &segments.0[..room.min(MAX_SEGMENTS)];
-                    return self.post_shape::<$blocks>(to, $grh, blocks, size);
+                    return self.post_shape::<$blocks>(to, key, $grh, blocks, size);
                 }
             )*};
         }
@@ -182,7 +209,7 @@ impl SendQueue {
         } else {
             shapes!(None, BaseAv: 1 2 3 4);
         }
-        self.post(to, grh(), &segments.0[..size], 0);
+        self.post(to, key, grh(), &segments.0[..size], 0);
     }
 
     /// Posts a datagram, with a signal if one is due. `segments` must be at most [`MAX_SEGMENTS`]
@@ -190,11 +217,11 @@ impl SendQueue {
     ///
     /// Whatever they point at, the adapter only reads it, and only under a valid key.
     #[inline(never)]
-    pub(crate) fn post(&mut self, to: Destination, grh: &GrhAv, segments: &[u8], mut flags: u8) {
-        let open = self.is_open();
-        assert!(segments.len() <= MAX_SEGMENTS && (open || self.has_control_room()));
+    pub(crate) fn post(&mut self, to: &Av, key: Key, grh: &GrhAv, segments: &[u8], mut flags: u8) {
+        let fast = self.is_fast();
+        assert!(segments.len() <= MAX_SEGMENTS && (fast || self.has_control_room()));
         let start = self.ring.produced();
-        if !open && start.wrapping_sub(self.signaled) + 1 >= self.signal_interval {
+        if !fast && start.wrapping_sub(self.signaled) + 1 >= self.signal_interval {
             flags |= flags::CQ_UPDATE;
         }
         let mut wqe = self.ring.begin();
@@ -205,14 +232,14 @@ impl SendQueue {
                 wqe.push(grh);
             }
             wqe.push_segments(segments);
-            let control = wqe.control(Opcode::SEND, flags);
+            let control = control(&wqe, key, flags);
             wqe.post(control, control.blocks(), &mut self.doorbell);
         }
         if flags & flags::CQ_UPDATE != 0 {
             self.signaled = self.ring.produced();
         }
-        if !open {
-            self.close();
+        if !fast {
+            self.close_fast_path();
         }
     }
 
@@ -222,17 +249,18 @@ impl SendQueue {
         !self.has_passed(position) && self.position() - position < unsignaled.into()
     }
 
-    /// Posts a signalled NOP, if there is room.
-    pub(crate) fn signal(&mut self) {
+    /// Posts a signalled NOP. Returns false if there is no room.
+    pub(crate) fn signal(&mut self) -> bool {
         if !self.has_control_room() {
-            return;
+            return false;
         }
         let wqe = self.ring.begin();
         let control = wqe.control(Opcode::NOP, flags::CQ_UPDATE);
         // SAFETY: a block is free, and a NOP does nothing.
         unsafe { wqe.post(control, 1, &mut self.doorbell) };
         self.signaled = self.ring.produced();
-        self.close();
+        self.close_fast_path();
+        true
     }
 
     /// The WQE at `index` has a CQE. Returns where it started.
@@ -248,31 +276,42 @@ impl SendQueue {
 
     /// Posts nothing more until [`SendQueue::resume`]. Every WQE that was posted will have a CQE.
     pub(crate) fn stall(&mut self) {
-        self.stalled = true;
-        self.close();
+        self.state = State::Stalled;
+        self.close_fast_path();
         self.ring_deferred();
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
-        self.stalled
+        self.state == State::Stalled
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.in_flight() == 0
     }
 
-    pub(crate) fn resume(&mut self) {
-        self.stalled = false;
-        self.signaled = self.ring.produced();
+    pub(crate) fn resume(&mut self) -> Result<(), SetupError> {
+        self.qp.resume_ud()?;
+        (self.state, self.signaled) = (State::Running, self.ring.produced());
+        Ok(())
     }
 
-    /// Stops the QP for good, after which the adapter reads no buffer.
-    pub(crate) fn shut_down(&mut self) {
+    /// Posts nothing more, for good.
+    pub(crate) fn close(&mut self) {
         self.stall();
-        if let Err(error) = self.qp.to_error() {
-            uct_support::log::debug!(%error, "the device has stopped the QP already");
+        self.state = State::Closed;
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed | State::Halted)
+    }
+
+    /// Halts the QP of a closed queue. Only with the proof of that do its WQEs count as passed.
+    pub(super) fn halt(&mut self) -> Result<(), SetupError> {
+        if self.state == State::Closed && self.qp.halt()?.covers(&self.qp) {
+            (self.state, self.completed) = (State::Halted, self.position());
         }
-        self.completed = self.position();
+        Ok(())
     }
 
     #[inline(always)]
@@ -297,4 +336,13 @@ impl SendQueue {
             self.doorbell.ring_deferred(&mut self.ring);
         }
     }
+}
+
+/// The control segment of a datagram, with `key` as its immediate data unless it is to UCX.
+#[inline(always)]
+fn control(wqe: &Wqe<'_>, key: Key, flags: u8) -> CtrlSeg {
+    static_assertions::const_assert_eq!(Opcode::SEND.0 + 1, Opcode::SEND_IMM.0);
+    let opcode = Opcode(Opcode::SEND.0 + u8::from(key.is_drawn()));
+    let immediate = Be32::new(key.0.swap_bytes());
+    wqe.control(opcode, flags).with_imm(immediate)
 }

@@ -1,0 +1,215 @@
+//! The operations of an endpoint: their limits, and what each sends.
+
+use mlx5_abi::wqe::SEG_SIZE;
+use uct_api::transport::Held;
+use uct_api::{AmId, Cause, Ep, EpId, Error, Limit, Refused, Remote, Source, Span};
+use uct_engine::SendOp;
+use uct_ib_mlx5::ring::Wqe;
+use uct_support::likely;
+
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::protocol::wire::{self, HEADER, PUT_HEADER};
+use crate::tx::queue::ONE_BLOCK;
+use crate::tx::segments::MAX_INLINE;
+
+pub(crate) const MAX_SPANS: usize = 3;
+pub(crate) const MAX_AM_HEADER: usize = MAX_INLINE - MAX_SPANS * SEG_SIZE;
+pub(crate) const MAX_PUT: usize = MAX_INLINE - PUT_HEADER;
+/// Payloads that two words cover, and whose segments exactly fill a WQE of one block.
+const TINY: std::ops::RangeInclusive<usize> = 8..=16;
+static_assertions::const_assert_eq!(Wqe::inline_size(HEADER + *TINY.start()), ONE_BLOCK);
+static_assertions::const_assert_eq!(Wqe::inline_size(HEADER + *TINY.end()), ONE_BLOCK);
+
+/// An open endpoint, borrowed with what it needs.
+pub(crate) struct UdEp<'a> {
+    id: EpId,
+    ep: &'a mut Endpoint,
+    cx: &'a mut Context,
+}
+
+impl<'a> UdEp<'a> {
+    #[inline(always)]
+    pub(crate) fn new(id: EpId, ep: &'a mut Endpoint, cx: &'a mut Context) -> UdEp<'a> {
+        UdEp { id, ep, cx }
+    }
+
+    #[inline(always)]
+    fn op(&self, token: u64, held: Held) -> SendOp<()> {
+        SendOp {
+            ep: Some(self.id),
+            token,
+            held,
+            ..SendOp::default()
+        }
+    }
+
+    #[inline]
+    fn check_zcopy(&mut self, header: &[u8], spans: &[Span]) -> Result<(), Error> {
+        Error::check_limit(Limit::AmHeader, header.len(), MAX_AM_HEADER)?;
+        Error::check_limit(Limit::Spans, spans.len(), MAX_SPANS)?;
+        let mut len = header.len();
+        for span in spans {
+            self.cx.local.domain.check(span)?;
+            len = len.saturating_add(span.len());
+        }
+        self.ep.check_zcopy(self.cx, len)
+    }
+
+    #[inline(always)]
+    fn send_zcopy(&mut self, id: AmId, message: (&[u8], &[Span]), op: SendOp<()>) {
+        self.ep.send_zcopy(self.cx, wire::am_flags(id), message, op);
+        self.cx.base.counters().am_sent += 1;
+    }
+}
+
+#[inline(always)]
+fn total_len(parts: &[&[u8]]) -> usize {
+    let add = |len: usize, part: &&[u8]| len.saturating_add(part.len());
+    parts.iter().fold(0, add)
+}
+
+#[inline(always)]
+fn send_short(ep: &mut Endpoint, cx: &mut Context, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+    let len = total_len(parts);
+    Error::check_limit(Limit::AmShort, len, MAX_INLINE)?;
+    ep.send_inline(cx, wire::am_flags(id), parts, len)?;
+    cx.base.counters().am_sent += 1;
+    Ok(())
+}
+
+/// [`send_short`], compiled once for a lone part and once for any number.
+#[inline(never)]
+fn send_one_part(ep: &mut Endpoint, cx: &mut Context, id: AmId, part: &[u8]) -> Result<(), Error> {
+    send_short(ep, cx, id, &[part])
+}
+
+#[inline(never)]
+fn send_parts(ep: &mut Endpoint, cx: &mut Context, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+    send_short(ep, cx, id, parts)
+}
+
+impl uct_api::transport::Sealed for UdEp<'_> {}
+
+impl Ep for UdEp<'_> {
+    #[inline(always)]
+    fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+        let (UdEp { ep, cx, .. }, len) = (self, total_len(parts));
+        if likely(TINY.contains(&len))
+            && ep.try_send_block(&mut cx.tx, wire::am_flags(id), parts, len)
+        {
+            cx.base.counters().am_sent += 1;
+            return Ok(());
+        }
+        match *parts {
+            [part] => send_one_part(ep, cx, id, part),
+            // Inlined, so that a header's length stays a constant.
+            [first, second] => send_short(ep, cx, id, &[first, second]),
+            _ => send_parts(ep, cx, id, parts),
+        }
+    }
+
+    #[inline]
+    fn am_bcopy(
+        &mut self,
+        id: AmId,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        let len = self.ep.send_bcopy(self.cx, wire::am_flags(id), pack)?;
+        self.cx.base.counters().am_sent += 1;
+        Ok(len)
+    }
+
+    #[inline]
+    fn am_zcopy<B: Source>(
+        &mut self,
+        id: AmId,
+        header: &[u8],
+        buf: B,
+        token: u64,
+    ) -> Result<(), Refused<B>> {
+        let spans = [buf.span()];
+        if let Err(error) = self.check_zcopy(header, &spans) {
+            return Err(Refused { error, buf });
+        }
+        self.send_zcopy(id, (header, &spans), self.op(token, buf.hold()));
+        Ok(())
+    }
+
+    unsafe fn am_zcopy_raw(
+        &mut self,
+        id: AmId,
+        header: &[u8],
+        spans: &[Span],
+        token: u64,
+    ) -> Result<(), Error> {
+        self.check_zcopy(header, spans)?;
+        self.send_zcopy(id, (header, spans), self.op(token, Held::Nothing));
+        Ok(())
+    }
+
+    fn put_short(&mut self, data: &[u8], to: Remote) -> Result<(), Error> {
+        if !self.cx.local.put {
+            return Err(Error::Unsupported(
+                "put_short unless its `put` setting is on",
+            ));
+        }
+        Error::check_limit(Limit::PutShort, data.len(), MAX_PUT)?;
+        let (parts, len) = ([&to.addr().to_le_bytes(), data], PUT_HEADER + data.len());
+        self.ep.send_checked(self.cx, wire::PUT, &parts, len)?;
+        self.cx.base.counters().puts += 1;
+        Ok(())
+    }
+
+    /// The peer acts on packets in order anyway.
+    #[inline]
+    fn fence(&mut self) {}
+
+    fn flush(&mut self, token: u64) -> Result<(), Error> {
+        self.ep.check_usable(self.cx)?;
+        self.ep.check_flush(self.cx)?;
+        self.cx.base.reserve_flush()?;
+        self.ep.flush(self.cx, self.op(token, Held::Nothing));
+        // What the same peer sent us may have come to another endpoint.
+        self.cx.schedule.want_acks();
+        self.cx.base.request_progress();
+        Ok(())
+    }
+
+    fn cancel(&mut self, token: u64) -> Result<(), Error> {
+        self.cx.base.reserve_cancel()?;
+        self.ep.stop(self.cx, Some(self.id), Cause::Canceled);
+        self.ep.flush(self.cx, self.op(token, Held::Nothing));
+        Ok(())
+    }
+
+    fn check(&mut self, token: u64) -> Result<(), Error> {
+        self.ep.check_usable(self.cx)?;
+        let op = self.op(token, Held::Nothing);
+        // What is in flight already will show whether the peer answers.
+        if self.ep.is_sending() {
+            self.ep.check_flush(self.cx)?;
+            if !self.cx.base.ops_mut().reserve() {
+                return Err(self.cx.base.refuse(None, uct_engine::Blocked::Iface));
+            }
+            self.ep.flush(self.cx, op);
+        } else {
+            self.ep.check_zcopy(self.cx, 0)?;
+            (self.ep).send_zcopy(self.cx, wire::PUT, (&[0; PUT_HEADER], &[]), op);
+        }
+        Ok(())
+    }
+
+    fn invalidate(&mut self) {
+        let detail = format!("UD endpoint {:#x}", self.ep.connection().id());
+        (self.ep).fail(self.cx, Some(self.id), Cause::Invalidated, &detail);
+    }
+
+    fn wait_turn(&mut self, token: u64) -> Result<(), Error> {
+        self.ep.wait_turn(self.cx, token)
+    }
+
+    fn purge_waiters(&mut self, each: impl FnMut(u64)) {
+        std::iter::from_fn(|| self.cx.base.pop_waiter(self.ep.waiters())).for_each(each);
+    }
+}

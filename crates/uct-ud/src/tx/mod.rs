@@ -1,0 +1,396 @@
+//! What all endpoints send with: the send queue, the skbs and the address vectors.
+//!
+//! The invariant is that no buffer is given back while a WQE may still read it. An acknowledgement
+//! proves that a packet's first WQE has run, but not a resend, and a failure proves nothing. So
+//! each of those moves the *fence* to the end of the send queue, and buffers and completions then
+//! wait, in order, until the adapter has passed it.
+
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+pub(crate) mod queue;
+pub(crate) mod routes;
+#[allow(unsafe_code)]
+pub(crate) mod segments;
+#[allow(unsafe_code)]
+pub(crate) mod skb;
+
+use std::collections::VecDeque;
+
+use mlx5_abi::wqe::SEG_SIZE;
+use mlx5_abi::wqe::flags::{CQ_UPDATE, SOLICITED};
+use uct_api::{Cause, Error, SetupError, Span};
+use uct_engine::{BaseIface, List, SendOp};
+use uct_ib_mlx5::ring::Wqe;
+use zerocopy::IntoBytes;
+
+use crate::protocol::key::Key;
+use crate::protocol::send::SendWindow;
+use crate::protocol::wire::{ACK_REQUEST, Control, HEADER, Header, NO_ENDPOINT};
+use queue::{FastPath, ONE_BLOCK, Position, SendQueue};
+use routes::{Av, Routes};
+use segments::Segments;
+use skb::{Content, SkbList, SkbPool};
+
+/// What waits for the adapter to pass the fence.
+enum Fenced {
+    Buffer(u32),
+    /// The record of an operation, and why it failed.
+    Op(List, Option<Cause>),
+    FlushMark,
+}
+
+type Base = BaseIface<()>;
+
+pub(crate) struct Tx {
+    queue: SendQueue,
+    skbs: SkbPool,
+    routes: Routes,
+    fence: Position,
+    fenced: VecDeque<(Position, Fenced)>,
+    /// Each WQE that points at a caller's memory and may not have run, with its endpoint's id.
+    zcopy_wqes: VecDeque<(Position, u32)>,
+}
+
+impl Tx {
+    pub(crate) fn new(queue: SendQueue, skbs: SkbPool) -> Tx {
+        Tx {
+            queue,
+            skbs,
+            routes: Routes::default(),
+            fence: 0,
+            fenced: VecDeque::new(),
+            zcopy_wqes: VecDeque::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue(&self) -> &SendQueue {
+        &self.queue
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue_mut(&mut self) -> &mut SendQueue {
+        &mut self.queue
+    }
+
+    #[inline(always)]
+    pub(crate) fn skbs(&self) -> &SkbPool {
+        &self.skbs
+    }
+
+    pub(crate) fn routes(&mut self) -> &mut Routes {
+        &mut self.routes
+    }
+
+    /// Makes an skb ready, unless all are in use.
+    #[inline]
+    pub(crate) fn reserve_skb(&mut self) -> bool {
+        self.skbs.reserve()
+    }
+
+    #[inline(always)]
+    pub(crate) fn fast_path(&self) -> Option<FastPath> {
+        let is_ready = |_: &FastPath| uct_support::likely(self.skbs.is_ready());
+        self.queue.fast_path().filter(is_ready)
+    }
+
+    #[inline]
+    pub(crate) fn open_fast_path(&mut self) {
+        self.queue.open_fast_path(self.skbs.plenty());
+    }
+
+    /// Sends `parts`, whose `len` bytes exactly fill a WQE of one block.
+    #[inline(always)]
+    pub(crate) fn send_block(
+        &mut self,
+        fast: FastPath,
+        new: NewPacket<'_>,
+        parts: &[&[u8]],
+        len: usize,
+    ) {
+        let segments = self.skbs.push(new.list);
+        segments.write(new.header, parts, len);
+        let block = &segments.0[..ONE_BLOCK];
+        self.queue
+            .post_block(fast, new.to, *new.key, block, ONE_BLOCK);
+    }
+
+    /// Sends `parts`, which have `len` bytes and fit inline.
+    #[inline(always)]
+    pub(crate) fn send_inline(
+        &mut self,
+        fast: Option<FastPath>,
+        new: NewPacket<'_>,
+        parts: &[&[u8]],
+        len: usize,
+    ) {
+        let segments = self.skbs.push(new.list);
+        let size = segments.write(new.header, parts, len);
+        let grh = || self.routes.grh(new.to);
+        match fast {
+            Some(fast) => self
+                .queue
+                .post_fast(fast, new.to, *new.key, grh, segments, size),
+            None => self
+                .queue
+                .post(new.to, *new.key, grh(), &segments.0[..size], 0),
+        }
+    }
+
+    /// Sends what `pack` writes in a bounce buffer, as the packet that `make` gives for its length.
+    /// Nothing is taken before both have returned, so an error or a panic leaves nothing behind.
+    #[inline(always)]
+    pub(crate) fn send_bcopy<'a>(
+        &mut self,
+        fast: Option<FastPath>,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+        make: impl FnOnce(usize) -> Result<NewPacket<'a>, Error>,
+    ) -> Result<usize, Error> {
+        let (index, buffer) = self.skbs.next_buffer().ok_or(Error::NoResource)?;
+        let (front, payload) = buffer.split_first_chunk_mut().ok_or(Error::NoResource)?;
+        let len = pack(payload);
+        let new = make(len)?;
+        new.header.write(front);
+        let start = buffer.as_ptr();
+        let segment = self.skbs.take_buffer(start, HEADER + len);
+        let content = Content::Bounced(index, len as u16);
+        let (segments, _) = self.skbs.push_special(new.list, content);
+        segments.set_header(new.header);
+        match fast {
+            Some(fast) if !new.to.is_extended() => {
+                self.queue
+                    .post_block(fast, new.to, *new.key, segment.as_bytes(), SEG_SIZE);
+            }
+            _ => self.post_pointer(new.to, *new.key, segment),
+        }
+        Ok(len)
+    }
+
+    #[inline(never)]
+    fn post_pointer(&mut self, to: &Av, key: Key, segment: mlx5_abi::DataSeg) {
+        self.post(to, key, segment.as_bytes(), 0);
+    }
+
+    /// Sends `head` and `spans` for the endpoint `id`. Their acknowledgement completes `op`.
+    #[inline(always)]
+    pub(crate) fn send_zcopy(
+        &mut self,
+        base: &mut Base,
+        new: NewPacket<'_>,
+        id: u32,
+        (head, spans): (&[u8], &[Span]),
+        op: SendOp<()>,
+    ) {
+        let pointers = spans.iter().filter(|span| span.len() != 0).count();
+        let size = Wqe::inline_size(HEADER + head.len()) + pointers * SEG_SIZE;
+        let content = Content::Tracked(size as u8);
+        let (segments, place) = self.skbs.push_special(new.list, content);
+        base.ops_mut().push(place, op);
+        let mut end = segments.write(new.header, &[head], head.len());
+        for span in spans {
+            end = segments.point(end, span.as_ptr(), span.len(), span.local_key());
+        }
+        self.zcopy_wqes.push_back((self.queue.position(), id));
+        let grh = self.routes.grh(new.to);
+        self.queue
+            .post(new.to, *new.key, grh, &segments.0[..size], 0);
+    }
+
+    /// Completes `op` when all on `list` is acknowledged. An skb must be ready.
+    pub(crate) fn add_marker(&mut self, base: &mut Base, list: &mut SkbList, op: SendOp<()>) {
+        let (_, place) = self.skbs.push_special(list, Content::Marker);
+        base.ops_mut().push(place, op);
+        self.queue.close_fast_path();
+    }
+
+    #[inline]
+    fn post(&mut self, to: &Av, key: Key, segments: &[u8], flags: u8) {
+        let grh = self.routes.grh(to);
+        self.queue.post(to, key, grh, segments, flags);
+    }
+
+    /// Sends a packet that is only a header. There must be room.
+    #[inline]
+    pub(crate) fn send_bare(&mut self, to: &Av, key: Key, header: Header, flags: u8) {
+        self.post(to, key, &Segments::bare(header), flags);
+    }
+
+    /// Sends a control packet, which takes no skb. There must be room.
+    pub(crate) fn send_control(
+        &mut self,
+        to: &Av,
+        key: Key,
+        header: Header,
+        control: &Control<'_>,
+    ) {
+        let ((fields, device), mut segments) = (control.pack(), Segments::default());
+        let parts = [fields.as_bytes(), device];
+        let size = segments.write(header, &parts, size_of_val(&fields) + device.len());
+        self.post(to, key, &segments.0[..size], SOLICITED);
+    }
+
+    /// Posts the resends that `window` has due for the endpoint `id`, as far as there is room, and
+    /// returns how many. `now` is its header for a new packet, whose key is `key` or the next.
+    #[cold]
+    pub(crate) fn resend(
+        &mut self,
+        (id, to, key): (u32, &Av, Key),
+        now: Header,
+        list: &SkbList,
+        window: &mut SendWindow,
+    ) -> u64 {
+        let older = window
+            .due()
+            .map_or(0, |(first, _)| first.since(window.acked()) - 1);
+        let (mut packets, mut count) = (self.skbs.for_resend(list, older), 0);
+        while let Some((psn, last)) = window.due().filter(|_| self.queue.has_control_room())
+            && let Some((mut segments, size, content)) = packets.next()
+        {
+            // The destination changes when an endpoint reconnects.
+            let flags = segments.header().kind & !(ACK_REQUEST | NO_ENDPOINT);
+            let kind = now.kind | flags | if last { ACK_REQUEST } else { 0 };
+            segments.set_header(Header { kind, psn, ..now });
+            if matches!(content, Content::Tracked(_)) {
+                self.zcopy_wqes.push_back((self.queue.position(), id));
+            }
+            let (key, grh) = (key.near(now.psn, psn), self.routes.grh(to));
+            let segments = &segments.0[..size];
+            self.queue
+                .post(to, key, grh, segments, CQ_UPDATE | SOLICITED);
+            if content != Content::Inline {
+                self.fence = self.queue.position();
+            }
+            window.note_resent();
+            count += 1;
+        }
+        count
+    }
+
+    /// Frees the `count` oldest packets of `list`, and the markers that waited for them. With
+    /// `is_all`, no packet is left.
+    #[inline(always)]
+    pub(crate) fn release(
+        &mut self,
+        base: &mut Base,
+        list: &mut SkbList,
+        count: u16,
+        is_all: bool,
+    ) {
+        match list.is_inline() {
+            true => self.skbs.pop_inline(list, count, is_all),
+            false => self.release_mixed(base, list, count),
+        }
+    }
+
+    fn release_mixed(&mut self, base: &mut Base, list: &mut SkbList, mut count: u16) {
+        if self.queue.has_passed(self.fence) {
+            count = self.skbs.pop_untracked(list, count);
+        }
+        while let Some(first) = self.skbs.first(list)
+            && let Some(left) = count.checked_sub((first != Content::Marker).into())
+        {
+            count = left;
+            self.pop(base, list, None);
+        }
+    }
+
+    /// Ends all on `list` with `cause`.
+    pub(crate) fn purge(&mut self, base: &mut Base, list: &mut SkbList, cause: Cause) {
+        if !list.is_inline() {
+            self.move_fence();
+        }
+        while !list.is_empty() {
+            self.pop(base, list, Some(cause));
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self, base: &mut Base, list: &mut SkbList, failure: Option<Cause>) {
+        match self.skbs.pop(list) {
+            None | Some((Content::Inline, _)) => {}
+            Some((Content::Bounced(buffer, _), _)) => self.give_back(base, Fenced::Buffer(buffer)),
+            Some((_, op)) => self.give_back(base, Fenced::Op(op, failure)),
+        }
+    }
+
+    /// Completes `op`, which has a record reserved, behind those that wait for the fence.
+    pub(crate) fn complete(&mut self, base: &mut Base, op: SendOp<()>) {
+        let mut place = List::default();
+        base.ops_mut().push(&mut place, op);
+        self.give_back(base, Fenced::Op(place, None));
+    }
+
+    /// Passes a mark of `flush_all`, behind the same.
+    pub(crate) fn pass_flush_mark(&mut self, base: &mut Base) {
+        self.give_back(base, Fenced::FlushMark);
+    }
+
+    #[inline]
+    fn give_back(&mut self, base: &mut Base, item: Fenced) {
+        base.request_progress();
+        match self.queue.has_passed(self.fence) {
+            true => self.finish(base, item),
+            false => self.fenced.push_back((self.fence, item)),
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, base: &mut Base, item: Fenced) {
+        match item {
+            Fenced::Buffer(index) => self.skbs.free_buffer(index),
+            Fenced::Op(mut place, failure) => base.ops_mut().complete_while(&mut place, |op| {
+                op.failure = failure;
+                true
+            }),
+            Fenced::FlushMark => base.pass_flush_mark(),
+        }
+    }
+
+    /// Has later completions wait for every WQE that has been posted.
+    pub(crate) fn move_fence(&mut self) {
+        self.fence = self.queue.position();
+    }
+
+    /// Sees to it that a CQE will show the adapter to have passed the fence. Returns whether that
+    /// has to wait for room.
+    #[inline]
+    pub(crate) fn signal_fence(&mut self) -> bool {
+        self.queue.needs_signal(self.fence) && !self.queue.signal()
+    }
+
+    /// The WQE at `index` has a CQE. Returns its endpoint's id, if it pointed at a caller's memory.
+    #[inline]
+    pub(crate) fn on_completion(&mut self, base: &mut Base, index: u16) -> Option<u32> {
+        let (start, mut owner) = (self.queue.complete(index), None);
+        while let Some((at, id)) = self.zcopy_wqes.pop_front_if(|(at, _)| *at <= start) {
+            owner = (at == start).then_some(id);
+        }
+        self.pass_fence(base);
+        owner
+    }
+
+    /// Halts the QP, after which nothing waits for the fence.
+    pub(crate) fn halt(&mut self, base: &mut Base) -> Result<(), SetupError> {
+        self.queue.halt()?;
+        self.pass_fence(base);
+        Ok(())
+    }
+
+    #[inline]
+    fn pass_fence(&mut self, base: &mut Base) {
+        while let Some((_, item)) = (self.fenced).pop_front_if(|(at, _)| self.queue.has_passed(*at))
+        {
+            base.request_progress();
+            self.finish(base, item);
+        }
+    }
+}
+
+/// A packet that has its PSN, and for which there is room and a ready skb.
+pub(crate) struct NewPacket<'a> {
+    pub(crate) header: Header,
+    pub(crate) to: &'a Av,
+    pub(crate) key: &'a Key,
+    pub(crate) list: &'a mut SkbList,
+}
