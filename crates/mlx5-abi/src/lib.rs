@@ -9,10 +9,8 @@
 /// Fails the build unless a type has the given size and its fields the given offsets.
 macro_rules! assert_layout {
     ($type:ty, $size:expr $(, $field:ident @ $offset:expr)* $(,)?) => {
-        const _: () = {
-            assert!(size_of::<$type>() == $size);
-            $(assert!(core::mem::offset_of!($type, $field) == $offset);)*
-        };
+        static_assertions::const_assert_eq!(size_of::<$type>(), $size);
+        $(static_assertions::const_assert_eq!(core::mem::offset_of!($type, $field), $offset);)*
     };
 }
 

@@ -4,6 +4,9 @@
 //! settings. Each interface has its own [`Queues`], from which it creates CQs, an SRQ and QPs, and
 //! gets their memory. Every object keeps what it depends on alive, so they may be dropped in any
 //! order; in a forked child, dropping them destroys nothing.
+//!
+//! Memory that was posted to a queue goes back to its owner only against a [`Stopped`], and is
+//! freed only through a [`DmaOwned`].
 
 mod addr;
 mod device;

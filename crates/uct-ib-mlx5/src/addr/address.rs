@@ -4,8 +4,8 @@ use std::fmt;
 
 use uct_api::SetupError;
 
-use super::gid::{LINK_LOCAL, SITE_LOCAL, is_site_local};
-use super::{DEFAULT_PKEY, Gid, LinkLayer, Mtu, RoceVersion};
+use super::gid::{Gid, LINK_LOCAL, RoceVersion, SITE_LOCAL, is_site_local};
+use super::port::{DEFAULT_PKEY, LinkLayer, Mtu};
 
 const HAS_GID_INDEX: u8 = 1 << 0;
 const HAS_MTU: u8 = 1 << 1;

@@ -1,11 +1,10 @@
 //! Our end of every path: which peers it reaches, and by what route.
 
+use super::address::{DeviceAddress, LinkAddress};
 use super::change::{AddressChange, LostAddress, TableRows};
-use super::gid::{LINK_LOCAL, flid, is_site_local};
-use super::{
-    DeviceAddress, FULL_MEMBER, Gid, GidEntry, LinkAddress, LinkLayer, Mtu, PortError, PortInfo,
-    RoceVersion, select,
-};
+use super::gid::{Gid, LINK_LOCAL, RoceVersion, flid, is_site_local};
+use super::port::{FULL_MEMBER, GidEntry, LinkLayer, Mtu, PortInfo};
+use super::select::{self, PortError};
 
 /// DSCP 26 with ECN, the class that lossless RoCE networks are usually set up for.
 const ROCE_V2_TRAFFIC_CLASS: u8 = 106;
@@ -175,7 +174,7 @@ impl LocalPort {
         config: &PortConfig,
         resolves: impl Fn(&PathAttr) -> bool,
     ) -> Result<Self, PortError> {
-        info.check_active()?;
+        select::check_active(&info)?;
         let config = Self::fit(&info, config)?;
         let pkey = select::pkey(&info, config.pkey)?;
         let with_gid = |gid| Self::with(info.clone(), config.clone(), gid, pkey);
@@ -258,7 +257,7 @@ impl LocalPort {
     /// The same address on the port as `info` shows it, with the rows that it has there. `None`
     /// means that the port is down, or the GID absent, as they are for a while in a flap.
     pub fn follow(&self, info: &PortInfo) -> Result<Option<LocalPort>, LostAddress> {
-        if info.check_active().is_err() {
+        if select::check_active(info).is_err() {
             return Ok(None);
         }
         if info.link == LinkLayer::InfiniBand && info.lid != self.info.lid {

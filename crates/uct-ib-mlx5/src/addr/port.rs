@@ -2,7 +2,11 @@
 
 use std::fmt;
 
-use super::{Gid, PortError, RoceVersion};
+use super::gid::{Gid, RoceVersion};
+
+pub(super) const DEFAULT_PKEY: u16 = 0xffff;
+/// The bit of a P_Key that makes a full member. The others name the partition.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
 
 /// The largest payload of a packet. The values are those of `ibv_mtu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -146,14 +150,6 @@ pub struct PortInfo {
 impl PortInfo {
     pub(super) fn gid_at(&self, row: u8) -> Option<GidEntry> {
         self.gids.iter().copied().find(|entry| entry.index == row)
-    }
-
-    pub(crate) fn check_active(&self) -> Result<(), PortError> {
-        match self.state {
-            PortState::Down => Err(PortError::Down(self.link)),
-            PortState::Initializing => Err(PortError::NoSubnetManager),
-            PortState::Active => Ok(()),
-        }
     }
 
     /// Bytes a second that the link carries after line coding, before packet headers.

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::gid::flid;
-use super::{DEFAULT_PKEY, FULL_MEMBER, GidEntry, LinkLayer, PortInfo, RoceVersion};
+use super::gid::{RoceVersion, flid};
+use super::port::{DEFAULT_PKEY, FULL_MEMBER, GidEntry, LinkLayer, PortInfo, PortState};
 
 /// The vendor prefix of the alias GUID that a subnet manager gives a port with a floating LID.
 const OPENIB_OUI: u64 = 0x00_1405;
@@ -61,6 +61,15 @@ pub enum PortError {
         /// The port's limit.
         max: usize,
     },
+}
+
+/// Refuses a port that carries no traffic.
+pub fn check_active(port: &PortInfo) -> Result<(), PortError> {
+    match port.state {
+        PortState::Down => Err(PortError::Down(port.link)),
+        PortState::Initializing => Err(PortError::NoSubnetManager),
+        PortState::Active => Ok(()),
+    }
 }
 
 fn list(table: &[GidEntry]) -> String {

@@ -10,7 +10,7 @@ use uct_api::{Domain, SetupError};
 use super::adapter::{Adapter, Subject};
 use super::indirect::PeerKeys;
 use super::keys::DomainKeys;
-use crate::addr::PortInfo;
+use crate::addr::{PortInfo, check_active};
 use crate::driver::{AdapterInfo, Offloads};
 
 /// One port of an open adapter. Clones share its context and its memory domain, across threads.
@@ -34,7 +34,7 @@ impl Device {
             let device = Self::new(Arc::clone(adapter), port);
             match device
                 .query_port()
-                .and_then(|port| port.check_active().map_err(|error| device.unusable(error)))
+                .and_then(|port| check_active(&port).map_err(|error| device.unusable(error)))
             {
                 Ok(()) => return Ok(device),
                 Err(error) => first_error = first_error.or(Some(error)),

@@ -17,7 +17,7 @@ use super::lock;
 use super::retry::RetryConfig;
 use crate::addr::{
     AddressChange, DeviceAddress, Gid, GidEntry, LinkLayer, LocalPort, LostAddress, PathAttr,
-    PortConfig, PortError, PortInfo, TableRows,
+    PortConfig, PortError, PortInfo, TableRows, check_active,
 };
 use crate::driver::devx::Options;
 use crate::driver::{Limits, Refusal};
@@ -304,7 +304,7 @@ impl Port {
                 None
             }
             Ok(None) => {
-                let inactive = info.check_active().err();
+                let inactive = check_active(&info).err();
                 Some(inactive.map_or(PortProblem::GidAbsent, PortProblem::Inactive))
             }
             Err(lost) => Some(PortProblem::Lost(lost)),

@@ -1,9 +1,6 @@
-//! What a driver reports about an adapter and about the queues that it creates.
+//! What a driver reports about an adapter.
 
 use std::fmt;
-use std::ptr::NonNull;
-
-use super::Offloads;
 
 /// What an adapter can hold and do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,82 +83,56 @@ pub struct AdapterInfo {
     pub limits: Limits,
 }
 
-/// Where a completion queue is. A new ring's CQEs have the invalid opcode and owner bit 0.
-#[derive(Clone, Copy, Debug)]
-pub struct CqMemory {
-    /// The first CQE.
-    pub ring: NonNull<u8>,
-    /// If it compresses, the ring that the adapter writes. Only an
-    /// [`Inflater`](crate::ring::Inflater) then writes `ring`.
-    pub compressed: Option<NonNull<u8>>,
-    /// CQEs in the ring: a power of two.
-    pub entries: u32,
-    /// 64 or 128.
-    pub cqe_size: u32,
-    /// The two words of the doorbell record.
-    pub record: NonNull<u32>,
-    /// The start of the UAR page that arms it.
-    pub uar: NonNull<u8>,
-    /// Its number on the adapter.
-    pub number: u32,
+/// The adapter's optional features. Without DEVX the firmware cannot be asked, and most are absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offloads {
+    /// Whether the firmware takes commands from this process.
+    pub devx: bool,
+    /// And, or, xor, swap, and 32-bit atomics.
+    pub masked_atomics: bool,
+    /// Whether the reply to a 64-bit atomic reaches memory big-endian, not in host order.
+    pub big_endian_replies: bool,
+    /// Keys made of other keys (KSM), for relaxed ordering, leases and remote flush.
+    pub indirect_keys: bool,
+    /// Whether RC or DC may place data out of order, so that a fence needs strong ordering.
+    pub out_of_order: bool,
+    /// Whether both can place sends out of order too (DDP).
+    pub out_of_order_sends: bool,
+    /// Keys that the adapter's other functions can import.
+    pub exported_keys: bool,
+    /// An engine that copies between keys.
+    pub dma_engine: bool,
+    /// On-demand paging.
+    pub on_demand: bool,
+    /// Registration of dma-bufs.
+    pub dmabuf: bool,
+    /// Memory on the adapter, for short sends.
+    pub device_memory: bool,
+    /// Queues made by firmware commands: a cyclic SRQ, the DC full handshake, and all below.
+    pub devx_queues: bool,
+    /// Tag matching and its rendezvous, on RC and DC.
+    pub tag_matching: bool,
+    /// The receives that one tag list holds.
+    pub max_tags: u16,
+    /// A tag-matching queue that gives each packet a buffer of its own.
+    pub multi_packet: bool,
+    /// Enhanced compression of CQEs of both sizes.
+    pub cqe_compression: bool,
+    /// Enhanced connection establishment.
+    pub ece: bool,
+    /// Whether a queue can override the administrator's choice of out-of-order placement.
+    pub forced_ordering: bool,
+    /// The Ethernet ports that are bonded under the RoCE port, or 0.
+    pub bonded_ports: u8,
+    /// Whether each QP picks its port of that bond, in place of a hash of its packets.
+    pub port_affinity: bool,
+    /// Whether the firmware tells which service levels route adaptively.
+    pub(crate) tells_adaptive_levels: bool,
+    /// This function's number on its adapter.
+    pub(crate) function: u16,
+    /// Bytes in one copy by the DMA engine.
+    pub(crate) max_dma: usize,
+    /// What the length of an indirect key must be a multiple of: the widest atomic.
+    pub(crate) atomic_alignment: u64,
 }
-
-/// Where a shared receive queue is.
-#[derive(Clone, Copy, Debug)]
-pub struct SrqMemory {
-    /// WQE 0, which the adapter takes first.
-    pub ring: NonNull<u8>,
-    /// WQEs in the ring: a power of two.
-    pub entries: u32,
-    /// Bytes in a WQE: a next segment and one data segment.
-    pub stride: u32,
-    /// The doorbell record.
-    pub record: NonNull<u32>,
-    /// Whether the adapter takes WQEs in ring order, whatever their links say.
-    pub cyclic: bool,
-}
-
-/// Where a QP's send queue is.
-#[derive(Clone, Copy, Debug)]
-pub struct SqMemory {
-    /// The first block.
-    pub ring: NonNull<u8>,
-    /// 64-byte blocks in the ring: a power of two.
-    pub blocks: u32,
-    /// The send word of the doorbell record.
-    pub record: NonNull<u32>,
-    /// The doorbell register.
-    pub register: NonNull<u8>,
-    /// Bytes in each of the register's two BlueFlame buffers, or 0 if it takes only doorbells.
-    pub blueflame_size: u32,
-    /// Whether only QPs of the same [`Queues`](crate::Queues) use the register.
-    pub dedicated: bool,
-}
-
-/// Where a QP's own receive queue is. Each WQE is one data segment.
-#[derive(Clone, Copy, Debug)]
-pub struct RqMemory {
-    /// The first WQE.
-    pub ring: NonNull<u8>,
-    /// WQEs in the ring: a power of two.
-    pub entries: u32,
-    /// The receive word of the doorbell record.
-    pub record: NonNull<u32>,
-}
-
-macro_rules! only_addresses {
-    ($($type:ty),*) => {$(
-        // SAFETY: the type only carries addresses; whoever dereferences one answers for that.
-        unsafe impl Send for $type {}
-        // SAFETY: as above.
-        unsafe impl Sync for $type {}
-    )*};
-}
-only_addresses!(
-    super::OnDevice,
-    super::Uar,
-    CqMemory,
-    SrqMemory,
-    SqMemory,
-    RqMemory
-);

@@ -15,8 +15,8 @@ const RECORD_SIZE: usize = 128;
 /// them perhaps some that the adapter never sees.
 pub struct Umem {
     object: Object,
-    pub id: u32,
-    pub record_offset: usize,
+    id: u32,
+    record_offset: usize,
     /// Unmapped only once the adapter has let go of them.
     pages: ManuallyDrop<MmapRaw>,
     is_leaked: bool,
@@ -47,6 +47,14 @@ impl Umem {
     /// Leaves the pages mapped for good, for a queue that the adapter refused to destroy.
     pub fn leak(mut self) {
         self.is_leaked = true;
+    }
+
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub fn record_offset(&self) -> usize {
+        self.record_offset
     }
 
     fn at<T>(&self, offset: usize) -> NonNull<T> {

@@ -1,8 +1,9 @@
 //! Queues made by firmware commands, over either driver, for the features that verbs cannot ask
 //! for. The commands carry what UCX's do.
 
-mod contexts;
+mod commands;
 mod memory;
+mod queue;
 
 use std::os::fd::RawFd;
 
@@ -12,7 +13,10 @@ use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 use uct_api::Cause;
 use uct_support::log;
 
+use self::commands::Commands;
+pub use self::commands::{DcReads, Options, TagRequest};
 use self::memory::Umem;
+use self::queue::{Queue, QueueKind};
 use super::*;
 use crate::ring::PACKETS_PER_WQE;
 
@@ -23,42 +27,7 @@ const QP_EVENTS: [u16; 4] = [
     event::WQ_ACCESS_ERROR,
 ];
 
-/// What all the DEVX queues of one interface have in common.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    pub roce: bool,
-    pub masked_atomics: bool,
-    /// Overrides the administrator's choice of whether data is placed out of order.
-    pub out_of_order: Option<bool>,
-    /// With `out_of_order`, whether that goes for sends too.
-    pub out_of_order_sends: bool,
-    pub dma_engine: bool,
-    pub ece: u32,
-    /// The bonded ports among which paths are dealt out, or 0 to leave that to a hash.
-    pub bonded_ports: u8,
-    pub initiator_handshake: bool,
-    pub target_handshake: bool,
-}
-
-/// The tag list of an SRQ.
-#[derive(Clone, Copy)]
-pub struct TagRequest {
-    pub receives: u32,
-    pub cq: u32,
-    pub is_dc: bool,
-    /// Makes the queue multi-packet, with buffers of this many bytes.
-    pub packet_size: Option<u32>,
-}
-
-/// What [`Devx::allow_dc_reads`] takes.
-pub struct DcReads {
-    pub path: PathAttr,
-    pub pkey_index: u16,
-    pub timeout: u8,
-    pub key: u64,
-}
-
-/// What a [`Devx`] channel tells.
+/// An event from the channel of an interface's queues.
 pub enum ChannelEvent {
     /// The CQ with this number has a completion.
     Completion(u32),
@@ -67,38 +36,9 @@ pub enum ChannelEvent {
 
 /// The doorbell page and the event channel of one interface, which must outlive its queues.
 pub struct Devx {
-    options: Options,
-    pd: u32,
+    commands: Commands,
     uar: Uar,
     channel: Object,
-}
-
-/// A firmware object, and the memory that it lies in.
-struct Queue {
-    object: Object,
-    memory: Option<Umem>,
-    number: u32,
-    is_dci: bool,
-    /// Of a CQ.
-    has_long_cqes: bool,
-    /// Of an SRQ.
-    matches_tags: bool,
-}
-
-impl Resource for Queue {
-    fn destroy(&mut self) -> Result<()> {
-        self.object.destroy()
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        if self.object.destroy().is_err()
-            && let Some(memory) = self.memory.take()
-        {
-            memory.leak();
-        }
-    }
 }
 
 impl Devx {
@@ -107,10 +47,11 @@ impl Devx {
     pub fn new(driver: &dyn Driver, options: Options, blueflame: bool) -> Result<(Devx, RawFd)> {
         let own = blueflame.then(|| driver.create_uar(true).ok()).flatten();
         let (channel, channel_fd) = driver.create_event_channel()?;
+        let pd = driver.domain_number()?;
+        let uar = own.map_or_else(|| driver.create_uar(false), Ok)?;
         let devx = Devx {
-            options,
-            pd: driver.domain_number()?,
-            uar: own.map_or_else(|| driver.create_uar(false), Ok)?,
+            commands: Commands::new(options, pd, uar.id),
+            uar,
             channel,
         };
         Ok((devx, channel_fd))
@@ -121,20 +62,14 @@ impl Devx {
         driver: &dyn Driver,
         command: &[u8],
         memory: Option<Umem>,
+        kind: QueueKind,
         events: &[u16],
     ) -> Result<Queue> {
         let mut output = [0; reply::SIZE];
         let object = driver.create_object(command, &mut output)?;
-        let queue = Queue {
-            object,
-            memory,
-            number: reply::OBJECT.get(&output) as u32,
-            is_dci: false,
-            has_long_cqes: false,
-            matches_tags: false,
-        };
+        let queue = Queue::new(object, memory, reply::OBJECT.get(&output) as u32, kind);
         for &event in events {
-            driver.subscribe(&self.channel, &queue.object, event, queue.number)?;
+            driver.subscribe(&self.channel, queue.object(), event, queue.number())?;
         }
         Ok(queue)
     }
@@ -162,15 +97,19 @@ impl Devx {
             uar: self.uar.page,
             number: 0,
         };
-        let command = self.cq_command(&memory, &umem, driver.completion_eq()?);
-        let mut queue = self.create(
+        let command = self
+            .commands
+            .cq_command(&memory, &umem, driver.completion_eq()?);
+        let queue = self.create(
             driver,
             &command,
             Some(umem),
+            QueueKind::Cq {
+                has_long_cqes: cqe_size == 128,
+            },
             &[event::COMPLETION, event::CQ_ERROR],
         )?;
-        queue.has_long_cqes = cqe_size == 128;
-        let number = queue.number;
+        let number = queue.number();
         Ok((Object::new(queue), CqMemory { number, ..memory }))
     }
 
@@ -195,16 +134,23 @@ impl Devx {
             cyclic,
         };
         let command = match tags {
-            Some(tags) => self.xrq_command(&memory, &umem, tags),
-            None => self.srq_command(&memory, &umem),
+            Some(tags) => self.commands.xrq_command(&memory, &umem, tags),
+            None => self.commands.srq_command(&memory, &umem),
         };
-        let mut queue = self.create(driver, &command, Some(umem), &[])?;
-        queue.matches_tags = tags.is_some();
-        let number = queue.number;
+        let queue = self.create(
+            driver,
+            &command,
+            Some(umem),
+            QueueKind::Srq {
+                matches_tags: tags.is_some(),
+            },
+            &[],
+        )?;
+        let number = queue.number();
         let of_xrq = tags.map(|_| event::XRQ_ERROR);
         for event in of_xrq.into_iter().chain([event::SRQ_CATAS_ERROR]) {
             // The firmware chooses which events users may have, and UCX asks for neither.
-            if let Err(refusal) = driver.subscribe(&self.channel, &queue.object, event, number) {
+            if let Err(refusal) = driver.subscribe(&self.channel, queue.object(), event, number) {
                 log::debug!(?refusal, event, "an SRQ's error will show only on its QPs");
             }
         }
@@ -214,8 +160,8 @@ impl Devx {
     /// Says how DCTs on a tag-matching SRQ read the data of a rendezvous.
     pub fn allow_dc_reads(&self, driver: &dyn Driver, srq: &Object, reads: &DcReads) -> Result<()> {
         let srq = srq.downcast::<Queue>()?;
-        let command = self.dc_reads_command(srq.number, reads);
-        driver.modify_object(&srq.object, &command, &mut [0; reply::SIZE])
+        let command = self.commands.dc_reads_command(srq.number(), reads);
+        driver.modify_object(srq.object(), &command, &mut [0; reply::SIZE])
     }
 
     /// As [`Driver::create_qp`], for RC and DC. On a QP with no send blocks, the adapter carries out
@@ -234,11 +180,14 @@ impl Devx {
             },
             dedicated: self.uar.blueflame,
         };
-        let command = self.qp_command(request, &umem)?;
-        let mut queue = self.create(driver, &command, Some(umem), &QP_EVENTS)?;
-        queue.is_dci = request.kind != QpKind::Rc;
+        let command = self.commands.qp_command(request, &umem)?;
+        let kind = match request.kind {
+            QpKind::Rc => QueueKind::RcQp,
+            _ => QueueKind::Dci,
+        };
+        let queue = self.create(driver, &command, Some(umem), kind, &QP_EVENTS)?;
         Ok(NewQp {
-            number: queue.number,
+            number: queue.number(),
             object: Object::new(queue),
             send,
             recv: None,
@@ -254,13 +203,14 @@ impl Devx {
         change: &QpChange,
     ) -> Result<()> {
         let qp = qp.downcast::<Queue>()?;
-        let command = self.transition(driver, qp, state, change)?;
-        driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
-        if state == QpState::Init && self.options.dma_engine {
-            let command = contexts::dma_command(qp.number);
-            driver.modify_object(&qp.object, &command, &mut [0; reply::SIZE])?;
+        let command = self.commands.transition(driver, qp, state, change)?;
+        driver.modify_object(qp.object(), &command, &mut [0; reply::SIZE])?;
+        if state == QpState::Init
+            && let Some(command) = self.commands.dma_command(qp.number())
+        {
+            driver.modify_object(qp.object(), &command, &mut [0; reply::SIZE])?;
         }
-        if let (QpState::Reset, Some(memory)) = (state, &qp.memory) {
+        if let (QpState::Reset, Some(memory)) = (state, qp.memory()) {
             memory.clear_record();
         }
         Ok(())
@@ -272,8 +222,14 @@ impl Devx {
         driver: &dyn Driver,
         request: &DctRequest<'_>,
     ) -> Result<(Object, u32)> {
-        let queue = self.create(driver, &self.dct_command(request)?, None, &[])?;
-        let number = queue.number;
+        let queue = self.create(
+            driver,
+            &self.commands.dct_command(request)?,
+            None,
+            QueueKind::Dct,
+            &[],
+        )?;
+        let number = queue.number();
         Ok((Object::new(queue), number))
     }
 

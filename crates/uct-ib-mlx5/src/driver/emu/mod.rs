@@ -1,20 +1,24 @@
 //! The driver over the software ConnectX, called directly. It needs no C library.
 
 mod convert;
-mod devx;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use mlx5_abi::AddressVector;
-use mlx5_emu::host::{self, Context, CqOptions, DctOptions, EventQueue, QpOptions, SrqOptions};
-use mlx5_emu::{DciStreams, Event, NicHandle};
+use mlx5_abi::doorbell::UAR_BLUEFLAME;
+use mlx5_emu::host::{
+    self, Context, CqOptions, DctOptions, EventQueue, FirmwareObject, QpOptions, SrqOptions,
+};
+use mlx5_emu::{DciStreams, Event, NicHandle, UarKind, firmware};
 use uct_api::Access;
+use uct_api::transport::DmaBuf;
 
 pub use convert::refusal;
 
 use super::*;
+use crate::addr::{PathAttr, PortInfo};
 
 pub struct Emulator {
     context: Context,
@@ -30,7 +34,7 @@ impl Emulator {
     pub fn open(nic: &NicHandle) -> Result<Self> {
         let context = Context::open(nic).map_err(refusal("opening the adapter"))?;
         let mut info = convert::adapter(name(nic), &nic.config());
-        info.limits.ask_firmware(|input, output| {
+        capabilities::ask_firmware(&mut info.limits, |input, output| {
             let answered = context.command(input, output);
             answered.map_err(refusal("a firmware command"))
         });
@@ -303,5 +307,79 @@ impl Driver for Emulator {
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {
         Ok(self.context.events().pop().map(convert::event))
+    }
+}
+
+impl Firmware for Emulator {
+    fn domain_number(&self) -> Result<u32> {
+        Ok(self.context.pd_number())
+    }
+
+    fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<Object> {
+        let object = self.context.create_object(input, output);
+        Ok(Object::new(object.map_err(refusal("a firmware command"))?))
+    }
+
+    fn modify_object(&self, object: &Object, input: &[u8], output: &mut [u8]) -> Result<()> {
+        object
+            .downcast::<FirmwareObject>()?
+            .modify(input, output)
+            .map_err(refusal("a firmware command"))
+    }
+
+    fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.context
+            .command(input, output)
+            .map_err(refusal("a firmware command"))
+    }
+
+    unsafe fn register_umem(&self, addr: *mut u8, len: usize) -> Result<(Object, u32)> {
+        // SAFETY: the caller promises the same.
+        let umem = unsafe { self.context.register_umem(addr, len) }
+            .map_err(refusal("registering a ring"))?;
+        let id = umem.id();
+        Ok((Object::new(umem), id))
+    }
+
+    fn create_uar(&self, blueflame: bool) -> Result<Uar> {
+        let kind = if blueflame {
+            UarKind::BlueFlame
+        } else {
+            UarKind::DoorbellOnly
+        };
+        let uar = self
+            .context
+            .uar_page(kind)
+            .map_err(refusal("allocating a doorbell page"))?;
+        // SAFETY: the register lies in the page.
+        let register = unsafe { uar.start().add(UAR_BLUEFLAME) };
+        Ok(Uar {
+            id: uar.id(),
+            page: uar.start(),
+            register,
+            blueflame,
+            _object: Object::new(uar),
+        })
+    }
+
+    fn completion_eq(&self) -> Result<u32> {
+        Ok(firmware::COMPLETION_EQ)
+    }
+
+    fn create_event_channel(&self) -> Result<(Object, RawFd)> {
+        self.create_channel()
+    }
+
+    fn subscribe(&self, channel: &Object, object: &Object, _: u16, _: u32) -> Result<()> {
+        object
+            .downcast::<FirmwareObject>()?
+            .subscribe(channel.downcast()?);
+        Ok(())
+    }
+
+    fn next_subscribed(&self, channel: &Object) -> Result<Option<(u16, u32)>> {
+        let channel = channel.downcast::<Arc<EventQueue>>()?;
+        let mut events = std::iter::from_fn(|| channel.pop());
+        Ok(events.find_map(|event| Some((firmware::event_type(event)?, event.subject()?.1))))
     }
 }

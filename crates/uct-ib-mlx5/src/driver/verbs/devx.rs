@@ -8,7 +8,7 @@ use mlx5_abi::cmd::{Status, header, reply};
 use mlx5dv_sys::*;
 use rustix::io::Errno;
 
-use super::Verbs;
+use super::adapter::Verbs;
 use super::handle::{Handle, Zeroed, check, set_nonblocking};
 use super::queues::mapped;
 use crate::driver::{Firmware, Object, Refusal, Result, Uar};
@@ -56,7 +56,7 @@ unsafe extern "C" fn destroy_channel(channel: *mut mlx5dv_devx_event_channel) ->
 impl Firmware for Verbs {
     fn modify_object(&self, object: &Object, input: &[u8], output: &mut [u8]) -> Result<()> {
         let (modify, object) = (
-            self.context.lib.mlx5dv_devx_obj_modify,
+            self.lib().mlx5dv_devx_obj_modify,
             object.downcast::<Handle<_>>()?,
         );
         // SAFETY: the object is alive, and each mailbox comes with its length.
@@ -74,12 +74,12 @@ impl Firmware for Verbs {
     }
 
     fn command(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
-        let answered = self.context.command(input, output);
+        let answered = self.context().command(input, output);
         answered.map_err(|refusal| with_verdict(refusal, input, output))
     }
 
     unsafe fn register_umem(&self, addr: *mut u8, len: usize) -> Result<(Object, u32)> {
-        let (lib, context) = (self.context.lib, self.context.as_ptr());
+        let (lib, context) = (self.lib(), self.context().as_ptr());
         // SAFETY: the caller answers for the memory, and the calls are a pair.
         unsafe {
             let create =
@@ -100,7 +100,7 @@ impl Firmware for Verbs {
         let flags = if blueflame { 0 } else { NOT_CACHED };
         // SAFETY: the context is open, and the calls are a pair.
         unsafe {
-            let create = || (self.context.lib.mlx5dv_devx_alloc_uar)(self.context.as_ptr(), flags);
+            let create = || (self.lib().mlx5dv_devx_alloc_uar)(self.context().as_ptr(), flags);
             let uar = self.own("mlx5dv_devx_alloc_uar", 0, create, free_uar)?;
             let mlx5dv_devx_uar {
                 reg_addr,
@@ -121,24 +121,22 @@ impl Firmware for Verbs {
     fn completion_eq(&self) -> Result<u32> {
         let mut number = 0;
         // SAFETY: the context is open, and `number` is writable.
-        let status = unsafe {
-            (self.context.lib.mlx5dv_devx_query_eqn)(self.context.as_ptr(), 0, &mut number)
-        };
+        let status =
+            unsafe { (self.lib().mlx5dv_devx_query_eqn)(self.context().as_ptr(), 0, &mut number) };
         check("mlx5dv_devx_query_eqn", status).map(|()| number)
     }
 
     fn create_event_channel(&self) -> Result<(Object, RawFd)> {
         let call = "mlx5dv_devx_create_event_channel";
         let create = self
-            .context
-            .lib
+            .lib()
             .mlx5dv_devx_create_event_channel
             .ok_or_else(|| too_old(call))?;
         // SAFETY: the context is open, and the calls are a pair.
         unsafe {
             let create = || {
                 create(
-                    self.context.as_ptr(),
+                    self.context().as_ptr(),
                     MLX5_IB_UAPI_DEVX_CR_EV_CH_FLAGS_OMIT_DATA,
                 )
             };
@@ -158,8 +156,7 @@ impl Firmware for Verbs {
     ) -> Result<()> {
         let call = "mlx5dv_devx_subscribe_devx_event";
         let subscribe = self
-            .context
-            .lib
+            .lib()
             .mlx5dv_devx_subscribe_devx_event
             .ok_or_else(|| too_old(call))?;
         let (channel, object) = (
@@ -201,19 +198,19 @@ impl Firmware for Verbs {
     fn domain_number(&self) -> Result<u32> {
         let mut out = mlx5dv_pd::zeroed();
         self.init_obj(MLX5DV_OBJ_PD, |obj| {
-            (obj.pd.in_, obj.pd.out) = (self.pd.as_ptr(), &mut out)
+            (obj.pd.in_, obj.pd.out) = (self.pd().as_ptr(), &mut out)
         })?;
         Ok(out.pdn)
     }
 
     fn create_object(&self, input: &[u8], output: &mut [u8]) -> Result<Object> {
-        let lib = self.context.lib;
+        let lib = self.lib();
         // SAFETY: the context is open, each mailbox comes with its length, and the calls are a pair.
         let object = unsafe {
             let (reply, room) = (output.as_mut_ptr().cast(), output.len());
             let create = || {
                 (lib.mlx5dv_devx_obj_create)(
-                    self.context.as_ptr(),
+                    self.context().as_ptr(),
                     input.as_ptr().cast(),
                     input.len(),
                     reply,

@@ -1,5 +1,6 @@
 //! The driver over rdma-core. It uses verbs and mlx5dv, so the kernel fills in every context.
 
+mod adapter;
 mod attr;
 mod device_memory;
 mod devx;
@@ -10,96 +11,39 @@ mod memlock;
 mod query;
 mod queues;
 
-use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use mlx5_abi::AddressVector;
 use mlx5dv_sys::*;
+use uct_api::transport::DmaBuf;
 use uct_api::{Access, Cause};
 
+pub use adapter::Verbs;
 pub use list::{AdapterList, Listed};
 
 use self::handle::{Handle, Zeroed, check, got_event, set_nonblocking};
-use self::query::Context;
 use super::*;
-
-pub struct Verbs {
-    pd: Handle<ibv_pd>,
-    context: Context,
-    info: AdapterInfo,
-    opened: Instant,
-}
-
-/// A BlueFlame register of its own, for the QPs created on `parent`.
-struct ThreadDomain {
-    // Dropped first, since it refers to the other.
-    parent: Handle<ibv_pd>,
-    _td: Handle<ibv_td>,
-}
-
-impl Resource for ThreadDomain {}
+use crate::addr::{PathAttr, PortInfo};
 
 pub fn fork_init(lib: &Library) -> Result<()> {
     // SAFETY: the call has no preconditions; it fails if memory is registered already.
     check("ibv_fork_init", unsafe { (lib.ibv_fork_init)() })
 }
 
-impl Verbs {
-    /// `adapter` must be an mlx5 one, or later calls fail.
-    pub fn open(adapter: Listed<'_>) -> Result<Self> {
-        let context = Context::open(adapter)?;
-        let lib = context.lib;
-        let info = context.adapter(adapter.name())?;
-        // SAFETY: the context is open, and the two calls are a pair.
-        let pd = unsafe {
-            let create = || (lib.ibv_alloc_pd)(context.as_ptr());
-            Handle::create(
-                "ibv_alloc_pd",
-                Some(&context.handle),
-                0,
-                create,
-                lib.ibv_dealloc_pd,
-            )
-        }?;
-        let mut verbs = Self {
-            pd,
-            context,
-            info,
-            opened: Instant::now(),
-        };
-        verbs.info.limits.offloads.dmabuf = verbs.takes_dmabufs();
-        set_nonblocking(verbs.event_fd())?;
-        Ok(verbs)
-    }
-
-    /// # Safety
-    /// As for [`Handle::create`].
-    unsafe fn own<T>(
-        &self,
-        call: &'static str,
-        pinned: usize,
-        create: impl FnOnce() -> *mut T,
-        destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    ) -> Result<Handle<T>> {
-        // SAFETY: the caller promises the same.
-        unsafe { Handle::create(call, Some(&self.context.handle), pinned, create, destroy) }
-    }
-}
-
 impl Driver for Verbs {
     fn info(&self) -> &AdapterInfo {
-        &self.info
+        self.adapter_info()
     }
 
     fn query_port(&self, number: u8) -> Result<PortInfo> {
-        self.context.port(number)
+        self.context().port(number)
     }
 
     fn now(&self) -> Duration {
-        self.opened.elapsed()
+        self.opened().elapsed()
     }
 
     fn wait(&self, duration: Duration) {
@@ -120,15 +64,15 @@ impl Driver for Verbs {
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<Key> {
         // SAFETY: the caller promises the same.
-        unsafe { self.key(addr, len, access, dmabuf) }
+        unsafe { keys::register(self, addr, len, access, dmabuf) }
     }
 
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {
-        let lib = self.context.lib;
+        let lib = self.lib();
         let mut attr = attr::ah_attr(path);
         // SAFETY: the protection domain is alive, and the two calls are a pair.
         let ah = unsafe {
-            let create = || (lib.ibv_create_ah)(self.pd.as_ptr(), &mut attr);
+            let create = || (lib.ibv_create_ah)(self.pd().as_ptr(), &mut attr);
             self.own("ibv_create_ah", 0, create, lib.ibv_destroy_ah)
         }?;
         let mut out = mlx5dv_ah::zeroed();
@@ -140,36 +84,18 @@ impl Driver for Verbs {
     }
 
     fn alloc_device_memory(&self, len: usize) -> Result<OnDevice> {
-        self.device_memory(len)
+        device_memory::allocate(self, len)
     }
 
     fn create_thread_domain(&self) -> Result<Object> {
-        let context = self.context.as_ptr();
-        // SAFETY: the context is open, both domains are of it, and each pair of calls matches.
-        unsafe {
-            let create = || ibv_alloc_td(context, &mut ibv_td_init_attr { comp_mask: 0 });
-            let td = self.own("ibv_alloc_td", 0, create, ibv_dealloc_td)?;
-            let mut attr = ibv_parent_domain_init_attr {
-                pd: self.pd.as_ptr(),
-                td: td.as_ptr(),
-                ..Zeroed::zeroed()
-            };
-            let create = || ibv_alloc_parent_domain(context, &mut attr);
-            let parent = self.own(
-                "ibv_alloc_parent_domain",
-                0,
-                create,
-                self.context.lib.ibv_dealloc_pd,
-            )?;
-            Ok(Object::new(ThreadDomain { parent, _td: td }))
-        }
+        queues::thread_domain(self)
     }
 
     fn create_channel(&self) -> Result<(Object, RawFd)> {
-        let lib = self.context.lib;
+        let lib = self.lib();
         // SAFETY: the context is open, and the two calls are a pair.
         unsafe {
-            let create = || (lib.ibv_create_comp_channel)(self.context.as_ptr());
+            let create = || (lib.ibv_create_comp_channel)(self.context().as_ptr());
             let channel = self.own(
                 "ibv_create_comp_channel",
                 0,
@@ -188,27 +114,27 @@ impl Driver for Verbs {
         entries: u32,
         cqe_size: u32,
     ) -> Result<(Object, CqMemory)> {
-        self.cq(channel, entries, cqe_size)
+        queues::cq(self, channel, entries, cqe_size)
     }
 
     fn create_srq(&self, entries: u32) -> Result<(Object, u32, SrqMemory)> {
-        self.srq(entries)
+        queues::srq(self, entries)
     }
 
     fn create_qp(&self, request: &QpRequest<'_>) -> Result<NewQp> {
-        self.qp(request)
+        queues::qp(self, request)
     }
 
     fn modify_qp(&self, qp: &Object, state: QpState, change: &QpChange) -> Result<()> {
-        self.modify(qp.downcast()?, state, change)
+        queues::modify(self, qp.downcast()?, state, change)
     }
 
     fn create_dct(&self, request: &DctRequest<'_>) -> Result<(Object, u32)> {
-        self.dct(request)
+        queues::dct(self, request)
     }
 
     fn next_completion(&self, channel: &Object) -> Result<Option<u32>> {
-        let lib = self.context.lib;
+        let lib = self.lib();
         let channel = channel.downcast::<Handle<ibv_comp_channel>>()?;
         let (mut cq, mut number) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive. So is the CQ: destroying it waits for the acknowledgement.
@@ -225,18 +151,17 @@ impl Driver for Verbs {
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the context is open, and so is its descriptor.
-        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
+        self.context().async_fd()
     }
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {
-        let lib = self.context.lib;
+        let lib = self.lib();
         let mut raw = ibv_async_event::zeroed();
         // SAFETY: the context is open, and the event is decoded before it is acknowledged.
         unsafe {
             if !got_event(
                 "ibv_get_async_event",
-                (lib.ibv_get_async_event)(self.context.as_ptr(), &mut raw),
+                (lib.ibv_get_async_event)(self.context().as_ptr(), &mut raw),
             )? {
                 return Ok(None);
             }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use rustix::io::Errno;
 use super::handle::{Handle, Zeroed, check};
 use super::list::{Listed, text};
 use crate::addr::{Gid, GidEntry, LinkLayer, Mtu, PortInfo, PortState, RoceVersion};
+use crate::driver::capabilities::ask_firmware;
 use crate::driver::{AdapterInfo, ForkState, Limits, Offloads, Refusal, Result};
 
 /// The `board_id` that `mlx5-emu run` gives its adapters.
@@ -20,8 +22,8 @@ const DC_VERSION_1_PARTS: std::ops::RangeInclusive<u32> = 4113..=4118;
 
 /// An open adapter.
 pub struct Context {
-    pub lib: &'static Library,
-    pub handle: Arc<Handle<ibv_context>>,
+    lib: &'static Library,
+    handle: Arc<Handle<ibv_context>>,
     sysfs: PathBuf,
 }
 
@@ -40,6 +42,19 @@ impl Context {
         })
     }
 
+    pub fn lib(&self) -> &'static Library {
+        self.lib
+    }
+
+    pub fn handle(&self) -> &Arc<Handle<ibv_context>> {
+        &self.handle
+    }
+
+    pub fn async_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is open, and so is its descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+
     pub fn as_ptr(&self) -> *mut ibv_context {
         self.handle.as_ptr()
     }
@@ -50,6 +65,9 @@ impl Context {
         check("ibv_query_device", unsafe {
             (self.lib.ibv_query_device)(self.as_ptr(), &mut attr)
         })?;
+        let mut extended = ibv_device_attr_ex::zeroed();
+        // SAFETY: the context is open. After a failure the attributes are still zero.
+        unsafe { ibv_query_device_ex(self.as_ptr(), &mut extended) };
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         let rd_atomic = attr
             .max_qp_rd_atom
@@ -86,18 +104,17 @@ impl Context {
                     2
                 },
                 offloads: Offloads {
-                    // SAFETY: the context is open.
-                    on_demand: unsafe { super::keys::pages_on_demand(self.as_ptr()) },
+                    on_demand: pages_on_demand(&extended),
+                    device_memory: extended.max_dm_size != 0,
                     ..Offloads::default()
                 },
             },
         };
-        info.limits
-            .ask_firmware(|input, output| self.command(input, output));
+        ask_firmware(&mut info.limits, |input, output| {
+            self.command(input, output)
+        });
         let offloads = &mut info.limits.offloads;
         offloads.devx_queues &= self.lib.mlx5dv_devx_create_event_channel.is_some();
-        // SAFETY: the context is open.
-        offloads.device_memory = unsafe { super::device_memory::capacity(self.as_ptr()) } != 0;
         Ok(info)
     }
 
@@ -239,6 +256,13 @@ fn is_readable(call: &'static str, status: c_int) -> Result<bool> {
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(refusal),
         _ => Ok(false),
     }
+}
+
+/// Whether RC can use memory that is paged on demand.
+fn pages_on_demand(attr: &ibv_device_attr_ex) -> bool {
+    const NEEDED: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
+    attr.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT) != 0
+        && attr.odp_caps.per_transport_caps.rc_odp_caps & NEEDED == NEEDED
 }
 
 fn fork_state(lib: &Library) -> ForkState {

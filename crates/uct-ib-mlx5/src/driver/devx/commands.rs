@@ -13,13 +13,50 @@ use mlx5_abi::cmd::rmp::{self, rmpc, wq, wq_type};
 use mlx5_abi::cmd::xrq::{self, dc_params_in, xrqc};
 use mlx5_abi::cmd::{Field, header, opcode};
 
-use super::{DcReads, Devx, Queue, TagRequest, Umem};
+use super::memory::Umem;
+use super::queue::Queue;
+use crate::addr::PathAttr;
 use crate::driver::*;
 
 const MIGRATED: u64 = 3;
 const DEFAULT_TIMESTAMPS: u64 = 1;
 /// A long message asks for an acknowledgement every 2 to this power of packets.
 const LOG_ACK_INTERVAL: u64 = 8;
+
+/// What all the DEVX queues of one interface have in common.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub roce: bool,
+    pub masked_atomics: bool,
+    /// Overrides the administrator's choice of whether data is placed out of order.
+    pub out_of_order: Option<bool>,
+    /// With `out_of_order`, whether that goes for sends too.
+    pub out_of_order_sends: bool,
+    pub dma_engine: bool,
+    pub ece: u32,
+    /// The bonded ports among which paths are dealt out, or 0 to leave that to a hash.
+    pub bonded_ports: u8,
+    pub initiator_handshake: bool,
+    pub target_handshake: bool,
+}
+
+/// The tag list of an SRQ.
+#[derive(Clone, Copy)]
+pub struct TagRequest {
+    pub receives: u32,
+    pub cq: u32,
+    pub is_dc: bool,
+    /// Makes the queue multi-packet, with buffers of this many bytes.
+    pub packet_size: Option<u32>,
+}
+
+/// What [`Devx::allow_dc_reads`](super::Devx::allow_dc_reads) takes.
+pub struct DcReads {
+    pub path: PathAttr,
+    pub pkey_index: u16,
+    pub timeout: u8,
+    pub key: u64,
+}
 
 fn command(opcode: u16, size: usize) -> Vec<u8> {
     let mut input = vec![0; size];
@@ -39,7 +76,32 @@ fn log2(count: Option<u8>) -> u32 {
     count.and_then(u8::checked_ilog2).unwrap_or(0)
 }
 
-impl Devx {
+/// Builds the commands for the queues of one interface.
+pub(super) struct Commands {
+    options: Options,
+    pd: u32,
+    uar: u32,
+}
+
+impl Commands {
+    pub(super) fn new(options: Options, pd: u32, uar: u32) -> Commands {
+        Commands { options, pd, uar }
+    }
+
+    /// Lets a QP in the state `Init` post copies to the DMA engine, if the options ask for that.
+    pub(super) fn dma_command(&self, qpn: u32) -> Option<Vec<u8>> {
+        self.options.dma_engine.then(|| {
+            let mut input = command(opcode::INIT2INIT_QP, modify_ext_in::SIZE);
+            fill!(&mut input;
+                header::OBJECT => qpn,
+                modify_ext_in::QPC_EXT => true,
+                modify_ext_in::SET_MMO => true,
+                modify_ext_in::MMO => true,
+            );
+            input
+        })
+    }
+
     fn atomic_mode(&self) -> u8 {
         if self.options.masked_atomics {
             atomic_mode::UP_TO_8B
@@ -50,16 +112,16 @@ impl Devx {
 
     pub(super) fn cq_command(&self, memory: &CqMemory, umem: &Umem, eq: u32) -> Vec<u8> {
         let mut input = command(opcode::CREATE_CQ, cq::create_in::SIZE);
-        cq::create_in::CQ_UMEM_ID.set(&mut input, umem.id);
+        cq::create_in::CQ_UMEM_ID.set(&mut input, umem.id());
         fill!(cq::create_in::CQC.of_mut(&mut input);
             cqc::CQE_SZ => memory.cqe_size == 128,
             cqc::LOG_CQ_SIZE => memory.entries.ilog2(),
             cqc::CQE_COMP_EN => memory.compressed.is_some(),
             cqc::CQE_COMP_LAYOUT => memory.compressed.is_some(),
-            cqc::UAR_PAGE => self.uar.id,
+            cqc::UAR_PAGE => self.uar,
             cqc::C_EQN => eq,
-            cqc::DBR_UMEM_ID => umem.id,
-            cqc::DBR_ADDR => umem.record_offset as u64,
+            cqc::DBR_UMEM_ID => umem.id(),
+            cqc::DBR_ADDR => umem.record_offset() as u64,
         );
         input
     }
@@ -118,9 +180,9 @@ impl Devx {
             wq::LOG_WQ_SZ => memory.entries.ilog2(),
             wq::LOG_WQ_STRIDE => memory.stride.ilog2(),
             wq::PD => self.pd,
-            wq::WQ_UMEM_ID => umem.id,
-            wq::DBR_UMEM_ID => umem.id,
-            wq::DBR_ADDR => umem.record_offset as u64,
+            wq::WQ_UMEM_ID => umem.id(),
+            wq::DBR_UMEM_ID => umem.id(),
+            wq::DBR_ADDR => umem.record_offset() as u64,
         );
     }
 
@@ -142,13 +204,13 @@ impl Devx {
         );
         let srq = request.srq.map(Object::downcast::<Queue>).transpose()?;
         let scatter =
-            |wanted: bool, cq: &Queue, [short, long]: [u8; 2]| match (wanted, cq.has_long_cqes) {
+            |wanted: bool, cq: &Queue, [short, long]: [u8; 2]| match (wanted, cq.has_long_cqes()) {
                 (false, _) => 0,
                 (true, false) => short,
                 (true, true) => long,
             };
         let mut input = command(opcode::CREATE_QP, qp::create_in::SIZE);
-        qp::create_in::WQ_UMEM_ID.set(&mut input, umem.id);
+        qp::create_in::WQ_UMEM_ID.set(&mut input, umem.id());
         if self.options.ece != 0 {
             const ECE_VERSION_1: u32 = 1 << 28;
             qp::create_in::ECE.set(&mut input, ECE_VERSION_1);
@@ -158,20 +220,20 @@ impl Devx {
             qpc::PM_STATE => MIGRATED,
             qpc::TS_FORMAT => DEFAULT_TIMESTAMPS,
             qpc::PD => self.pd,
-            qpc::UAR_PAGE => self.uar.id,
+            qpc::UAR_PAGE => self.uar,
             qpc::LOG_SQ_SIZE => request.send_blocks.max(1).ilog2(),
             qpc::NO_SQ => request.send_blocks == 0,
             qpc::OFFLOAD_TYPE => request.send_blocks == 0,
             qpc::RQ_TYPE => srq.map_or(qp::rq_type::NONE, |_| qp::rq_type::SHARED),
-            qpc::SRQN_RMPN_XRQN => srq.map_or(0, |srq| srq.number),
-            qpc::CQN_SND => send_cq.number,
-            qpc::CQN_RCV => recv_cq.number,
+            qpc::SRQN_RMPN_XRQN => srq.map_or(0, |srq| srq.number()),
+            qpc::CQN_SND => send_cq.number(),
+            qpc::CQN_RCV => recv_cq.number(),
             qpc::CS_REQ => scatter(request.inline_reply, send_cq, [cs_req::UP_TO_32B, cs_req::UP_TO_64B]),
             qpc::CS_RES => scatter(request.inline_recv && is_rc, recv_cq, [cs_res::UP_TO_32B, cs_res::UP_TO_64B]),
             qpc::LOG_NUM_DCI_STREAM_CHANNELS => log_streams,
             qpc::FULL_HANDSHAKE => self.options.initiator_handshake && !is_rc,
-            qpc::DBR_UMEM_ID => umem.id,
-            qpc::DBR_ADDR => umem.record_offset as u64,
+            qpc::DBR_UMEM_ID => umem.id(),
+            qpc::DBR_ADDR => umem.record_offset() as u64,
         );
         Ok(input)
     }
@@ -183,13 +245,13 @@ impl Devx {
             request.path.route,
         );
         let traffic_class = route.map_or(0, |route| route.traffic_class);
-        let scatters = request.inline_recv && cq.has_long_cqes;
+        let scatters = request.inline_recv && cq.has_long_cqes();
         let mut input = command(opcode::CREATE_DCT, dct::create_in::SIZE);
         fill!(dct::create_in::DCTC.of_mut(&mut input);
             dctc::PD => self.pd,
-            dctc::CQN => cq.number,
-            dctc::SRQN_XRQN => request.srq.downcast::<Queue>()?.number,
-            dctc::OFFLOAD_TYPE => request.srq.downcast::<Queue>()?.matches_tags,
+            dctc::CQN => cq.number(),
+            dctc::SRQN_XRQN => request.srq.downcast::<Queue>()?.number(),
+            dctc::OFFLOAD_TYPE => request.srq.downcast::<Queue>()?.matches_tags(),
             dctc::DC_ACCESS_KEY => request.key,
             dctc::RRE => true,
             dctc::RWE => true,
@@ -227,7 +289,7 @@ impl Devx {
             QpState::ReadyToReceive => self.to_receiving(driver, qp, change)?,
             QpState::ReadyToSend => to_sending(qp, change),
         };
-        header::OBJECT.set(&mut input, qp.number);
+        header::OBJECT.set(&mut input, qp.number());
         Ok(input)
     }
 
@@ -237,7 +299,7 @@ impl Devx {
         let mut input = command(opcode::INIT2RTR_QP, modify_in::SIZE);
         let context = modify_in::QPC.of_mut(&mut input);
         fill!(context;
-            qpc::PM_STATE => if qp.is_dci { MIGRATED } else { 0 },
+            qpc::PM_STATE => if qp.is_dci() { MIGRATED } else { 0 },
             qpc::MTU => path.mtu as u8,
             qpc::LOG_MSG_MAX => driver.info().limits.max_message.clamp(1, 1 << 30).ilog2(),
             qpc::ATOMIC_MODE => self.atomic_mode(),
@@ -252,7 +314,7 @@ impl Devx {
             qpc::LAG_TX_PORT_AFFINITY.set(context, 1 + port);
             mask |= optional::LAG_TX_AFFINITY;
         }
-        if !qp.is_dci {
+        if !qp.is_dci() {
             fill!(context;
                 qpc::REMOTE_QPN => change.dest_qpn.unwrap_or(0),
                 qpc::NEXT_RCV_PSN => change.rq_psn.unwrap_or(0),
@@ -297,7 +359,7 @@ impl Devx {
 fn to_init(qp: &Queue, change: &QpChange) -> Vec<u8> {
     let mut input = command(opcode::RST2INIT_QP, modify_in::SIZE);
     let context = modify_in::QPC.of_mut(&mut input);
-    fill!(context; qpc::PM_STATE => MIGRATED, qpc::RWE => !qp.is_dci);
+    fill!(context; qpc::PM_STATE => MIGRATED, qpc::RWE => !qp.is_dci());
     fill!(qpc::PRIMARY_ADDRESS_PATH.of_mut(context);
         ads::VHCA_PORT_NUM => change.port.unwrap_or(0),
         ads::PKEY_INDEX => change.pkey_index.unwrap_or(0),
@@ -305,22 +367,10 @@ fn to_init(qp: &Queue, change: &QpChange) -> Vec<u8> {
     input
 }
 
-/// Lets a QP in the state `Init` post copies to the DMA engine.
-pub(super) fn dma_command(qpn: u32) -> Vec<u8> {
-    let mut input = command(opcode::INIT2INIT_QP, modify_ext_in::SIZE);
-    fill!(&mut input;
-        header::OBJECT => qpn,
-        modify_ext_in::QPC_EXT => true,
-        modify_ext_in::SET_MMO => true,
-        modify_ext_in::MMO => true,
-    );
-    input
-}
-
 fn to_sending(qp: &Queue, change: &QpChange) -> Vec<u8> {
     let mut input = command(opcode::RTR2RTS_QP, modify_in::SIZE);
     fill!(modify_in::QPC.of_mut(&mut input);
-        qpc::PM_STATE => if qp.is_dci { MIGRATED } else { 0 },
+        qpc::PM_STATE => if qp.is_dci() { MIGRATED } else { 0 },
         qpc::NEXT_SEND_PSN => change.sq_psn.unwrap_or(0),
         qpc::LOG_SRA_MAX => log2(change.max_rd_atomic),
         qpc::RETRY_COUNT => change.retry_count.unwrap_or(0),
