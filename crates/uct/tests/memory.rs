@@ -192,7 +192,7 @@ fn a_revoked_lease_does_not_revoke_a_later_one_with_the_same_key() {
 
 #[test]
 fn a_window_ends_a_lease_that_could_not_be_revoked_or_else_stays() {
-    for (refusals, stays) in [(1, false), (FOR_EVER, true)] {
+    for (refusals, stays) in [(1, false), (2, true), (FOR_EVER, true)] {
         let mut pair = Pair::new();
         let before = pair.target_nic().usage().keys;
         let window = pair.target.domain().window(1 << 20).unwrap();
@@ -200,7 +200,7 @@ fn a_window_ends_a_lease_that_could_not_be_revoked_or_else_stays() {
         let remote = lease.remote();
         pair.target_nic()
             .fail_teardown(Teardown::DestroyKey, refusals);
-        lease.revoke();
+        lease.try_revoke().unwrap_err();
         drop(window);
         assert_eq!(pair.can_put(remote), stays);
         let kept = pair.target_nic().usage().keys - before;

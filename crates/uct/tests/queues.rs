@@ -4,7 +4,10 @@
 #![cfg(feature = "emu")]
 
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use tracing::span;
 use uct::emu::{self, Fabric, LinkLayer, NicHandle, Teardown, Usage};
 use uct::{Cause, Device, PortConfig, RetryConfig};
 use uct_ib_mlx5::{
@@ -317,4 +320,41 @@ fn a_new_lid_partition_or_lower_mtu_is_a_lost_address() {
             );
         });
     }
+}
+
+/// A subscriber that opens a port, which reads the adapter's events, for each event that it gets.
+struct OpensPort(Device, Arc<AtomicUsize>);
+
+impl tracing::Subscriber for OpensPort {
+    fn event(&self, _: &tracing::Event<'_>) {
+        Port::new(&self.0, &PortConfig::default()).unwrap();
+        self.1.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_subscriber_may_call_back_into_the_device() {
+    // Of a single subscriber, `tracing` asks only on the thread that first reaches a call site.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+    on_both_back_ends(|_, rig| {
+        let (qp, calls) = (rig.qp(), Arc::new(AtomicUsize::new(0)));
+        qp.to_error().unwrap();
+        let subscriber = OpensPort(rig.queues.port().device().clone(), Arc::clone(&calls));
+        let events = tracing::subscriber::with_default(subscriber, || rig.queues.take_events());
+        assert_eq!(events.last_wqe, [qp.number()]);
+        assert_ne!(calls.load(Ordering::Relaxed), 0);
+    });
 }
