@@ -54,7 +54,8 @@ impl Registration {
     }
 
     /// A key with which the adapter's other functions can get, and put if peers may. It needs
-    /// [`Access::REMOTE_READ`] and [`MemoryFeatures::EXPORTS`](crate::MemoryFeatures::EXPORTS).
+    /// [`Access::REMOTE_READ`](crate::Access::REMOTE_READ) and
+    /// [`MemoryFeatures::EXPORTS`](crate::MemoryFeatures::EXPORTS).
     pub fn export(&self) -> Result<Export, SetupError> {
         let (keys, function) = self.guard()?.export()?;
         Ok(Export::new(self.add_lease(keys), function))

@@ -71,7 +71,7 @@ impl Span {
         self.local_key
     }
 
-    /// Whether it was registered with [`Access::DEVICE_MEMORY`].
+    /// Whether it was registered with [`Access::DEVICE_MEMORY`](crate::Access::DEVICE_MEMORY).
     #[inline(always)]
     pub fn is_device_memory(&self) -> bool {
         self.on_device
