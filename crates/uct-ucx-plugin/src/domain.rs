@@ -180,8 +180,9 @@ unsafe extern "C" fn register(
     })
 }
 
-/// Every key is dead when this returns, so an invalidation completes at once.
-unsafe extern "C" fn deregister(_: &MemoryDomain, params: *const DeregParams) -> Status {
+/// After `UCS_OK` every key is dead, so an invalidation completes at once. After an error a key still
+/// works, and as UCP expects, the completion is not called.
+unsafe extern "C" fn deregister(_: *const MemoryDomain, params: *const DeregParams) -> Status {
     const HAS_HANDLE: u64 = 1;
     const HAS_FLAGS_AND_COMPLETION: u64 = 0b110;
     // SAFETY: the mask says which fields are valid. The handle is from `register`, and the caller
@@ -191,7 +192,8 @@ unsafe extern "C" fn deregister(_: &MemoryDomain, params: *const DeregParams) ->
         if !has(HAS_HANDLE) || (*params).memh.is_null() {
             return Err(Status::INVALID_PARAM);
         }
-        drop(Box::from_raw((*params).memh.cast::<Memory>()));
+        let memory = Box::from_raw((*params).memh.cast::<Memory>());
+        memory.registration.deregister()?;
         if has(HAS_FLAGS_AND_COMPLETION)
             && (*params).flags & INVALIDATE != 0
             && let Some(completion) = (*params).completion
@@ -244,7 +246,43 @@ pub extern "C" fn unpack_key(
 
 #[cfg(test)]
 mod tests {
+    use std::ptr::{NonNull, null};
+
+    use uct::emu::{Fabric, Teardown};
+
     use super::*;
+
+    #[test]
+    fn an_invalidation_completes_only_if_the_key_is_gone() {
+        extern "C" fn ignore(_: *mut abi::Completion) {}
+        static BYTES: [u8; 64] = [0; 64];
+        for (refusals, outcome) in [(0, (Status::OK, 0)), (u32::MAX, (Status::IO_ERROR, 1))] {
+            let fabric = Fabric::builder(1).build().unwrap();
+            let device = Device::emulated(&fabric.nics()[0]).unwrap();
+            let (start, access) = (BYTES.as_ptr().cast_mut(), Access::REMOTE_READ);
+            // SAFETY: the bytes are never freed, and nothing may write them.
+            let registration = unsafe { device.domain().register(start, BYTES.len(), access) };
+            let memory = Box::new(Memory {
+                registration: registration.unwrap(),
+                lease: OnceLock::new(),
+            });
+            let mut completion = abi::Completion {
+                function: ignore,
+                count: 1,
+                status: Status::OK,
+            };
+            let params = DeregParams {
+                field_mask: 0b111,
+                flags: INVALIDATE,
+                memh: Box::into_raw(memory).cast(),
+                completion: Some(NonNull::from(&mut completion)),
+            };
+            fabric.nics()[0].fail_teardown(Teardown::DestroyKey, refusals);
+            // SAFETY: the handle is a boxed `Memory`, and the completion outlives the call.
+            let status = unsafe { deregister(null(), &params) };
+            assert_eq!((status, completion.count), outcome);
+        }
+    }
 
     #[test]
     fn every_port_gets_a_name_of_its_own_that_fits() {

@@ -136,15 +136,16 @@ pub fn c_text(text: &dyn Display) -> CString {
     CString::new(text.to_string().replace('\0', " ")).unwrap_or_default()
 }
 
-/// Writes a line to UCX's log, if `UCX_LOG_LEVEL` asks for it.
+/// Writes a line to UCX's log, if there is a UCX and `UCX_LOG_LEVEL` asks for it.
 #[cold]
 pub fn log(level: Level, message: &dyn Display) {
-    let (settings, source) = (ucx().ucs_global_opts, c"uct_rs".as_ptr());
+    let Some(ucx) = UCX.get() else { return };
+    let (settings, source) = (ucx.ucs_global_opts, c"uct_rs".as_ptr());
     // SAFETY: the settings are UCX's own, and the format takes one string.
     unsafe {
         if level as c_uint <= *settings {
             let (format, text) = (c"%s".as_ptr(), c_text(message));
-            (ucx().ucs_log_dispatch)(source, 0, source, level, settings, format, text.as_ptr());
+            (ucx.ucs_log_dispatch)(source, 0, source, level, settings, format, text.as_ptr());
         }
     }
 }
