@@ -64,11 +64,7 @@ fn an_absent_sender_resends() {
         loss: 0.3,
         ..Faults::default()
     });
-    let (ep, back) = (from.create_ep().unwrap(), to.create_ep().unwrap());
-    from.connect_ep(ep, to.address(), &to.ep_address(back).unwrap())
-        .unwrap();
-    to.connect_ep(back, from.address(), &from.ep_address(ep).unwrap())
-        .unwrap();
+    let (ep, _) = uct::pair(&mut from, &mut to).unwrap();
     let (mut sender, mut log) = (Log::default(), Log::default());
     for number in 0..16 {
         sender.ledger.post(&mut from, ep, Op::am(number)).unwrap();

@@ -2,9 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+mod epoll;
 mod finally;
 mod hint;
 pub mod log;
 
+pub use epoll::epoll_set;
 pub use finally::Finally;
 pub use hint::{likely, passes};

@@ -8,7 +8,7 @@ use std::slice;
 
 use uct::{Address, SetupError};
 
-/// The room for the part that names an endpoint, with its length.
+/// The room for the part that names an endpoint, with its length. UD's is the longest, at 11 bytes.
 pub const EP_PART_SIZE: usize = 16;
 
 pub fn with_length(part: &[u8]) -> Vec<u8> {

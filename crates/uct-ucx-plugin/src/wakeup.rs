@@ -10,7 +10,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
-use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 pub struct Wakeup {
@@ -22,14 +21,9 @@ pub struct Wakeup {
 
 impl Wakeup {
     pub fn new(events: BorrowedFd) -> io::Result<Wakeup> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        for source in [events, timer.as_fd()] {
-            let no_data = epoll::EventData::new_u64(0);
-            epoll::add(&epoll, source, no_data, epoll::EventFlags::IN)?;
-        }
         Ok(Wakeup {
-            epoll,
+            epoll: uct_support::epoll_set([events, timer.as_fd()])?,
             timer,
             timer_is_set: false.into(),
             is_armed: false.into(),

@@ -38,6 +38,11 @@ pub use uct_ib_mlx5::{
 pub use uct_rc::{RcConfig, RcIface};
 pub use uct_ud::{UdConfig, UdIface, UdStats};
 
+// An interface has one owner at a time, which may be on any thread.
+static_assertions::assert_impl_all!((AnyIface, PendingMessages): Send);
+static_assertions::assert_not_impl_any!(AnyIface: Sync);
+static_assertions::assert_impl_all!((Error, SetupError, Failure, HandlerError): Send, Sync);
+
 /// Opens an interface with the default settings, by names as UCX has them: `"mlx5_0:1"` and
 /// `"rc_mlx5"`, for one.
 pub fn open(device: &str, transport: &str) -> Result<AnyIface, SetupError> {

@@ -14,9 +14,6 @@ const ID: AmId = AmId::new(3).unwrap();
 /// More messages than any transport accepts without progress.
 const MANY: u32 = 3000;
 
-static_assertions::assert_impl_all!(PendingMessages: Send);
-static_assertions::assert_impl_all!(HandlerError: Send, Sync);
-
 struct Net {
     a: AnyIface,
     b: AnyIface,

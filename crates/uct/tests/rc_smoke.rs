@@ -38,11 +38,7 @@ fn exchange(devices: [Device; 2], step: impl Fn()) {
     assert!(devices.iter().all(Device::is_emulated));
     let [mut a, mut b] =
         devices.map(|device| RcIface::open(&device, &RcConfig::default()).unwrap());
-    let (to_b, to_a) = (a.create_ep().unwrap(), b.create_ep().unwrap());
-    a.connect_ep(to_b, b.address(), &b.ep_address(to_a).unwrap())
-        .unwrap();
-    b.connect_ep(to_a, a.address(), &a.ep_address(to_b).unwrap())
-        .unwrap();
+    let (to_b, _) = uct::pair(&mut a, &mut b).unwrap();
 
     let long: Vec<u8> = (0..6000).map(|n| (n % 251) as u8).collect();
     let window = b.domain().window(8192).unwrap();

@@ -19,7 +19,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::event::epoll;
 use slab::Slab;
 use uct_api::SetupError;
 use uct_support::log;
@@ -117,13 +116,8 @@ impl QueueContext {
             let pending = port.adapter().events().add_interface(port.number())?;
             // SAFETY: the back end keeps its descriptor open.
             let channel = unsafe { BorrowedFd::borrow_raw(channel_fd) };
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
-            let epoll = epoll.map_err(Refusal::of("epoll_create1"))?;
-            for source in [channel, driver.event_fd(), pending.fd()] {
-                let data = epoll::EventData::new_u64(0);
-                epoll::add(&epoll, source, data, epoll::EventFlags::IN)
-                    .map_err(Refusal::of("epoll_ctl"))?;
-            }
+            let epoll = uct_support::epoll_set([channel, driver.event_fd(), pending.fd()]);
+            let epoll = epoll.map_err(Refusal::of("epoll"))?;
             Ok(Arc::new(Self {
                 serial: Serial::next(),
                 qps: ProcessOwned::new(Mutex::default()),
