@@ -6,9 +6,9 @@ use std::time::Duration;
 use uct::emu::Faults;
 use uct::{
     AmId, Buf, Cause, Completion, Content, Ep, EpId, Error, Failure, Features, Handler, Iface,
-    MatchResult, Matched, Message, Receive, ReceiveId, Remote, Sender, SetupError, Unexpected,
+    MatchResult, Message, Receive, ReceiveId, Remote, Sender, SetupError, Unexpected,
 };
-use uct_api::transport::Parts;
+use uct_api::transport::tag;
 use uct_tests::{A, B, Form, Link, Net, pattern};
 
 uct_tests::cases! {
@@ -220,8 +220,7 @@ impl Send {
 
     /// What the receiver sees when this matches.
     fn fills(self, token: u64, tag: u64, data: &[u8]) -> [Seen; 2] {
-        let matched =
-            Matched::from_parts((tag, self.immediate(), data.len(), self == Send::Request));
+        let matched = tag::matched(tag, self.immediate(), data.len(), self == Send::Request);
         [
             Seen::Consumed(token),
             Seen::Received(token, Ok(matched), data.to_vec()),
@@ -440,6 +439,7 @@ fn a_sender_that_dies_gives_the_receive_back_and_harms_no_other(net: &mut Net<im
         .unwrap();
     pair.net
         .until("the match", |net| net.bed.stats(B).tags_matched == 1);
+    pair.net.bed.nic(doomed).kill();
     drop(pair.net.remove(doomed));
     pair.net
         .ep(pair.link)

@@ -200,4 +200,6 @@ fn a_drained_close_does_not_wait_behind_others_for_cq_room(net: &mut Net<impl If
     net.until("the close", |net| net[A].used("closing_endpoints") == 12);
     net[B].paused = false;
     net.until("the others", |net| net[A].used("closing_endpoints") == 0);
+    let token = net.start_flush_all(A);
+    assert!(net.wait(A, token).result.is_err(), "C's messages are lost");
 }

@@ -5,7 +5,10 @@
 mod deadlocks;
 mod fairness;
 mod limits;
+mod losses;
 mod peers;
+mod queue_errors;
+mod restarts;
 mod rings;
 mod setup;
 mod teardown;
@@ -15,6 +18,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let groups = [
         peers::cases(),
+        restarts::cases(),
+        losses::cases(),
+        queue_errors::cases(),
         deadlocks::cases(),
         teardown::cases(),
         rings::cases(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx5_emu::{Faults, LinkLayer, Verdict};
 use uct::{Cause, Error, Iface};
-use uct_tests::{A, B, C, Form, Needs, Net, Op};
+use uct_tests::{A, B, C, Form, Net, Op};
 
 uct_tests::cases! {
     killing_one_peer_in_mid_stream_leaves_the_other_served: ISOLATED | STEPPED,
@@ -179,9 +179,6 @@ fn endpoints_fail_once_in_a_port_flap_and_new_ones_work(net: &mut Net<impl Iface
     }
     let error = net.try_connect(A, B, 0).unwrap_err().to_string();
     assert!(error.contains("down"), "{error}");
-    if net.offers(Needs::ROCE) {
-        net.bed.nic(A).change_port(|port| port.gids.rotate_right(3));
-    }
     net.bed.nic(A).set_port_up(true);
     let (there, back) = net.connect(A, B);
     net.expect_working(there, B);

@@ -1,7 +1,7 @@
 //! Flushes, and the end of an interface: nothing is lost in silence, and peers get what they are owed.
 
 use uct::emu::Teardown;
-use uct::{Cause, Error};
+use uct::{Cause, Error, Iface};
 use uct_tests::{A, B, Form, Log, Op};
 
 use crate::{SECOND, dial, exchange, net, ud};

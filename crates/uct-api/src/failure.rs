@@ -23,7 +23,7 @@ pub enum Cause {
     /// The peer refused a remote key.
     #[error(
         "the peer refused access to its memory; check that the remote key is still registered, \
-         covers the address range and allows the operation"
+         covers the address range and allows the operation, and on DC that the peer has not restarted"
     )]
     RemoteAccess,
     /// The peer could not carry out a request.

@@ -12,8 +12,10 @@ pub trait Handler {
     /// An operation that took a token has ended. By default its buffer is freed.
     fn on_complete(&mut self, _tx: &mut impl Sender, _done: Completion<'_>) {}
 
-    /// It is the turn of a token given to [`Ep::wait_turn`](crate::Ep::wait_turn).
-    fn on_turn(&mut self, _tx: &mut impl Sender, _ep: EpId, _token: u64) -> Turn {
+    /// It is the turn of a token given to [`Ep::wait_turn`](crate::Ep::wait_turn). By default it
+    /// ends there, with a warning in the log.
+    fn on_turn(&mut self, _tx: &mut impl Sender, ep: EpId, token: u64) -> Turn {
+        uct_support::log::warn!(%ep, token, "a waiter's turn came, and the handler has no on_turn");
         Turn::Done
     }
 

@@ -6,8 +6,14 @@ use std::time::Duration;
 use crate::ep::NO_TAGS;
 use crate::{
     Address, Buf, Capabilities, Domain, Ep, EpId, Error, Handler, ReceiveId, Refused, RendezvousId,
-    SetupError, Snapshot, Span, View,
+    SetupError, ShutdownError, Snapshot, Span, View,
 };
+
+/// The answer of a transport whose endpoints are not paired.
+pub const NO_CONNECT_TO_EP: Error = Error::Unsupported("connecting to an endpoint; use connect()");
+/// The answer of a transport whose endpoints must be paired.
+pub const NO_CONNECT_TO_IFACE: Error =
+    Error::Unsupported("connecting to an interface; use create_ep() and connect_ep()");
 
 /// The sending half of an interface: everything that a [`Handler`] may do from a callback.
 pub trait Sender: crate::transport::Sealed {
@@ -21,12 +27,12 @@ pub trait Sender: crate::transport::Sealed {
 
     /// [`create_ep`](Sender::create_ep) on one of the interface's [`paths`](Capabilities::paths).
     fn create_ep_on(&mut self, _path: u8) -> Result<EpId, SetupError> {
-        Err(Error::Unsupported("connecting to an endpoint; use connect()").into())
+        Err(NO_CONNECT_TO_EP.into())
     }
 
     /// UCX's packed address of an endpoint, for the peer's [`connect_ep`](Sender::connect_ep).
     fn ep_address(&self, _id: EpId) -> Result<Vec<u8>, SetupError> {
-        Err(Error::Unsupported("endpoint addresses; use connect()").into())
+        Err(NO_CONNECT_TO_EP.into())
     }
 
     /// Pairs an endpoint with the peer's. The peer must do the same before either side sends.
@@ -36,7 +42,7 @@ pub trait Sender: crate::transport::Sealed {
         _peer: &Address,
         _peer_ep: &[u8],
     ) -> Result<(), SetupError> {
-        Err(Error::Unsupported("connecting to an endpoint; use connect()").into())
+        Err(NO_CONNECT_TO_EP.into())
     }
 
     /// Creates an endpoint that sends to the interface at `peer`, which need do nothing.
@@ -46,14 +52,15 @@ pub trait Sender: crate::transport::Sealed {
 
     /// [`connect`](Sender::connect) on one of the interface's [`paths`](Capabilities::paths).
     fn connect_on(&mut self, _path: u8, _peer: &Address) -> Result<EpId, SetupError> {
-        Err(
-            Error::Unsupported("connecting to an interface; use create_ep() and connect_ep()")
-                .into(),
-        )
+        Err(NO_CONNECT_TO_IFACE.into())
     }
 
     /// Ends an endpoint's id at once. Operations already accepted still run and complete; waiters
     /// end with [`Cause::Closed`](crate::Cause::Closed). An unknown id is ignored.
+    ///
+    /// There is no `on_error` for it afterwards, so if an operation without a token is lost, the
+    /// next [`flush_all`](Sender::flush_all) or [`shutdown`](Iface::shutdown) fails. Operations that
+    /// stand still for 30 s, by default, are given up.
     fn close(&mut self, id: EpId);
 
     /// Runs `post`, and rings one doorbell per send queue afterwards instead of one per operation.
@@ -63,8 +70,12 @@ pub trait Sender: crate::transport::Sealed {
     /// [`Ep::fence`] on every endpoint.
     fn fence_all(&mut self);
 
-    /// Completes, with no endpoint, once every operation accepted so far has been acknowledged or
-    /// has failed. It does not wait for waiters.
+    /// Completes, with no endpoint, once the waiters queued so far are done, and every operation
+    /// accepted by then has been acknowledged or has failed.
+    ///
+    /// It fails if that covers a loss which nothing else has reported: an operation without a token,
+    /// on an endpoint that was closed before its failure could reach
+    /// [`on_error`](Handler::on_error).
     fn flush_all(&mut self, token: u64) -> Result<(), Error>;
 
     /// Gives the adapter `buf` for the next message whose tag equals `tag` in the bits of `mask`.
@@ -124,8 +135,9 @@ pub trait Sender: crate::transport::Sealed {
 
 /// One transport on one port, owned by one thread at a time.
 ///
-/// Dropping an interface stops its queues and then frees the buffers of unfinished operations,
-/// whose completions are not delivered.
+/// End it with [`shutdown`](Iface::shutdown). Dropping it instead gives its posted operations 100 ms
+/// to be acknowledged, and then stops its queues and frees their buffers. No callback runs, so a loss
+/// is only logged.
 pub trait Iface: Sender + Send {
     /// Gives `handler` a bounded number of messages, completions, turns and failures. It returns 0
     /// only if it found nothing to do.
@@ -142,6 +154,17 @@ pub trait Iface: Sender + Send {
 
     /// Counters and queue state.
     fn snapshot(&self) -> Snapshot;
+
+    /// Ends the interface in good order, and tells whether everything arrived.
+    ///
+    /// It blocks, and runs [`progress`](Iface::progress) with `handler`, until every waiter is done,
+    /// every operation is acknowledged and peers have the answers that they are owed, or until
+    /// `timeout` has passed. Then it stops the queues. What is still unfinished, tagged receives
+    /// included, ends in `handler` with [`Cause::ShutDown`](crate::Cause::ShutDown).
+    ///
+    /// The error lists the endpoints that failed meanwhile with work unfinished, and earlier losses
+    /// that nothing has reported. On UD the peers must call `progress` during the wait.
+    fn shutdown(self, handler: &mut impl Handler, timeout: Duration) -> Result<(), ShutdownError>;
 }
 
 /// What should end a sleep.

@@ -5,8 +5,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use uct_api::SetupError;
-use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 use uct_ib_mlx5::{PortConfig, RetryConfig};
+use uct_rc_common::{FlowConfig, QueueConfig};
 
 /// How endpoints get a DCI. It parses from UCX's names, in any case.
 ///

@@ -1,70 +1,45 @@
 //! `dc_mlx5`: reliable delivery to any number of peers through a few shared queues.
 //!
-//! An interface receives on one DC target (DCT). An endpoint is little more than a peer's address,
+//! An interface receives on DC targets (DCTs). An endpoint is little more than a peer's address,
 //! and borrows a DC initiator (DCI) from a pool while it has work in flight. On the wire it is
-//! UCX 1.22's.
+//! UCX 1.22's. The operations are those of `uct-rc-common`. This crate decides which DCI each takes
+//! (`policy`, `dci/`), recovers from a failed one (`dci/recovery`), and does flow control (`fc/`).
 
 #![deny(unsafe_code)]
 
-#[forbid(unsafe_code)]
 mod address;
-#[forbid(unsafe_code)]
-mod admission;
-#[forbid(unsafe_code)]
+mod av;
 mod config;
-#[forbid(unsafe_code)]
+mod context;
 mod dci;
-#[forbid(unsafe_code)]
 mod endpoint;
-#[forbid(unsafe_code)]
-mod flow;
-#[forbid(unsafe_code)]
-mod grants;
-#[forbid(unsafe_code)]
-mod idle;
-#[forbid(unsafe_code)]
-mod initiators;
-#[forbid(unsafe_code)]
-mod line;
-#[forbid(unsafe_code)]
-mod pool;
-#[forbid(unsafe_code)]
-mod recovery;
-#[forbid(unsafe_code)]
-mod route;
-#[forbid(unsafe_code)]
-mod sender;
-#[forbid(unsafe_code)]
-mod upkeep;
-#[forbid(unsafe_code)]
-mod vectors;
-#[forbid(unsafe_code)]
-mod window;
-#[forbid(unsafe_code)]
-mod wire;
+mod fc;
+mod iface;
+mod policy;
 
-use mlx5_abi::AddressVector;
 use uct_api::SetupError;
-use uct_ib_mlx5::reliable::Engine;
 use uct_ib_mlx5::{Device, Port};
+use uct_rc_common::CommonEngine;
 
-pub use config::{DcConfig, DciPolicy};
-use sender::DcSender;
+pub use crate::config::{DcConfig, DciPolicy};
+use crate::iface::DcOps;
 
 /// A `dc_mlx5` interface.
-pub struct DcIface(Engine<DcSender>);
+pub struct DcIface(CommonEngine<DcOps>);
 
 impl DcIface {
     /// Opens an interface on `device`.
-    #[allow(unsafe_code, reason = "the crate's one promise to the layer below")]
     pub fn open(device: &Device, config: &DcConfig) -> Result<DcIface, SetupError> {
         config.validate()?;
         let port = Port::new(device, &config.port)?;
         port.check_retry(&config.retry)?;
-        let make = |resources, capabilities| DcSender::new(resources, capabilities, config);
-        // SAFETY: each queue is found by its own QP number, and each permit is posted at once.
-        unsafe { Engine::new(port, &config.queues, size_of::<AddressVector>(), make) }.map(DcIface)
+        let mut queues = config.queues.clone();
+        if config.policy == DciPolicy::DcsQuota {
+            // The quota is looked at only on the slow path, which a WQE takes when a signal is due.
+            queues.signal_interval = queues.signal_interval.min(config.quota);
+        }
+        uct_rc_common::open(&port, &queues, |iface| DcOps::new(iface, config)).map(DcIface)
     }
 }
 
-uct_ib_mlx5::reliable::reliable_iface!(DcIface, shared.resources);
+uct_rc_common::impl_iface!(DcIface);

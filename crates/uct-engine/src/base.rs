@@ -14,7 +14,7 @@ use crate::ticker::Ticker;
 
 /// The gravest kind of work that an endpoint had unfinished when it failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unfinished {
+pub enum Outstanding {
     /// None, apart from the transport's own packets.
     Nothing,
     /// Waiters, or operations with tokens. Each of those reports its own end.
@@ -316,19 +316,19 @@ impl<D: Copy + Default> BaseIface<D> {
         &mut self,
         ep: EpId,
         cause: Cause,
-        unfinished: Unfinished,
+        outstanding: Outstanding,
         describe: impl FnOnce() -> (String, String),
     ) {
-        let had_work = unfinished != Unfinished::Nothing;
+        let had_work = outstanding != Outstanding::Nothing;
         if cause == Cause::ShutDown && !had_work {
             return;
         }
         let (path, detail) = describe();
         let failure = Failure::new(cause, path, detail);
-        log::debug!(%ep, %failure, ?unfinished, "endpoint failed");
+        log::debug!(%ep, %failure, ?outstanding, "endpoint failed");
         self.counters.failures += 1;
-        let first_flush = match unfinished {
-            Unfinished::Data { is_marked } => Some(self.flushes.first_to_cover(is_marked)),
+        let first_flush = match outstanding {
+            Outstanding::Data { is_marked } => Some(self.flushes.first_to_cover(is_marked)),
             _ => None,
         };
         self.push_event(Event::Failed(Box::new(Failed {

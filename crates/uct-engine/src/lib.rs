@@ -29,7 +29,7 @@ mod table;
 mod ticker;
 mod transport;
 
-pub use base::{BaseIface, Unfinished};
+pub use base::{BaseIface, Outstanding};
 pub use batch::{Batching, batch};
 pub use delivery::{deliver_completions, flush_all};
 pub use engine::Engine;

@@ -130,15 +130,6 @@ impl<T> EpTable<T> {
         self.at(id.index())
     }
 
-    /// Gives the closed endpoint at `index` a new id.
-    pub fn reopen(&mut self, index: u32) -> Option<EpId> {
-        let slot = self.slots.get_mut(index as usize);
-        let slot = slot.filter(|slot| slot.generation == CLOSED)?;
-        let generation = next_generation();
-        slot.generation = generation.get();
-        Some(ep_id(index, generation))
-    }
-
     /// Takes out the endpoint at `index`, open or closed.
     pub fn remove(&mut self, index: u32) -> Option<T> {
         let slot = self

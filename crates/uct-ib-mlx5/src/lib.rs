@@ -11,7 +11,6 @@
 mod addr;
 mod device;
 mod driver;
-pub mod reliable;
 pub mod ring;
 
 pub use addr::{

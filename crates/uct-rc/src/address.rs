@@ -26,7 +26,7 @@ pub(crate) fn check_iface(address: &[u8], matches_tags: bool) -> Result<(), Setu
 pub(crate) struct EpAddress {
     pub(crate) qpn: u32,
     /// The QP that receives, with tag matching.
-    pub(crate) target_qpn: u32,
+    pub(crate) tm_qpn: u32,
     pub(crate) keys: PeerKeys,
     /// The first PSN that it expects. A connection with UCX, which has none, starts at 0 both ways.
     pub(crate) psn: Option<u32>,
@@ -35,8 +35,8 @@ pub(crate) struct EpAddress {
 impl EpAddress {
     pub(crate) fn pack(&self) -> Vec<u8> {
         let [low, middle, high, _] = self.qpn.to_le_bytes();
-        let target = self.target_qpn.to_le_bytes();
-        let mut bytes = [&[low, middle, high], &target[..3], &[self.keys.id()]].concat();
+        let tm_qpn = self.tm_qpn.to_le_bytes();
+        let mut bytes = [&[low, middle, high], &tm_qpn[..3], &[self.keys.id()]].concat();
         match self.keys.upper() {
             Some([low, high]) => bytes.extend([HAS_FLUSH_KEY, low, high]),
             None => bytes.extend([0; 3]),
@@ -74,10 +74,10 @@ impl EpAddress {
         }
         let upper = upper.filter(|_| flags & HAS_FLUSH_KEY != 0);
         let keys = PeerKeys::new(id, upper, flags & NO_ATOMIC_OFFSET == 0);
-        let target_qpn = u32::from_le_bytes([bytes[3], bytes[4], bytes[5], 0]);
+        let tm_qpn = u32::from_le_bytes([bytes[3], bytes[4], bytes[5], 0]);
         Ok(EpAddress {
             qpn,
-            target_qpn,
+            tm_qpn,
             keys,
             psn,
         })

@@ -1,28 +1,23 @@
 //! `rc_mlx5`: a reliable connection, with a QP of its own, for each pair of endpoints.
 //!
 //! It is the fastest transport, and the one whose memory grows most with the number of peers. On the
-//! wire it is UCX 1.22's.
+//! wire it is UCX 1.22's. The operations are those of `uct-rc-common`; this crate has the endpoint's
+//! life, its send policy and flow control.
 
 #![deny(unsafe_code)]
 
-#[forbid(unsafe_code)]
 mod address;
-#[forbid(unsafe_code)]
+mod context;
 mod endpoint;
-#[forbid(unsafe_code)]
-mod route;
-#[forbid(unsafe_code)]
-mod sender;
-#[forbid(unsafe_code)]
-mod upkeep;
-#[forbid(unsafe_code)]
-mod window;
+mod fc;
+mod iface;
+mod policy;
 
 use uct_api::SetupError;
-use uct_ib_mlx5::reliable::{Engine, FlowConfig, QueueConfig};
 use uct_ib_mlx5::{Device, Port, PortConfig, RetryConfig};
+use uct_rc_common::{CommonEngine, FlowConfig, QueueConfig, fc_window};
 
-use sender::RcSender;
+use crate::iface::RcOps;
 
 /// The settings of an [`RcIface`].
 #[derive(Clone, Debug, Default)]
@@ -39,18 +34,19 @@ pub struct RcConfig {
 }
 
 /// An `rc_mlx5` interface.
-pub struct RcIface(Engine<RcSender>);
+pub struct RcIface(CommonEngine<RcOps>);
 
 impl RcIface {
     /// Opens an interface on `device`.
-    #[allow(unsafe_code, reason = "the crate's one promise to the layer below")]
     pub fn open(device: &Device, config: &RcConfig) -> Result<RcIface, SetupError> {
         let port = Port::new(device, &config.port)?;
         port.check_retry(&config.retry)?;
-        let make = |resources, capabilities| RcSender::new(resources, capabilities, config);
-        // SAFETY: each queue is found by its own QP number, and each permit is posted at once.
-        unsafe { Engine::new(port, &config.queues, 0, make) }.map(RcIface)
+        let engine = uct_rc_common::open(&port, &config.queues, |iface| {
+            let window = fc_window(&config.flow_control, &config.queues)?;
+            Ok(RcOps::new(iface, window, config.retry))
+        });
+        engine.map(RcIface)
     }
 }
 
-uct_ib_mlx5::reliable::reliable_iface!(RcIface, shared.resources);
+uct_rc_common::impl_iface!(RcIface);

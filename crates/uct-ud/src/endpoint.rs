@@ -12,7 +12,7 @@
 
 use mlx5_abi::wqe::flags::{CQ_UPDATE, SOLICITED};
 use uct_api::{Cause, EpId, EpSnapshot, EpState, Error, Limit, Span};
-use uct_engine::{Blocked, SendOp, Unfinished, Waiters};
+use uct_engine::{Blocked, Outstanding, SendOp, Waiters};
 use uct_support::likely;
 
 use crate::context::Context;
@@ -1214,16 +1214,16 @@ impl Endpoint {
     pub(crate) fn fail(&mut self, cx: &mut Context, id: Option<EpId>, cause: Cause, detail: &str) {
         if let Some(id) = id.filter(|_| self.failure.is_none()) {
             let is_marked = self.flags.contains(Flags::MARKED);
-            let unfinished = match cx.tx.skbs().has_untracked(&self.skbs) {
-                true => Unfinished::Data { is_marked },
-                false if self.skbs.is_empty() && self.waiters.is_empty() => Unfinished::Nothing,
-                false => Unfinished::Tokens,
+            let outstanding = match cx.tx.skbs().has_untracked(&self.skbs) {
+                true => Outstanding::Data { is_marked },
+                false if self.skbs.is_empty() && self.waiters.is_empty() => Outstanding::Nothing,
+                false => Outstanding::Tokens,
             };
             let path = match cx.tx.routes().path(&self.av) {
                 Some(path) => format!("{path}, QP {:#x}", self.av.qpn()),
                 None => cx.local.port.device().name().to_owned(),
             };
-            (cx.base).report_failure(id, cause, unfinished, || (path, detail.to_owned()));
+            (cx.base).report_failure(id, cause, outstanding, || (path, detail.to_owned()));
         }
         self.stop(cx, id, cause);
     }

@@ -84,18 +84,6 @@ impl UdIface {
     pub fn stats(&self) -> UdStats {
         with_sender_ref!(self, tx => tx.stats())
     }
-
-    /// Drains the interface and answers its peers for at most `timeout`, and reports what was lost.
-    pub fn shutdown(
-        mut self,
-        handler: &mut impl Handler,
-        timeout: Duration,
-    ) -> Result<(), ShutdownError> {
-        if let Mode::Locked(background) = &mut self.0 {
-            background.stop();
-        }
-        with_engine!(&mut self.0, engine => engine.shutdown(handler, timeout))
-    }
 }
 
 impl std::fmt::Debug for UdIface {
@@ -141,6 +129,17 @@ impl Iface for UdIface {
 
     fn snapshot(&self) -> Snapshot {
         with_engine!(&self.0, engine => engine.snapshot())
+    }
+
+    fn shutdown(
+        mut self,
+        handler: &mut impl Handler,
+        timeout: Duration,
+    ) -> Result<(), ShutdownError> {
+        if let Mode::Locked(background) = &mut self.0 {
+            background.stop();
+        }
+        with_engine!(&mut self.0, engine => engine.shutdown(handler, timeout))
     }
 }
 

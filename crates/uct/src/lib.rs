@@ -24,18 +24,18 @@ pub use uct_api::{
     Domain, End, Ep, EpId, EpSnapshot, EpState, Error, Export, Failure, Features, Gauge, Handler,
     Iface, Import, Lease, Limit, MatchResult, Matched, MemoryFeatures, Message, Output, Part,
     Performance, PoolSnapshot, Receive, ReceiveId, RecvBuf, Refused, Registration, Remote,
-    RemoteKey, RendezvousId, Sender, SenderId, SetupError, SharedBuf, Snapshot, Source, Span, Turn,
-    Unexpected, Unfinished, View, Wake, Window,
+    RemoteKey, RendezvousId, Sender, SenderId, SetupError, SharedBuf, ShutdownError, Snapshot,
+    Source, Span, Turn, Unexpected, Unfinished, View, Wake, Window,
 };
 pub use uct_dc::{DcConfig, DcIface, DciPolicy};
 pub use uct_ib_mlx5::device_address_len;
-pub use uct_ib_mlx5::reliable::{FlowConfig, QueueConfig};
 pub use uct_ib_mlx5::ring::DoorbellMode;
 pub use uct_ib_mlx5::{
     AdapterInfo, Device, DeviceInfo, ForkState, Gid, GidEntry, Limits, LinkLayer, Mtu, Offloads,
     PortConfig, PortInfo, PortState, RetryConfig, RoceVersion, devices, protect_from_fork,
 };
 pub use uct_rc::{RcConfig, RcIface};
+pub use uct_rc_common::{FlowConfig, QueueConfig};
 pub use uct_ud::{UdConfig, UdIface, UdStats};
 
 // An interface has one owner at a time, which may be on any thread.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::lease::Lease;
-pub use super::registrar::ExportedKey;
+use super::registrar::ExportedKey;
 use super::remote::exactly;
 use super::span::DomainId;
 use crate::{Error, SetupError};

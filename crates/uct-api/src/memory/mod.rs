@@ -14,13 +14,13 @@ mod access;
 pub(crate) mod arena;
 pub(crate) mod buf;
 pub(crate) mod domain;
-pub(crate) mod export;
+mod export;
 mod lease;
 mod region;
-mod registrar;
+pub(crate) mod registrar;
 mod registration;
 mod remote;
-mod span;
+pub(crate) mod span;
 mod window;
 mod writable;
 

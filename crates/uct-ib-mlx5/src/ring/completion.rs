@@ -6,7 +6,7 @@ use mlx5_abi::cqe::op_own;
 use mlx5_abi::doorbell::{CQ_ARM_WORD, CQ_CONSUMER_WORD, UAR_CQ_DOORBELL};
 use mlx5_abi::{CqArm, Cqe64, CqeOpcode, ErrorCqe, MASK_24, Syndrome};
 use uct_api::Cause;
-use uct_api::transport::likely;
+use uct_support::likely;
 
 use super::{Record, TRACE, mmio};
 use crate::Cq;
@@ -300,7 +300,7 @@ pub struct CqeRun<'a> {
 impl<'a> CqeRun<'a> {
     /// Each of them with its [`scattered`](Cqe::scattered) bytes, if they have any.
     #[inline(always)]
-    pub(crate) fn replies(self) -> impl Iterator<Item = (Cqe<'a>, &'a [u8])> {
+    pub fn replies(self) -> impl Iterator<Item = (Cqe<'a>, &'a [u8])> {
         let len = self.scattered().map_or(0, <[u8]>::len);
         let before = if len > 32 { FIELDS } else { 0 };
         self.iter().map(move |cqe| {
@@ -358,7 +358,7 @@ impl<'a> Cqe<'a> {
 
     /// Where 32 scattered bytes would lie.
     #[inline(always)]
-    pub(crate) fn as_ptr(self) -> *const u8 {
+    pub fn as_ptr(self) -> *const u8 {
         self.fields.as_ptr().cast()
     }
 

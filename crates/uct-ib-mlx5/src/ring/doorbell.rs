@@ -1,7 +1,7 @@
 //! How an interface tells the adapter about new WQEs.
 
 use mlx5_abi::wqe::BLOCK_SIZE;
-use uct_api::transport::likely;
+use uct_support::likely;
 
 use super::{MAX_WQE_SIZE, SendRing, Wqe, mmio};
 use crate::SqMemory;
@@ -30,7 +30,7 @@ pub struct Doorbell {
     buffer: usize,
     /// The sum of their addresses, so that taking one away gives the other.
     both_buffers: usize,
-    /// The tags of rings with WQEs that the adapter has not been told about.
+    /// The indexes of rings with WQEs that the adapter has not been told about.
     deferred: Vec<u32>,
 }
 
@@ -83,7 +83,7 @@ impl Doorbell {
         self.in_batch
     }
 
-    /// The tag of a ring to pass to [`Doorbell::ring_deferred`].
+    /// The index of a ring to pass to [`Doorbell::ring_deferred`].
     #[inline]
     pub fn next_deferred(&mut self) -> Option<u32> {
         self.deferred.pop()
@@ -138,7 +138,7 @@ impl Doorbell {
             return;
         } else if self.in_batch {
             (ring.unrung, ring.is_deferred) = (first, true);
-            return self.defer(ring.tag);
+            return self.defer(ring.queue_index);
         } else {
             ring.publish();
             // SAFETY: the register is the ring's own, and `first` is an aligned block of it.
@@ -156,7 +156,7 @@ impl Doorbell {
     }
 
     #[cold]
-    fn defer(&mut self, tag: u32) {
-        self.deferred.push(tag);
+    fn defer(&mut self, queue_index: u32) {
+        self.deferred.push(queue_index);
     }
 }

@@ -3,21 +3,21 @@
 //! Nothing here calls a driver, so it cannot tell an emulator from an adapter.
 
 mod completion;
+mod decompress;
 mod device_slots;
 mod doorbell;
-mod inflate;
 mod mmio;
 mod send;
-mod shared_receive;
+mod srq;
 mod wqe;
 
 pub use completion::{CompletionRing, Cqe, CqeRun, describe_error};
-pub(crate) use device_slots::{DeviceSlots, SLOT_SIZE};
+pub use decompress::Decompressor;
+pub use device_slots::{DeviceSlots, SLOT_SIZE};
 pub use doorbell::{Doorbell, DoorbellMode};
-pub use inflate::Inflater;
 pub use mmio::Record;
 pub use send::SendRing;
-pub use shared_receive::{PACKETS_PER_WQE, SharedReceiveRing};
+pub use srq::{PACKETS_PER_WQE, SharedReceiveRing};
 pub use wqe::{MAX_WQE_SIZE, Wqe, copy_short};
 
 /// Whether each WQE and CQE is a `tracing` event. When it is not, the code for that is compiled out.

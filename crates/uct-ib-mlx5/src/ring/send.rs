@@ -20,7 +20,7 @@ pub struct SendRing {
     /// Whether a batch has left WQEs whose doorbell is still to be rung, and the last of them.
     pub(super) is_deferred: bool,
     pub(super) unrung: *const u8,
-    pub(super) tag: u32,
+    pub(super) queue_index: u32,
     pub(super) register: *mut u8,
 }
 
@@ -28,13 +28,18 @@ pub struct SendRing {
 unsafe impl Send for SendRing {}
 
 impl SendRing {
-    /// `tag` is how [`Doorbell::next_deferred`] will name this ring.
+    /// `queue_index` is how [`Doorbell::next_deferred`] will name this ring.
     ///
     /// # Safety
     /// `memory` must be that of QP `qpn`, on which nothing has been posted, and stay mapped while
     /// this lives. Nothing else may post to it. The ring must be used only with `doorbell`, whose
     /// rings must all come from one [`Queues`](crate::Queues).
-    pub unsafe fn new(memory: &SqMemory, qpn: u32, tag: u32, doorbell: &mut Doorbell) -> SendRing {
+    pub unsafe fn new(
+        memory: &SqMemory,
+        qpn: u32,
+        queue_index: u32,
+        doorbell: &mut Doorbell,
+    ) -> SendRing {
         doorbell.adopt(memory);
         SendRing {
             base: memory.ring.as_ptr(),
@@ -46,7 +51,7 @@ impl SendRing {
             produced: 0,
             is_deferred: false,
             unrung: memory.ring.as_ptr(),
-            tag,
+            queue_index,
             register: memory.register.as_ptr(),
         }
     }

@@ -4,7 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
 use mlx5_abi::{Be32, CtrlSeg, DataSeg, InlineSeg, Opcode, RemoteAddrSeg};
-use uct_api::transport::likely;
+use uct_support::likely;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::mmio::opaque;

@@ -1,0 +1,137 @@
+//! The grants that an interface owes, from the request until the peer has acknowledged them.
+
+use std::collections::VecDeque;
+
+use uct_ib_mlx5::Gid;
+
+use super::wire::SenderData;
+
+/// Past this many, requests are dropped, and their senders ask again later.
+pub(crate) const MAX_GRANTS: usize = 1 << 17;
+
+/// A port, as its packets name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Requester {
+    pub(crate) lid: u16,
+    pub(crate) gid: Option<Gid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grant {
+    pub(crate) requester: Requester,
+    pub(crate) dct: u32,
+    pub(crate) sender: SenderData,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Grants {
+    queue: VecDeque<Grant>,
+    /// This many at the front are in flight.
+    sent: usize,
+}
+
+impl Grants {
+    pub(crate) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Returns false if there is no room for it.
+    pub(crate) fn owe(&mut self, grant: Grant) -> bool {
+        let fits = self.len() < MAX_GRANTS;
+        self.queue.extend(fits.then_some(grant));
+        fits
+    }
+
+    pub(crate) fn next_unsent(&self) -> Option<Grant> {
+        self.queue.get(self.sent).copied()
+    }
+
+    pub(crate) fn note_sent(&mut self) {
+        self.sent += 1;
+    }
+
+    pub(crate) fn drop_next_unsent(&mut self) {
+        self.queue.remove(self.sent);
+    }
+
+    pub(crate) fn note_acknowledged(&mut self) {
+        if self.sent != 0 {
+            self.sent -= 1;
+            self.queue.pop_front();
+        }
+    }
+
+    /// The first in flight has failed, and the rest are flushed. Its peer's grants are dropped, or
+    /// each would fail in turn. The others go again: a requester takes a repeated grant only once.
+    pub(crate) fn note_failed(&mut self) {
+        if std::mem::take(&mut self.sent) != 0
+            && let Some(failed) = self.queue.pop_front()
+        {
+            self.queue
+                .retain(|grant| (grant.requester, grant.dct) != (failed.requester, failed.dct));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn grant(peer: u8, cookie: u64) -> Grant {
+        let (lid, dct) = (u16::from(peer / 2), u32::from(peer % 2));
+        let sender = SenderData {
+            cookie: cookie.into(),
+            sequence: 1.into(),
+        };
+        let requester = Requester { lid, gid: None };
+        Grant {
+            requester,
+            dct,
+            sender,
+        }
+    }
+
+    #[test]
+    fn a_flood_of_requests_is_bounded() {
+        let mut grants = Grants::default();
+        let taken = (0..2 * MAX_GRANTS).filter(|_| grants.owe(grant(0, 0)));
+        assert_eq!(taken.count(), MAX_GRANTS);
+        assert_eq!(grants.len(), MAX_GRANTS);
+    }
+
+    proptest! {
+        #[test]
+        fn it_matches_two_lists(steps in prop::collection::vec((0..8u8, 0..4u8), 0..200)) {
+            let mut grants = Grants::default();
+            let (mut unsent, mut sent) = (VecDeque::new(), VecDeque::new());
+            for (cookie, (step, peer)) in (0..).zip(steps) {
+                match step {
+                    0..3 => {
+                        prop_assert!(grants.owe(grant(peer, cookie)));
+                        unsent.push_back((peer, cookie));
+                    }
+                    3 | 4 if !unsent.is_empty() => {
+                        grants.note_sent();
+                        sent.extend(unsent.pop_front());
+                    }
+                    5 => {
+                        grants.drop_next_unsent();
+                        unsent.pop_front();
+                    }
+                    6 => {
+                        grants.note_failed();
+                        let dead = sent.front().map(|&(peer, _)| peer);
+                        unsent = sent.drain(..).chain(unsent).filter(|&(peer, _)| Some(peer) != dead).collect();
+                    }
+                    _ => {
+                        grants.note_acknowledged();
+                        sent.pop_front();
+                    }
+                }
+                prop_assert_eq!(grants.next_unsent(), unsent.front().map(|&(peer, cookie)| grant(peer, cookie)));
+                prop_assert_eq!(grants.len(), sent.len() + unsent.len());
+            }
+        }
+    }
+}

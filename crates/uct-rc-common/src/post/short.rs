@@ -1,0 +1,142 @@
+//! Messages and puts whose data is in the WQE.
+
+use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE, flags};
+use mlx5_abi::{InlineSeg, Opcode};
+use uct_api::{AmId, Error, Remote};
+use uct_ib_mlx5::ring::Wqe;
+use uct_support::passes;
+
+use super::dm;
+use super::policy::{SendPolicy, need, out_of_line, with_post};
+use super::reservation::{Kind, Need};
+use crate::limits::WqeLimits;
+use crate::wire::AM_HEADER;
+
+/// A WQE of one block gets a copy of its own, which needs no loop and no call to copy.
+const fn one_block(kind: Kind) -> Need {
+    Need {
+        kind,
+        blocks: 1,
+        signaled: false,
+    }
+}
+
+#[inline(always)]
+pub(crate) fn am<'a, P: SendPolicy>(
+    ep: &mut P,
+    id: AmId,
+    parts: impl AsRef<[&'a [u8]]>,
+) -> Result<(), Error> {
+    let lengths = parts.as_ref().iter().map(|part| part.len());
+    let len = lengths.fold(0, usize::saturating_add);
+    let room = Wqe::inline_room(BLOCK_SIZE, SEG_SIZE + AM_HEADER);
+    let av_size = ep.av_size();
+    if passes(av_size <= room) && len <= room - av_size {
+        // SAFETY: `len` is that of `parts`, and they fit one block.
+        return unsafe { send_inline(ep, id, parts, len, one_block(Kind::Am)) };
+    }
+    if len > const { WqeLimits::of(P::KIND).am_short } {
+        let ep = ep.reborrow();
+        return out_of_line(move || dm::am(ep, id, parts.as_ref(), len));
+    }
+    let need = need(
+        ep,
+        Kind::Am,
+        size_of::<InlineSeg>() + AM_HEADER + len,
+        false,
+    );
+    // SAFETY: `len` is that of `parts`, and `need` counts them.
+    unsafe { send_inline(ep, id, parts, len, need) }
+}
+
+/// # Safety
+/// `parts` must have `len` bytes, and `need` the blocks of their WQE.
+#[inline(always)]
+unsafe fn send_inline<'a>(
+    ep: &mut impl SendPolicy,
+    id: AmId,
+    parts: impl AsRef<[&'a [u8]]>,
+    len: usize,
+    need: Need,
+) -> Result<(), Error> {
+    with_post(
+        ep,
+        need,
+        true,
+        #[inline(always)]
+        move |post| {
+            let mut post = post?;
+            let header = post.am_header(id);
+            post.counters().am_sent += 1;
+            // SAFETY: the caller counted `len` and the blocks, and inline data names no memory.
+            unsafe {
+                post.write(
+                    Opcode::SEND,
+                    flags::SOLICITED,
+                    0,
+                    #[inline(always)]
+                    |wqe| wqe.push_inline(header, parts.as_ref(), len),
+                );
+            }
+            Ok(())
+        },
+    )
+}
+
+#[inline(always)]
+pub(crate) fn put<P: SendPolicy>(ep: &mut P, data: &[u8], to: Remote) -> Result<(), Error> {
+    let room = Wqe::inline_room(BLOCK_SIZE, 2 * SEG_SIZE);
+    let av_size = ep.av_size();
+    if passes(av_size <= room) && data.len().wrapping_sub(1) < room - av_size {
+        // SAFETY: the data fits one block.
+        return unsafe { write_inline(ep, data, to, one_block(Kind::Put)) };
+    }
+    if data.len() > const { WqeLimits::of(P::KIND).put_short } {
+        let ep = ep.reborrow();
+        return out_of_line(move || dm::put(ep, data, to));
+    }
+    let inline = match data.len() {
+        0 => 0,
+        len => Wqe::inline_size(len),
+    };
+    // SAFETY: the need counts the data.
+    unsafe { write_inline(ep, data, to, need(ep, Kind::Put, SEG_SIZE + inline, false)) }
+}
+
+/// # Safety
+/// `need` must have the blocks of the WQE for `data`.
+#[inline(always)]
+unsafe fn write_inline(
+    ep: &mut impl SendPolicy,
+    data: &[u8],
+    to: Remote,
+    need: Need,
+) -> Result<(), Error> {
+    with_post(
+        ep,
+        need,
+        true,
+        #[inline(always)]
+        move |post| {
+            let mut post = post?;
+            let target = post.target(to);
+            post.counters().puts += 1;
+            // SAFETY: the caller counted the blocks, and inline data names no memory.
+            unsafe {
+                post.write(
+                    Opcode::RDMA_WRITE,
+                    0,
+                    0,
+                    #[inline(always)]
+                    |wqe| {
+                        wqe.push_target(target);
+                        if !data.is_empty() {
+                            wqe.push_inline([], &[data], data.len());
+                        }
+                    },
+                );
+            }
+            Ok(())
+        },
+    )
+}

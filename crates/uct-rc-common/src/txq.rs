@@ -1,0 +1,564 @@
+//! The bookkeeping of one RC QP or DCI: room, signalling, and the operations in flight.
+//!
+//! Positions count 64-byte blocks, and wrap at 16 bits:
+//!
+//! ```text
+//!   completed          signaled         produced      fast_limit    completed + size
+//!       │── in flight ─────┼────────────────│── fast path ──│                │
+//!                          └─ unsignalled ──┘
+//!                               tail
+//! ```
+//!
+//! Up to `fast_limit`, WQEs need no signal, no fence, no grant and no second look at the room.
+//! Whatever calls for any of those pulls the limit back to `produced`, and the next WQE takes the
+//! slow path, which sets it again.
+//!
+//! The buffers of a WQE go back to their owners in two ways only: by a CQE of this QP that names it
+//! or a later WQE, or by [`TxQueue::abandon`], which takes proof that the QP has stopped.
+
+use mlx5_abi::wqe::SEG_SIZE;
+use mlx5_abi::{BaseAv, DataSeg, InlineSeg, Opcode};
+use uct_api::transport::Held;
+use uct_api::{Cause, EpId, SetupError};
+use uct_engine::{Blocked, List, Outstanding};
+use uct_ib_mlx5::ring::{Cqe, CqeRun, SendRing, Wqe};
+use uct_ib_mlx5::{Qp, QpKind, Stopped};
+use uct_support::{likely, passes};
+
+use crate::iface::CommonIface;
+use crate::op::{Op, OpKind, new_op};
+use crate::psn::PsnCounter;
+use crate::replies::ReplySlots;
+use crate::wire::{HARD_REQUEST, PURE_GRANT};
+
+/// A QP with its send ring.
+pub struct TxQueue {
+    ring: SendRing,
+    fast_limit: u16,
+    completed: u16,
+    /// The end of the last signalled WQE.
+    signaled: u16,
+    size: u16,
+    signal_interval: u16,
+    /// Credits of the CQ that this queue leaves to others.
+    cq_headroom: u16,
+    /// The position that the running flush round waits for.
+    flush_mark: Option<u16>,
+    is_dci: bool,
+    ops: List,
+    /// The bounce buffers that its WQEs read.
+    bounces: List,
+    /// The interface whose pools those two lists are in.
+    iface_id: u64,
+    psn: Option<Box<PsnCounter>>,
+    qp: Qp,
+}
+
+impl TxQueue {
+    /// Creates an RC QP or a DCI, which its transport knows by `index`.
+    pub fn create(
+        iface: &mut CommonIface,
+        kind: QpKind,
+        index: u32,
+    ) -> Result<TxQueue, SetupError> {
+        let qp = iface.create_qp(kind, iface.config().send_queue_len)?;
+        let memory = qp.send_memory();
+        // SAFETY: `qp` is new and ours, so nothing else posts to it, and it outlives the ring. Every
+        // post goes through the doorbell of `iface`.
+        let ring = unsafe { SendRing::new(&memory, qp.number(), index, iface.doorbell()) };
+        let size = iface.config().send_queue_len.min(memory.blocks as usize);
+        Ok(TxQueue {
+            ring,
+            fast_limit: 0,
+            completed: 0,
+            signaled: 0,
+            size: size as u16,
+            signal_interval: iface.config().signal_interval.min(size / 4) as u16,
+            cq_headroom: 0,
+            flush_mark: None,
+            is_dci: kind != QpKind::Rc,
+            ops: List::default(),
+            bounces: List::default(),
+            iface_id: iface.id(),
+            psn: None,
+            qp,
+        })
+    }
+
+    /// Never takes the last `credits` of the CQ, up to 4.
+    pub fn leave_cq_credits(&mut self, credits: u16) {
+        self.cq_headroom = credits.min(4);
+    }
+
+    /// Starts counting the packets of an RC QP that has just been connected.
+    pub fn track_psn(&mut self, first: u32, mtu: usize) {
+        self.psn = Some(Box::new(PsnCounter::new(&self.ring, first, mtu)));
+    }
+
+    /// The sequence number of the next WQE's first packet, if they are counted.
+    #[inline(always)]
+    pub fn next_psn(&mut self) -> Option<u32> {
+        Some(self.psn.as_mut()?.catch_up(&self.ring))
+    }
+
+    /// The QP.
+    pub fn qp(&self) -> &Qp {
+        &self.qp
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring(&mut self) -> &mut SendRing {
+        &mut self.ring
+    }
+
+    pub(crate) fn is_dci(&self) -> bool {
+        self.is_dci
+    }
+
+    /// Its lists and its ring mean nothing to another interface's pools and doorbell.
+    #[inline(always)]
+    pub(crate) fn assert_belongs_to(&self, iface: &CommonIface) {
+        assert!(self.iface_id == iface.id(), "a queue of another interface");
+    }
+
+    /// The position of the next WQE.
+    #[inline(always)]
+    pub fn produced(&self) -> u16 {
+        self.ring.produced()
+    }
+
+    /// The position of the first WQE that is not known to be complete.
+    #[inline(always)]
+    pub fn completed(&self) -> u16 {
+        self.completed
+    }
+
+    /// Blocks that are not known to be complete.
+    #[inline(always)]
+    pub fn in_flight(&self) -> u16 {
+        self.produced().wrapping_sub(self.completed)
+    }
+
+    /// Blocks that are free.
+    #[inline(always)]
+    pub fn room(&self) -> u16 {
+        self.size - self.in_flight()
+    }
+
+    /// Whether the block at `position` is in flight.
+    #[inline(always)]
+    pub fn holds(&self, position: u16) -> bool {
+        position.wrapping_sub(self.completed) < self.in_flight()
+    }
+
+    /// Whether the last WQEs would complete without a CQE.
+    #[inline(always)]
+    pub fn has_unsignaled_tail(&self) -> bool {
+        self.signaled != self.produced()
+    }
+
+    /// Whether its WQEs hold any bounce buffer.
+    pub fn holds_bounces(&self) -> bool {
+        !self.bounces.is_empty()
+    }
+
+    /// Whether a CQE is on its way.
+    #[inline(always)]
+    pub fn expects_completion(&self) -> bool {
+        self.signaled != self.completed
+    }
+
+    /// Makes the next WQE take the slow path, so that the send policy gets a look at it.
+    #[inline(always)]
+    pub fn leave_fast_path(&mut self) {
+        self.fast_limit = self.produced();
+    }
+
+    /// Whether `blocks` fit on the fast path, short of the ring's end.
+    #[inline(always)]
+    pub fn has_fast_room(&self, iface: &CommonIface, blocks: u16) -> bool {
+        passes(self.fast_limit.wrapping_sub(self.produced()) >= blocks)
+            && passes(!iface.cq_credits().is_low())
+            && likely(self.ring.is_contiguous(blocks))
+    }
+
+    /// The same for a queue that is empty, whatever its fast limit.
+    #[inline(always)]
+    pub fn has_fast_start(&self, iface: &CommonIface, blocks: u16) -> bool {
+        passes(self.completed == self.produced())
+            && passes(!iface.cq_credits().is_low())
+            && likely(self.ring.is_contiguous(blocks))
+    }
+
+    /// Notes that the next WQE, of `blocks`, is signalled.
+    #[inline(always)]
+    pub(crate) fn note_signal(&mut self, blocks: u16) {
+        self.signaled = self.produced().wrapping_add(blocks);
+    }
+
+    /// The same for the first WQE of an empty queue, after which the fast path is open.
+    #[inline(always)]
+    pub(crate) fn note_start(&mut self, blocks: u16) {
+        self.note_signal(blocks);
+        // A WQE takes at most half of the queue, and the interval a quarter.
+        self.fast_limit = self.signaled.wrapping_add(self.signal_interval - 1);
+    }
+
+    /// Whether `blocks` fit, in this queue and in the CQ.
+    #[inline(always)]
+    pub fn check_room(&self, iface: &CommonIface, blocks: u16) -> Result<(), Blocked> {
+        if self.room() < blocks {
+            Err(Blocked::Endpoint)
+        } else if iface.cq_credits().available() < i32::from(blocks + self.cq_headroom) {
+            Err(Blocked::Iface)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes room for a WQE, which must be posted next, and returns whether to signal it. With
+    /// `opens_fast_path`, those after it may take the fast path.
+    ///
+    /// A queue without room always has a signalled WQE in flight: one in every quarter of the queue
+    /// is signalled, and so is each that takes the last credits of the CQ.
+    #[inline(always)]
+    pub(crate) fn reserve(
+        &mut self,
+        iface: &mut CommonIface,
+        blocks: u16,
+        signaled: bool,
+        opens_fast_path: bool,
+    ) -> Result<bool, Blocked> {
+        self.check_room(iface, blocks)?;
+        // Before any WQE that is not counted yet can be overwritten.
+        self.next_psn();
+        let end = self.produced().wrapping_add(blocks);
+        let is_low = iface.cq_credits().is_low();
+        if is_low && !self.has_unsignaled_tail() && iface.cq_credits_mut().note_fruitless_signal() {
+            iface.note_shortage();
+        }
+        let signaled =
+            signaled || is_low || end.wrapping_sub(self.signaled) >= self.signal_interval;
+        if signaled {
+            self.signaled = end;
+        }
+        let until_signal = self.signal_interval - 1 - end.wrapping_sub(self.signaled);
+        let room = self.size - end.wrapping_sub(self.completed);
+        let fast_room = if opens_fast_path {
+            room.min(until_signal)
+        } else {
+            0
+        };
+        self.fast_limit = end.wrapping_add(fast_room);
+        Ok(signaled)
+    }
+
+    /// Records an operation that ends with the last WQE.
+    #[inline(always)]
+    pub(crate) fn track(&mut self, iface: &mut CommonIface, ep: EpId, mut op: Op) {
+        (op.data.end, op.ep) = (self.produced(), Some(ep));
+        iface.base_mut().ops_mut().push(&mut self.ops, op);
+    }
+
+    /// Keeps the next bounce buffer until the last WQE is over.
+    #[inline(always)]
+    pub(crate) fn hold_bounce(&mut self, iface: &mut CommonIface) {
+        let end = self.produced();
+        iface.bounce().take_for_send(&mut self.bounces, end);
+    }
+
+    /// Completes a reserved flush, or cancel, after the WQE in flight at `last`, or else after all
+    /// that are in flight now. The transport must see to it that that WQE is signalled.
+    pub fn flush(
+        &mut self,
+        iface: &mut CommonIface,
+        last: Option<u16>,
+        ep: EpId,
+        token: u64,
+        is_cancel: bool,
+    ) {
+        self.assert_belongs_to(iface);
+        if self.in_flight() == 0 {
+            return iface.base_mut().complete_now(ep, token);
+        }
+        let kind = if is_cancel {
+            OpKind::Cancel
+        } else {
+            OpKind::Complete
+        };
+        let mut op = new_op(kind, token, Held::Nothing);
+        let Some(last) = last else {
+            return self.track(iface, ep, op);
+        };
+        (op.data.end, op.ep) = (self.end_of(last), Some(ep));
+        let distance = |end: u16| end.wrapping_sub(self.completed);
+        let own = distance(op.data.end);
+        let ops = iface.base_mut().ops_mut();
+        ops.insert(&mut self.ops, op, |other| distance(other.data.end) <= own);
+    }
+
+    /// Ends the keepalive checks of `ep` now, and returns whether it had any. Their WQEs name no
+    /// memory, so they may run on.
+    pub fn withdraw_checks(&mut self, iface: &mut CommonIface, ep: EpId, cause: Cause) -> bool {
+        self.assert_belongs_to(iface);
+        let (base, mut had_any) = (iface.base_mut(), false);
+        base.ops_mut().complete_if(&mut self.ops, |op| {
+            let is_its = op.data.kind == OpKind::Check && op.ep == Some(ep);
+            if is_its {
+                (op.failure, had_any) = (Some(cause), true);
+            }
+            is_its
+        });
+        base.request_progress();
+        had_any
+    }
+
+    /// Makes the flush round that is starting wait for what is in flight. Returns whether anything is.
+    pub(crate) fn mark_for_flush(&mut self, iface: &mut CommonIface) -> bool {
+        self.flush_mark = (self.in_flight() != 0).then_some(self.produced());
+        if self.flush_mark.is_some() {
+            iface.base_mut().add_flush_mark();
+        }
+        self.flush_mark.is_some()
+    }
+
+    /// The position after the WQE that starts at `position`.
+    #[inline(always)]
+    fn end_of(&self, position: u16) -> u16 {
+        let size = usize::from(self.ring.control(position).ds()) * SEG_SIZE;
+        position.wrapping_add(Wqe::blocks_for(size))
+    }
+
+    /// The DCI stream channel of the WQE at `position`.
+    pub fn stream_at(&self, position: u16) -> u16 {
+        self.ring.control(position).dci_stream_channel_id.get()
+    }
+
+    /// The first segment of a WQE after its control segment and any address vector.
+    fn body_of(&self, position: u16) -> usize {
+        match self.is_dci {
+            true => 1 + self.ring.segment::<BaseAv>(position, 1).wqe_size() / SEG_SIZE,
+            false => 1,
+        }
+    }
+
+    /// Whether a WQE does something for the application, unlike a NOP, a probe or flow control.
+    fn carries_data(&self, position: u16) -> bool {
+        let (control, body) = (self.ring.control(position), self.body_of(position));
+        match control.opcode() {
+            Opcode::NOP => false,
+            Opcode::RDMA_WRITE => usize::from(control.ds()) > body + 1,
+            Opcode::SEND | Opcode::SEND_IMM => {
+                let [a, b, c, d, tag_opcode, bits, ..] =
+                    self.ring.segment::<[u8; 16]>(position, body);
+                let count: InlineSeg = zerocopy::transmute!([a, b, c, d]);
+                // On RC a request rides on a message, and on DC it is a packet of its own.
+                let is_alone = bits == PURE_GRANT || self.is_dci && bits == HARD_REQUEST;
+                !(count.inline_len().is_some() && tag_opcode == 0 && is_alone)
+            }
+            _ => true,
+        }
+    }
+
+    /// What would be lost with the WQEs in flight at the positions that `is_picked`, which are those
+    /// of `ep`, or of all endpoints. It reads them back from the ring, so that posting need count
+    /// nothing.
+    #[cold]
+    pub fn outstanding(
+        &self,
+        iface: &CommonIface,
+        ep: Option<EpId>,
+        is_picked: impl Fn(u16) -> bool,
+    ) -> Outstanding {
+        self.assert_belongs_to(iface);
+        let has_token = |op: &&Op| {
+            op.data.kind != OpKind::DeviceMemoryShort && ep.is_none_or(|ep| op.ep == Some(ep))
+        };
+        let distance = |position: u16| position.wrapping_sub(self.completed);
+        let ops = iface.base().ops().iter(&self.ops).filter(has_token);
+        let mut token_ends = ops.map(|op| distance(op.data.end)).peekable();
+        let has_tokens = token_ends.peek().is_some();
+        let mut position = self.completed;
+        while self.holds(position) {
+            let end = self.end_of(position);
+            while token_ends.next_if(|&other| other < distance(end)).is_some() {}
+            let has_token = token_ends.peek() == Some(&distance(end));
+            if is_picked(position) && !has_token && self.carries_data(position) {
+                let is_marked = self
+                    .flush_mark
+                    .is_some_and(|mark| distance(position) < distance(mark));
+                return Outstanding::Data { is_marked };
+            }
+            position = end;
+        }
+        if has_tokens {
+            Outstanding::Tokens
+        } else {
+            Outstanding::Nothing
+        }
+    }
+
+    /// Whether `cqe` names a WQE that is in flight here. One from before
+    /// [`abandon`](TxQueue::abandon) does not.
+    #[inline(always)]
+    pub fn owns(&self, cqe: Cqe<'_>) -> bool {
+        cqe.qpn() == self.ring.qpn() && self.holds(cqe.wqe_counter.get())
+    }
+
+    /// Ends, as successes, the unsignalled WQEs before the failed one that `cqe` names.
+    pub fn complete_before(&mut self, iface: &mut CommonIface, cqe: Cqe<'_>) {
+        if self.owns(cqe) {
+            let count = cqe.wqe_counter.get().wrapping_sub(self.completed);
+            self.advance(iface, count, |_| None);
+        }
+    }
+
+    /// Ends the WQEs that `run` names, and the unsignalled ones before them. `failure` gives the
+    /// outcome of each operation, by its endpoint.
+    #[inline(always)]
+    pub fn complete(
+        &mut self,
+        iface: &mut CommonIface,
+        run: CqeRun<'_>,
+        failure: impl FnMut(EpId) -> Option<Cause>,
+    ) {
+        if !self.owns(*run) {
+            return;
+        }
+        if run.scattered().is_some() && !run.is_error() {
+            self.scatter(run, iface.replies());
+        }
+        let count = self
+            .end_of(run.wqe_counter.get())
+            .wrapping_sub(self.completed);
+        self.advance(iface, count.min(self.in_flight()), failure);
+    }
+
+    /// [`complete`](TxQueue::complete) for a success, if it leaves the queue empty and there is
+    /// nothing to give back or to report. Returns whether that was so.
+    #[inline(always)]
+    pub fn complete_lone(&mut self, iface: &mut CommonIface, cqe: Cqe<'_>) -> bool {
+        let is_lone = passes(cqe.wqe_counter.get().wrapping_add(1) == self.produced())
+            && passes(cqe.qpn() == self.ring.qpn())
+            && passes(self.ops.is_empty())
+            && passes(self.bounces.is_empty())
+            && passes(self.flush_mark.is_none());
+        if is_lone {
+            iface.cq_credits_mut().give_back(self.in_flight());
+            self.completed = self.produced();
+        }
+        is_lone
+    }
+
+    /// Copies the replies that arrived in the CQEs to where their WQEs asked for them.
+    #[inline(never)]
+    fn scatter(&self, run: CqeRun<'_>, slots: &ReplySlots) {
+        match run.wqe_opcode() {
+            Opcode::RDMA_READ => self.each_reply(run, |position, reply| {
+                // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets
+                // this short into device memory are refused.
+                unsafe { (self.ring).scatter_reply(position, self.body_of(position) + 1, reply) }
+            }),
+            Opcode::ATOMIC_FA | Opcode::ATOMIC_CS => self.each_reply(run, |position, reply| {
+                // SAFETY: the WQE is an atomic in flight.
+                unsafe {
+                    self.store_old_value(position, reply, |word, _| slots.as_in_memory(word, 0))
+                }
+            }),
+            Opcode::ATOMIC_MASKED_FA | Opcode::ATOMIC_MASKED_CS => {
+                self.each_reply(run, |position, reply| {
+                    let convert = |word, opmod| slots.as_in_memory(word, opmod);
+                    // SAFETY: the WQE is an atomic in flight.
+                    unsafe { self.store_old_value(position, reply, convert) }
+                })
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn each_reply(&self, run: CqeRun<'_>, mut copy: impl FnMut(u16, &[u8])) {
+        for (cqe, reply) in run.replies() {
+            let position = cqe.wqe_counter.get();
+            if self.holds(position) && self.ring.control(position).opcode() == run.wqe_opcode() {
+                copy(position, reply);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The WQE at `position` must be an atomic in flight.
+    #[inline(always)]
+    unsafe fn store_old_value(
+        &self,
+        position: u16,
+        reply: &[u8],
+        convert: impl Fn([u8; 8], u8) -> [u8; 8],
+    ) {
+        let control = self.ring.control(position);
+        let data: DataSeg = self.ring.segment(position, usize::from(control.ds()) - 1);
+        let slot = std::ptr::with_exposed_provenance_mut::<[u8; 8]>(data.addr.get() as usize);
+        if let Some(&word) = reply.first_chunk() {
+            // SAFETY: an atomic's last segment names a reply slot, which has eight bytes whatever
+            // the operand's size.
+            unsafe { slot.write(convert(word, control.opmod())) };
+        }
+    }
+
+    /// Ends all that is in flight, for which no CQE will come. It does nothing unless `stopped` is
+    /// proof about this QP.
+    pub fn abandon(
+        &mut self,
+        iface: &mut CommonIface,
+        stopped: Stopped,
+        failure: impl FnMut(EpId) -> Option<Cause>,
+    ) {
+        if stopped.covers(&self.qp) {
+            self.advance(iface, self.in_flight(), failure);
+            self.leave_fast_path();
+            self.psn = None;
+            iface.base_mut().release();
+            iface.base_mut().request_progress();
+        }
+    }
+
+    /// Makes the QP as it was when created. It must have nothing in flight, and no CQE unread.
+    pub fn reset(&mut self) -> Result<(), SetupError> {
+        assert_eq!(self.in_flight(), 0, "resetting a busy queue");
+        self.qp.halt()?;
+        self.qp.restart()?;
+        self.ring.rewind();
+        (self.fast_limit, self.completed, self.signaled) = (0, 0, 0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        iface: &mut CommonIface,
+        count: u16,
+        mut failure: impl FnMut(EpId) -> Option<Cause>,
+    ) {
+        self.assert_belongs_to(iface);
+        let from = self.completed;
+        let is_reached = |position: u16| position.wrapping_sub(from) <= count;
+        self.completed = from.wrapping_add(count);
+        // A failed queue completes unsignalled WQEs too.
+        if is_reached(self.signaled) {
+            self.signaled = self.completed;
+        }
+        iface.cq_credits_mut().give_back(count);
+        iface.bounce().free_sent(&mut self.bounces, is_reached);
+        let base = iface.base_mut();
+        base.ops_mut().complete_while(&mut self.ops, |op| {
+            let is_over = is_reached(op.data.end);
+            if is_over && let Some(cause) = op.ep.and_then(&mut failure) {
+                op.failure = Some(cause);
+            }
+            is_over
+        });
+        if self.flush_mark.take_if(|mark| is_reached(*mark)).is_some() {
+            base.pass_flush_mark();
+        }
+    }
+}
