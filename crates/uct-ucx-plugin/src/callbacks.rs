@@ -15,8 +15,8 @@ pub struct Callbacks<'a>(pub &'a Interface);
 impl Callbacks<'_> {
     fn end_flush(&self, ep: Option<EpId>, result: Result<(), Error>) {
         match ep.and_then(|id| self.0.endpoints.get(id)) {
-            Some(ep) => ep.outstanding.end_flush(),
-            None => self.0.outstanding.end_flush(),
+            Some(ep) => ep.flush_state.end_flush(),
+            None => self.0.flush_state.end_flush(),
         }
         // The flush of an interface fails for what a destroyed endpoint lost. In UCT, destroying an
         // endpoint gives up its operations, so that is no error of `uct_iface_flush`.

@@ -124,7 +124,7 @@ pub unsafe extern "C" fn destroy(ep: *const Endpoint) {
         let completions = iface.with_tx_async(|tx| {
             pending::stop_waiting(ep, tx);
             // Waiters that the library has yet to report as lost.
-            ep.count_waiters(-ep.outstanding.waiters().cast_signed());
+            ep.count_waiters(-ep.flush_state.waiters().cast_signed());
             let (completions, holds_memory) = iface.operations.borrow_mut().abandon(id);
             if holds_memory {
                 let _ = tx.cancel(id, NO_TOKEN);

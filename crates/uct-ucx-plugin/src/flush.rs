@@ -11,25 +11,25 @@ use std::ffi::c_uint;
 
 use crate::abi::CompletionPtr;
 use crate::errors::attempt;
+use crate::flush_state::FlushFlags;
 use crate::handles::{Endpoint, Interface};
 use crate::operations::{OnComplete, Operation};
-use crate::outstanding::FlushFlags;
 use crate::status::Status;
 
 pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, completion: CompletionPtr) -> Status {
     const CANCEL: c_uint = 1;
     const REMOTE: c_uint = 1 << 1;
-    let (iface, outstanding, id) = (ep.iface(), &ep.outstanding, ep.id());
+    let (iface, flush_state, id) = (ep.iface(), &ep.flush_state, ep.id());
     let flags = FlushFlags {
         cancel: flags & CANCEL != 0,
         remote: flags & REMOTE != 0,
     };
     attempt(|| {
         iface.with_tx(|tx| {
-            if outstanding.is_flushed(flags) {
+            if flush_state.is_flushed(flags) {
                 return Ok(());
             }
-            if completion.is_some() || !outstanding.is_flushing_with(flags) {
+            if completion.is_some() || !flush_state.is_flushing_with(flags) {
                 let operation = Operation {
                     ep: Some(id),
                     completion,
@@ -42,7 +42,7 @@ pub extern "C" fn endpoint(ep: &Endpoint, flags: c_uint, completion: CompletionP
                 };
                 iface.operations.borrow_mut().start(operation, post)?;
                 iface.wakeup.signal();
-                outstanding.begin_flush(flags);
+                flush_state.begin_flush(flags);
             }
             Err(Status::IN_PROGRESS)
         })
@@ -56,16 +56,16 @@ pub extern "C" fn interface(
     _flags: c_uint,
     completion: CompletionPtr,
 ) -> Status {
-    let (outstanding, flags) = (&iface.outstanding, FlushFlags::default());
+    let (flush_state, flags) = (&iface.flush_state, FlushFlags::default());
     attempt(|| {
         iface.with_tx(|tx| {
             if completion.is_some() {
                 return Err(Status::UNSUPPORTED);
             }
-            if outstanding.is_flushed(flags) {
+            if flush_state.is_flushed(flags) {
                 return Ok(());
             }
-            if outstanding.has_sent() && !outstanding.is_flushing() {
+            if flush_state.has_sent() && !flush_state.is_flushing() {
                 let operation = Operation {
                     ep: None,
                     completion,
@@ -73,7 +73,7 @@ pub extern "C" fn interface(
                 };
                 let post = |token| tx.flush_interface(token);
                 match iface.operations.borrow_mut().start(operation, post) {
-                    Ok(()) => outstanding.begin_flush(flags),
+                    Ok(()) => flush_state.begin_flush(flags),
                     Err(Status::NO_RESOURCE) => {}
                     Err(failure) => return Err(failure),
                 }

@@ -22,9 +22,9 @@ use uct::{Address, AnyIface, EpId, Handler, Iface, Sender};
 
 use crate::abi::{AmHandler, BaseIface, CompletionPtr, IfaceAttr, InternalOps};
 use crate::errors::{guard, system_failure};
+use crate::flush_state::FlushState;
 use crate::lock::BiasedLock;
 use crate::operations::{OnComplete, Operation, Operations};
-use crate::outstanding::Outstanding;
 use crate::pending_queue::PendingQueue;
 use crate::sender::{DynSender, Tx};
 use crate::status::Status;
@@ -38,7 +38,7 @@ pub struct Interface {
     /// The handler's `Sender`, for as long as a C callback runs.
     lent: Cell<Option<NonNull<dyn DynSender>>>,
     library: UnsafeCell<AnyIface>,
-    pub outstanding: Outstanding,
+    pub flush_state: FlushState,
     pub endpoints: Endpoints,
     pub operations: RefCell<Operations>,
     pub wakeup: Wakeup,
@@ -54,7 +54,7 @@ impl Interface {
             base: MaybeUninit::zeroed().into(),
             lock: BiasedLock::new().map_err(system_failure("the system call membarrier"))?,
             lent: None.into(),
-            outstanding: Outstanding::default(),
+            flush_state: FlushState::default(),
             endpoints: Endpoints::default(),
             operations: RefCell::default(),
             wakeup: Wakeup::new(library.event_fd()).map_err(system_failure("epoll"))?,
@@ -152,7 +152,7 @@ impl Interface {
 pub struct Endpoint {
     iface: NonNull<Interface>,
     id: EpId,
-    pub outstanding: Outstanding,
+    pub flush_state: FlushState,
     pub pending: PendingQueue,
     /// The peer's interface, and its endpoint's address if the two are a pair.
     peer: RefCell<Option<(Address, Box<[u8]>)>>,
@@ -163,7 +163,7 @@ impl Endpoint {
         Rc::new(Endpoint {
             iface: iface.into(),
             id,
-            outstanding: Outstanding::default(),
+            flush_state: FlushState::default(),
             pending: PendingQueue::default(),
             peer: RefCell::default(),
         })
@@ -195,13 +195,13 @@ impl Endpoint {
     /// `iface` is the endpoint's own, which the caller has at hand.
     #[inline(always)]
     pub fn note_send_on(&self, iface: &Interface) {
-        self.outstanding.note_send();
-        iface.outstanding.note_send();
+        self.flush_state.note_send();
+        iface.flush_state.note_send();
     }
 
     pub fn count_waiters(&self, change: i32) {
-        self.outstanding.count_waiters(change);
-        self.iface().outstanding.count_waiters(change);
+        self.flush_state.count_waiters(change);
+        self.iface().flush_state.count_waiters(change);
     }
 
     /// Posts an operation that has copied its data.

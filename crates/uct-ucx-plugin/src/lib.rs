@@ -7,7 +7,7 @@
 //! |---|---|
 //! | The calls of `uct.h` | `component`, `domain`, `interface`, `endpoint`, `post`, `flush`, `pending` |
 //! | The library's events, as UCT's callbacks | `callbacks` |
-//! | The state behind the handles | `handles`, `lock`, `sender`, `operations`, `outstanding`, `pending_queue`, `wakeup` |
+//! | The state behind the handles | `handles`, `lock`, `sender`, `operations`, `flush_state`, `pending_queue`, `wakeup` |
 //! | UCX's layouts, symbols and conventions | `abi`, `ucx`, `status`, `errors`, `address`, `iov`, `attributes` |
 //!
 //! # Safety
@@ -24,12 +24,12 @@ mod domain;
 mod endpoint;
 mod errors;
 mod flush;
+mod flush_state;
 mod handles;
 mod interface;
 mod iov;
 mod lock;
 mod operations;
-mod outstanding;
 mod pending;
 mod pending_queue;
 mod post;

@@ -18,7 +18,7 @@ use crate::status::Status;
 /// Gives an endpoint that has requests its one waiter. A refusal needs no handling: an unconnected
 /// endpoint asks again when it is connected, and a failed one gets no more turns.
 pub fn ask_for_turn(ep: &Endpoint, wait_turn: impl FnOnce(EpId) -> Result<(), Error>) {
-    if !ep.pending.is_empty() && ep.outstanding.waiters() == 0 && wait_turn(ep.id()).is_ok() {
+    if !ep.pending.is_empty() && ep.flush_state.waiters() == 0 && wait_turn(ep.id()).is_ok() {
         ep.count_waiters(1);
     }
 }

@@ -326,3 +326,17 @@ fn a_warm_queue_allocates_nothing() {
         assert_eq!(flood(net), 0);
     });
 }
+
+#[test]
+fn a_flush_of_the_interface_waits_for_the_kept_messages() {
+    on_each_transport(|net| {
+        let (pending, mut kept_at_flush) = (PendingMessages::new(9999), None);
+        net.flood(&pending);
+        net.a.flush_all(1).unwrap();
+        let mut handler = FnHandler::new()
+            .pending(&pending)
+            .on_complete(|done| kept_at_flush = Some((done.result, pending.len())));
+        net.settle(&mut handler, &mut ());
+        assert_eq!(kept_at_flush, Some((Ok(()), 0)));
+    });
+}

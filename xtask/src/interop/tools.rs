@@ -80,6 +80,11 @@ pub fn checks() -> Vec<Check> {
     checks.push(Check::new("tools/memlock", memlock));
     let build = |cx: &Context| cx.build.test_executables(&BENCHMARKS).map(drop);
     checks.push(Check::new("tools/bench", benchmarks).prepare(build));
+    for transport in TRANSPORTS {
+        let name = format!("tools/two-processes/{transport}");
+        let check = Check::new(name, move |cx| two_processes(cx, transport));
+        checks.push(check.prepare(|cx| cx.build.compile_example("two_processes")));
+    }
     checks
 }
 
@@ -240,6 +245,24 @@ fn memlock(cx: &Context) -> Result<()> {
         output.expect("ulimit -l")?;
     }
     Ok(())
+}
+
+/// The example of that name, whose client compares every reply.
+fn two_processes(cx: &Context, transport: &str) -> Result<()> {
+    const PORT: u16 = 7471;
+    let side = |role| {
+        let example = Cmd::new(cx.build.product("examples/two_processes")).arg(role);
+        let example = example.arg(format!("127.0.0.1:{PORT}")).arg(transport);
+        example.env("UCT_DEVICE", "mlx5_0:1")
+    };
+    let (output, stats) = cx.emu().run_pair(&Pair {
+        server: side("server"),
+        port: PORT,
+        client: side("client"),
+    })?;
+    output.server.expect("served 1000 requests")?;
+    output.client.expect("1000 replies")?;
+    stats.expect_at_least(&wqes(transport, "SEND"), 2000)
 }
 
 fn benchmarks(cx: &Context) -> Result<()> {

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 
 #[derive(Default)]
-pub struct Outstanding {
+pub struct FlushState {
     /// Whether it has sent since its last flush began.
     sent: Cell<bool>,
     /// Whether its last flush was not a remote one.
@@ -23,7 +23,7 @@ pub struct FlushFlags {
     pub remote: bool,
 }
 
-impl Outstanding {
+impl FlushState {
     #[inline(always)]
     pub fn note_send(&self) {
         self.sent.set(true);
