@@ -30,9 +30,10 @@ impl Stats {
         self.0.get(name).copied().unwrap_or(0)
     }
 
-    /// Fails, listing every counter, unless `name` reached `minimum`.
+    /// Fails, listing every counter, unless `name` reached `minimum`. An opcode counts with and
+    /// without an immediate, which UD adds between two of this library's interfaces.
     pub fn expect_at_least(&self, name: &str, minimum: u64) -> Result<()> {
-        let count = self.get(name);
+        let count = self.get(name) + self.get(&format!("{name}_IMM"));
         ensure!(
             count >= minimum,
             "the NIC counted {count} of {name}, not the {minimum} or more expected: {:#?}",
