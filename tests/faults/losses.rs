@@ -10,6 +10,8 @@ uct_tests::cases! {
     a_flush_reports_a_loss_from_before_it_once: STEPPED,
     a_flush_reports_a_loss_whose_endpoint_was_closed_ahead_of_on_error: STEPPED,
     a_flush_does_not_repeat_what_was_reported_or_canceled: ISOLATED | STEPPED,
+    a_flush_reports_a_loss_ahead_of_an_endpoint_flush: STEPPED,
+    a_flush_does_not_report_what_was_canceled_after_it_failed: STEPPED,
     a_flush_waits_for_the_waiters_before_it: STEPPED,
     a_flush_ends_when_its_waiters_are_purged: STEPPED,
     a_closed_endpoint_gives_up_on_a_stalled_peer: STEPPED,
@@ -95,6 +97,22 @@ fn a_flush_does_not_repeat_what_was_reported_or_canceled(net: &mut Net<impl Ifac
     );
     net.failure(reported);
     assert_eq!(net.wait(A, token).result, UNREACHABLE);
+}
+
+fn a_flush_reports_a_loss_ahead_of_an_endpoint_flush(net: &mut Net<impl Iface>) {
+    let link = send_in_vain(net);
+    let token = net.post(link, Form::Flush);
+    net.close(link);
+    assert_eq!(flush_result(net), UNREACHABLE);
+    assert_eq!(net.wait(A, token).result, UNREACHABLE);
+}
+
+fn a_flush_does_not_report_what_was_canceled_after_it_failed(net: &mut Net<impl Iface>) {
+    let link = send_in_vain(net);
+    net.ep(link).invalidate();
+    net.post(link, Form::Cancel);
+    net.close(link);
+    assert_eq!(flush_result(net), Ok(()));
 }
 
 /// Uses up the window towards [`B`], which stops calling `progress`, and queues three more messages.

@@ -215,7 +215,7 @@ unsafe impl SendPolicy for DcPolicy<'_> {
     }
 
     fn cancel(&mut self, token: u64) -> Result<(), Error> {
-        self.cx.iface.base_mut().reserve_cancel()?;
+        self.cx.iface.base_mut().reserve_cancel(self.id)?;
         recovery::stop(self.cx, self.id, self.ep, Cause::Canceled);
         self.complete_after_last(token, true);
         Ok(())

@@ -1,6 +1,6 @@
 //! The state that an interface has whatever its transport: UCX's base interface.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use uct_api::{Cause, Counters, EpId, Error, Failure, Snapshot};
@@ -37,8 +37,6 @@ pub(crate) struct Failed {
     pub(crate) ep: EpId,
     failure: Failure,
     had_work: bool,
-    /// If it lost an operation without a token: the first flush that covers that.
-    first_flush: Option<u64>,
 }
 
 /// Counters, operation records, the pending queue, flushes and the events for the handler.
@@ -53,6 +51,9 @@ pub struct BaseIface<D: Copy + Default> {
     ops: SendOps<D>,
     pending: PendingQueue,
     events: VecDeque<Event>,
+    /// The endpoints whose [`Event::Failed`] is queued and that lost an operation without a token,
+    /// each with the first flush that covers it.
+    unreported_losses: BTreeMap<EpId, u64>,
     flushes: Flushes,
     /// The records of the interface flushes whose round has not ended.
     flush_ops: List,
@@ -72,6 +73,7 @@ impl<D: Copy + Default> BaseIface<D> {
             ops,
             pending: PendingQueue::new(max_waiters),
             events: VecDeque::new(),
+            unreported_losses: BTreeMap::new(),
             flushes: Flushes::default(),
             flush_ops: List::default(),
             shutdown_report: None,
@@ -240,13 +242,15 @@ impl<D: Copy + Default> BaseIface<D> {
         Ok(())
     }
 
-    /// Checks that a cancel can be recorded.
-    pub fn reserve_cancel(&mut self) -> Result<(), Error> {
+    /// Checks that a cancel of `ep` can be recorded. Its caller gives up what is in flight, so no
+    /// flush need tell it of a failure that it has not heard of yet.
+    pub fn reserve_cancel(&mut self, ep: EpId) -> Result<(), Error> {
         self.check_running()?;
-        match self.ops.reserve_for_cancel() {
-            true => Ok(()),
-            false => Err(self.refuse(None, Blocked::Iface)),
+        if !self.ops.reserve_for_cancel() {
+            return Err(self.refuse(None, Blocked::Iface));
         }
+        self.unreported_losses.remove(&ep);
+        Ok(())
     }
 
     /// A handler that answered each completion with another flush would never let a shutdown end.
@@ -327,15 +331,14 @@ impl<D: Copy + Default> BaseIface<D> {
         let failure = Failure::new(cause, path, detail);
         log::debug!(%ep, %failure, ?outstanding, "endpoint failed");
         self.counters.failures += 1;
-        let first_flush = match outstanding {
-            Outstanding::Data { is_marked } => Some(self.flushes.first_to_cover(is_marked)),
-            _ => None,
-        };
+        if let Outstanding::Data { is_marked } = outstanding {
+            let first_flush = self.flushes.first_to_cover(is_marked);
+            self.unreported_losses.insert(ep, first_flush);
+        }
         self.push_event(Event::Failed(Box::new(Failed {
             ep,
             failure,
             had_work,
-            first_flush,
         })));
     }
 
@@ -345,10 +348,11 @@ impl<D: Copy + Default> BaseIface<D> {
         if let Some(report) = self.shutdown_report.as_mut().filter(|_| failed.had_work) {
             report.push((failed.ep, failed.failure.clone()));
         }
+        let first_flush = self.unreported_losses.remove(&failed.ep);
         if is_open {
             return Some(failed.failure);
         }
-        if let Some(first) = failed.first_flush {
+        if let Some(first) = first_flush {
             log::warn!(ep = %failed.ep, failure = %failed.failure, "a closed endpoint lost data");
             self.flushes.note_loss(first, failed.ep, failed.failure);
         }

@@ -13,6 +13,8 @@ pub(crate) enum OpKind {
     Complete,
     /// The same, for a keepalive check.
     Check,
+    /// The same, for a flush. It has no WQE of its own, and ends with the last one before it.
+    Flush,
     /// The same, for a copy by the DMA engine, which holds an import too.
     DmaCopy,
     /// A completion that lends the bounce buffer.

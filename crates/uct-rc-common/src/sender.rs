@@ -255,7 +255,11 @@ impl<O: IfaceOps> Transport for CommonSender<O> {
         let mut result = op.failure.map_or(Ok(()), |cause| Err(Error::Failed(cause)));
         let output = match data.kind {
             // The commonest, ahead of the jump table.
-            kind if likely(matches!(kind, OpKind::Complete | OpKind::Check)) => {
+            kind if likely(matches!(
+                kind,
+                OpKind::Complete | OpKind::Check | OpKind::Flush
+            )) =>
+            {
                 ManuallyDrop::into_inner(held).into_output()
             }
             OpKind::DmaCopy => {

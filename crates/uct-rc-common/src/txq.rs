@@ -284,7 +284,7 @@ impl TxQueue {
         let kind = if is_cancel {
             OpKind::Cancel
         } else {
-            OpKind::Complete
+            OpKind::Flush
         };
         let mut op = new_op(kind, token, Held::Nothing);
         let Some(last) = last else {
@@ -375,9 +375,10 @@ impl TxQueue {
             op.data.kind != OpKind::DeviceMemoryShort && ep.is_none_or(|ep| op.ep == Some(ep))
         };
         let distance = |position: u16| position.wrapping_sub(self.completed);
-        let ops = iface.base().ops().iter(&self.ops).filter(has_token);
-        let mut token_ends = ops.map(|op| distance(op.data.end)).peekable();
-        let has_tokens = token_ends.peek().is_some();
+        let ops = || iface.base().ops().iter(&self.ops).filter(has_token);
+        let has_tokens = ops().next().is_some();
+        let with_wqe = ops().filter(|op| op.data.kind != OpKind::Flush);
+        let mut token_ends = with_wqe.map(|op| distance(op.data.end)).peekable();
         let mut position = self.completed;
         while self.holds(position) {
             let end = self.end_of(position);

@@ -561,7 +561,7 @@ impl Endpoint {
     }
 
     pub(crate) fn cancel(&mut self, cx: &mut Context, token: u64) -> Result<(), Error> {
-        cx.iface.base_mut().reserve_cancel()?;
+        cx.iface.base_mut().reserve_cancel(self.id)?;
         self.signal_tail(cx);
         self.stop(cx, Cause::Canceled);
         self.queue.flush(&mut cx.iface, None, self.id, token, true);

@@ -177,7 +177,7 @@ impl Ep for UdEp<'_> {
     }
 
     fn cancel(&mut self, token: u64) -> Result<(), Error> {
-        self.cx.base.reserve_cancel()?;
+        self.cx.base.reserve_cancel(self.id)?;
         self.ep.stop(self.cx, Some(self.id), Cause::Canceled);
         self.ep.flush(self.cx, self.op(token, Held::Nothing));
         Ok(())
