@@ -21,6 +21,7 @@ uct_tests::cases! {
     a_shutdown_drains_operations_and_waiters: RELIABLE | STEPPED,
     a_shutdown_ends_on_time_and_names_what_was_lost: ISOLATED | STEPPED,
     a_shutdown_reports_an_earlier_loss: STEPPED,
+    a_flush_that_ends_in_a_shutdown_reports_an_earlier_loss_too: STEPPED,
     a_shutdown_needs_nothing_of_a_peer_that_has_everything: STEPPED,
 }
 
@@ -247,6 +248,17 @@ fn a_shutdown_reports_an_earlier_loss(net: &mut Net<impl Iface>) {
         message.contains("did not answer") && message.contains(&link.id.to_string()),
         "{message}"
     );
+}
+
+fn a_flush_that_ends_in_a_shutdown_reports_an_earlier_loss_too(net: &mut Net<impl Iface>) {
+    let link = send_in_vain(net);
+    net.close(link);
+    net.run_for(100 * SECOND);
+    let flush = net.start_flush_all(A);
+    let (result, log, _) = shut_down_a(net, SECOND);
+    let done = log.done.iter().find(|done| done.token == flush);
+    assert_eq!(done.unwrap().result, UNREACHABLE);
+    assert_eq!(result.unwrap_err().endpoints.len(), 1);
 }
 
 fn a_shutdown_needs_nothing_of_a_peer_that_has_everything(net: &mut Net<impl Iface>) {

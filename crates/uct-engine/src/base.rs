@@ -376,7 +376,7 @@ impl<D: Copy + Default> BaseIface<D> {
     }
 
     pub(crate) fn begin_shutdown(&mut self) {
-        self.shutdown_report = Some(self.flushes.take_losses().collect());
+        self.shutdown_report = Some(self.flushes.unreported().collect());
     }
 
     pub(crate) fn refuse_further_work(&mut self) {

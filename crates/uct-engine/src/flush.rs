@@ -144,10 +144,10 @@ impl Flushes {
         cause
     }
 
-    /// Takes the losses that no flush has reported.
-    pub(crate) fn take_losses(&mut self) -> impl Iterator<Item = (EpId, Failure)> {
-        let unreported = self.losses.extract_if(.., |loss| loss.end.is_none());
-        unreported.map(|loss| (loss.ep, loss.failure))
+    /// The losses that no flush has reported. They stay, for the flushes that cover them.
+    pub(crate) fn unreported(&self) -> impl Iterator<Item = (EpId, Failure)> {
+        let unreported = self.losses.iter().filter(|loss| loss.end.is_none());
+        unreported.map(|loss| (loss.ep, loss.failure.clone()))
     }
 }
 
@@ -223,7 +223,7 @@ mod tests {
             assert_eq!(finish(&mut flushes), []);
             flushes.pass_mark();
             assert_eq!(finish(&mut flushes), [is_marked]);
-            assert_eq!(flushes.take_losses().count(), usize::from(!is_marked));
+            assert_eq!(flushes.unreported().count(), usize::from(!is_marked));
         }
     }
 }
