@@ -40,6 +40,18 @@ fn old_and_new_endpoints_follow_a_gid_to_its_new_row_with_rare_progress_and_no_a
 }
 
 #[test]
+fn a_zero_copy_message_that_names_the_old_row_is_sent_again() {
+    let mut net = net_on(LinkLayer::Roce, 2, ud!());
+    let (link, _) = net.pair();
+    net.bed.nic(A).change_port(|port| port.gids.rotate_right(4));
+    let done = net.call(link, uct_tests::Form::AmZcopy.of(1000));
+    assert_eq!(done.result, Ok(()));
+    net.expect(B, [0]);
+    assert_ne!(net.bed.take_violations(), [], "no WQE named the old row");
+    net.audit();
+}
+
+#[test]
 fn a_lost_address_fails_every_endpoint_at_once_and_not_by_the_peers_fault() {
     let mut net = net(ud!());
     let (idle, _) = net.pair();

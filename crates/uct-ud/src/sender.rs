@@ -339,7 +339,8 @@ impl UdSender {
             log::debug!(detail, "a send failed");
             cx.tx.queue_mut().stall();
             cx.base.request_device_events();
-            if let Some(id) = owner
+            // Any other error, such as a GID row that has just moved, is not the owner's.
+            if let Some(id) = owner.filter(|_| cause == Cause::LocalAccess)
                 && let index = cx.ids.index(id)
                 && (self.endpoints.at(index)).is_some_and(|ep| ep.connection().id() == id)
             {
