@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use mlx5_emu::Usage;
-use uct::{EpState, Iface};
+use uct::{AnyIface, EpState, Iface};
 use uct_tests::{Form, Needs, Op, is_readable};
 
-use crate::model::say;
+use crate::model::{Model, say};
 use crate::tally::{Event, Tally};
 use crate::world::{PACKET_LIFETIME, World};
 
@@ -106,19 +106,25 @@ impl World<'_> {
         taken.unwrap()
     }
 
-    /// Closes the streams that cannot go on, as an application with a keepalive would. Half of a
-    /// message from a dead peer holds a receive buffer until then.
+    /// Sends once more to each peer that has exited. Its successor must neither get nor answer that.
+    fn send_to_the_dead(&mut self) {
+        for index in 0..self.model.streams.len() {
+            if self.model.lives[self.model.streams[index].to].over {
+                self.post_or_queue(index, Op::am(0));
+            }
+        }
+    }
+
+    /// Closes the RC endpoints whose twins have stopped, as an application with a keepalive would.
+    /// Half of a message from a dead peer holds a receive buffer until then.
     fn close_the_dead(&mut self) {
         for index in 0..self.model.streams.len() {
-            let streams = &self.model.streams;
-            let (stream, lives) = (&streams[index], &self.model.lives);
-            let is_widowed = self.pairs_endpoints() && {
-                let twin = &streams[index ^ 1];
-                lives[twin.from].over || twin.doomed || twin.failed.is_some()
-            };
-            if is_widowed
+            let Model { streams, lives, .. } = &self.model;
+            let stream = &streams[index];
+            let has_stopped = |twin: usize| lives[stream.to].over || !streams[twin].is_sound();
+            if self.model.offers(Needs::RC)
+                && stream.twin.is_some_and(has_stopped)
                 && stream.is_sound()
-                && stream.waiters.is_empty()
                 && !lives[stream.from].over
             {
                 self.on(lives[stream.from].node, |iface, actor| {
@@ -128,22 +134,14 @@ impl World<'_> {
         }
     }
 
-    fn close_all(&mut self) {
-        for node in 0..self.nodes.len() {
-            self.on(node, |iface, actor| {
-                for index in actor.app.open.clone() {
-                    actor.close(iface, index, false);
-                }
-            });
-        }
-    }
-
-    /// Every resource of every interface is back.
+    /// Closes every endpoint, after which every resource of every interface must be back.
     #[track_caller]
     fn come_to_rest(&mut self) {
         for node in 0..self.nodes.len() {
+            self.close_all(node);
             self.on(node, |iface, actor| {
                 actor.app.kept.clear();
+                actor.app.receives.cancel(iface, usize::MAX);
                 actor.flush_all(iface);
             });
         }
@@ -159,18 +157,23 @@ impl World<'_> {
                 .find(|gauge| gauge.used != 0)
                 .map(|gauge| format!("{gauge:?} at rest"))
         });
+        for node in self.nodes.iter().flatten() {
+            assert!(node.app.receives.is_empty(), "a receive has not ended");
+            node.app.check_buffers();
+        }
     }
 
-    fn check_lost_devices(&mut self) {
+    /// An interface that cannot go on ends all its endpoints and receives by itself.
+    fn check_broken_interfaces(&mut self) {
         self.run_until(|world| {
-            let lost = world
-                .nodes
-                .iter()
-                .flatten()
-                .filter(|node| world.model.lives[node.app.life].device_lost);
-            let mut endpoints = lost.flat_map(|node| node.iface.snapshot().endpoints);
-            let survivor = endpoints.find(|ep| !matches!(ep.state, EpState::Failed(_)));
-            survivor.map(|ep| format!("{ep:?} outlives its device"))
+            world.nodes.iter().flatten().find_map(|node| {
+                let cause = world.model.lives[node.app.life].broken?;
+                let mut endpoints = node.iface.snapshot().endpoints.into_iter();
+                let survivor = endpoints.find(|ep| !matches!(ep.state, EpState::Failed(_)));
+                let has_receives = !node.app.receives.is_empty();
+                (survivor.map(|ep| format!("{ep:?} outlives {cause:?}")))
+                    .or(has_receives.then(|| format!("a receive outlives {cause:?}")))
+            })
         });
     }
 
@@ -184,60 +187,77 @@ impl World<'_> {
         for index in first..self.model.streams.len() {
             assert!(self.post_or_queue(index, Op::am(0)));
             if self.model.offers(Needs::GET) {
-                let get = Form::GetBcopy.of(100).at(self.model.streams[index].remote);
+                let get = Form::GetBcopy
+                    .of(100)
+                    .at(self.model.streams[index].target.remote);
                 assert!(self.post_or_queue(index, get));
             }
         }
         self.post_everywhere(Form::Flush);
         self.finish_streams();
-        let may_run_out = self.scenario.settings.retry.rnr_retries != 7;
         for stream in &self.model.streams[first..] {
             assert!(
-                stream.is_sound() || may_run_out,
+                stream.is_sound() || self.model.rnr_retries_end,
                 "{} failed after the faults",
                 stream.ep
             );
         }
     }
 
+    /// With no endpoint open, UD must in the end keep nothing for any peer, living or gone.
+    fn forget_peers(&mut self) {
+        self.run_until(|world| {
+            world.nodes.iter().flatten().find_map(|node| {
+                let AnyIface::Ud(iface) = &node.iface else {
+                    return None;
+                };
+                let (life, count) = (node.app.life, iface.stats().passive_endpoints);
+                (count != 0).then(|| format!("life {life} keeps {count} passive endpoints"))
+            })
+        });
+    }
+
     pub fn converge(mut self) -> Tally {
         say!(self.model, "{:?}: the faults stop", self.fabric.now());
         let patience = self.scenario.settings.patience();
         self.relieve_all();
-        self.check_lost_devices();
+        self.check_broken_interfaces();
+        self.send_to_the_dead();
         self.wait(patience);
         self.close_the_dead();
         self.post_everywhere(Form::Flush);
         self.finish_streams();
-        self.close_all();
         self.come_to_rest();
         say!(self.model, "{:?}: at rest", self.fabric.now());
         for node in 0..self.nodes.len() {
-            if self.model.lives[self.nodes[node].as_ref().unwrap().app.life].device_lost {
-                self.reboot(node);
+            if self.model.lives[self.life(node)].broken.is_some() {
+                self.crash(node);
+                self.restart(node);
             }
         }
         self.wait(3 * patience);
         self.work_again();
-        self.close_all();
         self.come_to_rest();
+        self.forget_peers();
         self.take_apart()
     }
 
-    fn take_apart(self) -> Tally {
-        let World {
-            nodes,
-            model,
-            fabric,
-            ..
-        } = self;
-        assert_eq!(fabric.take_violations(), []);
-        let mut tally = model.tally.clone();
-        drop((nodes, model));
-        for nic in fabric.nics() {
-            assert_eq!(nic.usage(), Usage::default(), "{nic:?} still holds objects");
-            tally.add(Event::Rnr, nic.stats().rnr_naks);
+    fn take_apart(mut self) -> Tally {
+        let leaks = self.scenario.leaks;
+        if leaks {
+            self.leak(0, 1);
         }
+        for node in usize::from(leaks)..self.nodes.len() {
+            self.crash(node);
+            let nic = &self.fabric.nics()[node];
+            assert!(
+                nic.usage() == Usage::default() || self.hosts[node].has_refused_destroy,
+                "{nic:?} still holds {:?}",
+                nic.usage()
+            );
+            self.model.tally.add(Event::Rnr, nic.stats().rnr_naks);
+        }
+        let (mut tally, fabric) = (self.model.tally, self.fabric);
         let faults = fabric.fault_stats();
         tally.add(Event::Loss, faults.lost);
         tally.add(Event::Duplicate, faults.duplicated);

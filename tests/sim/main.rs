@@ -2,12 +2,20 @@
 //! checks all that happens. Run it with `cargo xtask sim`.
 
 mod actor;
+mod causes;
 mod converge;
+mod exits;
 mod faults;
+mod flushes;
 mod lanes;
 mod model;
 mod scenario;
+mod stream;
+mod subscriber;
+mod tags;
 mod tally;
+mod target;
+mod watch;
 mod world;
 
 use std::panic::catch_unwind;
@@ -18,7 +26,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use clap::Parser;
 
 use scenario::Scenario;
-use tally::{Tally, Totals};
+use subscriber::Subscription;
+use tally::{Event, Tally, Totals};
 use world::World;
 
 /// From this many seeds on, each operation and fault must have occurred on each transport.
@@ -53,9 +62,15 @@ enum Layer {
 }
 
 fn simulate(scenario: &Scenario, verbose: bool) -> Tally {
-    let mut world = World::new(scenario, verbose);
-    world.suffer();
-    world.converge()
+    let subscription = Subscription::start(scenario.subscriber_panic_interval, verbose);
+    let run = || {
+        let mut world = World::new(scenario, verbose);
+        world.suffer();
+        world.converge()
+    };
+    let mut tally = actor::survive(run).expect("a planned panic was not caught");
+    tally.add(Event::PanicInSubscriber, subscription.panics());
+    tally
 }
 
 fn main() -> ExitCode {

@@ -20,10 +20,17 @@ macro_rules! events {
 events! {
     Connect, Close, Invalidate, Fence, Batch, Wait, Purge, Keep,
     Refusal, TurnLost, Failure, FailedOperation,
-    SendInHandler, CloseInHandler, PanicInHandler, WakeUp, CounterWrap,
-    Loss, Duplicate, Reorder, Delay, Partition, Stall, HeldCqes, HeldEvents,
+    SendInHandler, CloseInHandler, PanicInHandler, PanicInPack, PanicInSubscriber,
+    WakeUp, CounterWrap,
+    TagMatched: RELIABLE, TagUnexpected: RELIABLE, RepostInHandler: RELIABLE,
+    CloseThenFlush, FlushBehindWaiter, FailedFlush, CloseToStalled,
+    Loss, Duplicate, Reorder, Delay, Partition, Stall, Flood, HeldCqes, HeldEvents,
     Rnr: RELIABLE, WrongKey: RELIABLE,
-    Exit, PowerLoss, Restart, PortFlap, FatalDevice, FailedAllocation,
+    Crash, PowerLoss, ExitAfterPost, ExitAfterFlush, Shutdown, IncompleteShutdown, Leak,
+    LastMessageSent, LastMessageAnswered: UD,
+    Restart, Reboot, SendToOldPeer,
+    PortFlap, MovedGid, FlapMovesGid, FatalDevice, CqError, SrqError: RELIABLE,
+    FailedAllocation, FailedStop, FailedDestroy, FailedDeregister,
 }
 
 const CONTROL_FORMS: [Form; 4] = [Form::Check, Form::Flush, Form::Cancel, Form::FlushAll];
@@ -134,7 +141,7 @@ impl fmt::Display for Totals {
         let mut lines: Vec<_> = [String::new()]
             .iter()
             .chain(&names)
-            .map(|name| format!("{name:17}"))
+            .map(|name| format!("{name:19}"))
             .collect();
         for (transport, tally) in &self.0 {
             let counts = tally

@@ -1,23 +1,41 @@
 //! The nodes on their fabric, and the workload that runs while faults strike.
 
-use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use mlx5_emu::Fabric;
-use uct::{AnyIface, Armed, Device, EpId, Iface, Sender, SetupError, Wake, Window};
+use uct::{AnyIface, Armed, Device, EpId, Iface, Sender, SetupError, Wake};
 use uct_tests::{Form, Needs, Op};
 
-use crate::actor::{Actor, Application, Tantrum};
+use crate::actor::{Actor, Application, survive};
+use crate::causes::Harm;
 use crate::faults::Affliction;
-use crate::model::{COUNTER, LifeState, Model, SLOT, Stream, say};
+use crate::model::{LifeState, Model, say};
 use crate::scenario::Scenario;
+use crate::stream::{Life, Stream};
 use crate::tally::Event;
+use crate::target::{HostMemory, SLOT};
 
 /// Longer than the fabric delays a packet.
 pub const PACKET_LIFETIME: Duration = Duration::from_millis(2);
 /// Enough calls of `progress` for an interface to look at its clock and its device's events.
 const BUSY_POLLS: usize = 1 << 14;
+
+/// Enough rows for a GID to keep moving without coming back to an old one.
+const GID_ROWS: usize = 32;
+/// A node makes no more connections once it has this many.
+const MOST_OPEN: u32 = 6;
+
+/// What outlasts the processes on an adapter.
+#[derive(Default)]
+pub struct Host {
+    pub memory: HostMemory,
+    /// Whether its GID has moved, after which a WQE may name the old row.
+    pub has_moved_gid: bool,
+    /// Whether the adapter has refused to destroy an object, which may then stay.
+    pub has_refused_destroy: bool,
+    /// Whether the next process needs a new adapter.
+    pub needs_reboot: bool,
+}
 
 pub struct Node {
     // First, so that it stops before the application's memory goes.
@@ -33,8 +51,8 @@ pub struct World<'a> {
     pub model: Model,
     pub fabric: Fabric,
     pub afflictions: Vec<Affliction>,
-    /// Pairs of adapters whose old connections were all gone at this time.
-    cleared: BTreeMap<[usize; 2], (usize, Duration)>,
+    /// By adapter.
+    pub hosts: Vec<Host>,
 }
 
 impl<'a> World<'a> {
@@ -45,15 +63,17 @@ impl<'a> World<'a> {
             .seed(scenario.seed)
             .blueflame(scenario.blueflame)
             .configure(move |_, nic| {
-                (nic.compact_av, nic.dc_abort_timeout) = (compact_av, 2 * patience)
+                (nic.compact_av, nic.dc_abort_timeout) = (compact_av, 2 * patience);
+                nic.port.gids.resize(GID_ROWS, None);
             });
+        let fabric = fabric.build().unwrap();
         let mut world = World {
             scenario,
             nodes: (0..scenario.nodes).map(|_| None).collect(),
-            model: Model::new(scenario.seed, scenario.ending_interval, verbose),
-            fabric: fabric.build().unwrap(),
+            model: Model::new(scenario, fabric.clone(), verbose),
+            fabric,
             afflictions: Vec::new(),
-            cleared: BTreeMap::new(),
+            hosts: (0..scenario.nodes).map(|_| Host::default()).collect(),
         };
         (0..scenario.nodes).for_each(|node| world.start(node).unwrap());
         world
@@ -70,6 +90,7 @@ impl<'a> World<'a> {
         let device = Device::emulated(&self.fabric.nics()[node])?;
         let mut config = settings.config();
         (config.dc.quota, config.dc.seed) = (*quota, self.scenario.seed);
+        config.ud.linger = self.scenario.linger;
         let iface = (variant.open)(&device, config)?;
         let offer = variant.is | Needs::met_by(iface.capabilities());
         // A put without a key may land in any window, so only RC and DC have a model for it.
@@ -79,18 +100,11 @@ impl<'a> World<'a> {
             offer - Needs::PUT_SHORT
         };
         let forms = Form::transfers().filter(|form| offer.contains(form.needs()));
-        let mut app = Application::new(self.model.lives.len(), forms.collect());
-        for buf in device.domain().alloc_many(12, SLOT)? {
-            app.ledger.donate(buf);
-        }
-        app.ledger.donate_window(device.domain().window(SLOT)?);
+        let app = Application::new(self.model.lives.len(), forms.collect(), device.domain())?;
         say!(self.model, "life {} starts on adapter {node}", app.life);
         self.model.tally.offer = offer;
-        let hurt = offer.contains(Needs::RELIABLE) && settings.retry.rnr_retries != 7
-            || self.afflictions.iter().any(|it| it.node == node);
         self.model.lives.push(LifeState {
             node,
-            hurt,
             ..LifeState::default()
         });
         self.nodes[node] = Some(Node {
@@ -99,6 +113,11 @@ impl<'a> World<'a> {
             stalled: false,
         });
         Ok(())
+    }
+
+    /// The process on an adapter, which must have one.
+    pub fn life(&self, node: usize) -> Life {
+        self.nodes[node].as_ref().unwrap().app.life
     }
 
     /// Runs `action` as the application of a node, if that is running.
@@ -113,17 +132,26 @@ impl<'a> World<'a> {
             &mut Actor {
                 app,
                 model: &mut self.model,
+                scenario: self.scenario,
             },
         ))
     }
 
     /// One call of `progress`, whose handler may panic. Returns whether it did anything.
     pub fn progress(&mut self, node: usize) -> bool {
-        let call = AssertUnwindSafe(|| self.on(node, |iface, actor| iface.progress(actor) > 0));
-        catch_unwind(call).map_or_else(
-            |payload| payload.is::<Tantrum>() || resume_unwind(payload),
-            |busy| busy == Some(true),
-        )
+        let call = || self.on(node, |iface, actor| iface.progress(actor) > 0);
+        survive(call).is_none_or(|busy| busy == Some(true))
+    }
+
+    /// One step of the fabric and of each node. Returns whether any did anything.
+    fn step(&mut self) -> bool {
+        let busy = self.fabric.step();
+        (0..self.nodes.len()).fold(busy, |busy, node| self.progress(node) | busy)
+    }
+
+    /// Steps until only a timer could cause more, or for a good while.
+    pub fn settle(&mut self) {
+        (0..200).any(|_| !self.step());
     }
 
     /// Lets a node that has found nothing to do look at its timers, and returns for how long it
@@ -155,37 +183,6 @@ impl<'a> World<'a> {
         self.fabric.advance(time);
     }
 
-    /// Whether two adapters may get a new pair of endpoints. Neither QP numbers nor PSNs tell a new
-    /// connection from an old one, so the old one must be gone at both ends, with its packets.
-    pub fn may_pair(&mut self, ends: [usize; 2]) -> bool {
-        let Model { streams, lives, .. } = &self.model;
-        let between = |stream: &&Stream| {
-            let nodes = [stream.from, stream.to].map(|life| lives[life].node);
-            nodes == ends || nodes == [ends[1], ends[0]]
-        };
-        let is_gone = |stream: &Stream| stream.closed || lives[stream.from].over;
-        let (mut gone, mut half_gone) = (0, false);
-        for pair in streams.iter().filter(between).collect::<Vec<_>>().chunks(2) {
-            gone += usize::from(pair.iter().all(|it| is_gone(it)));
-            half_gone |= is_gone(pair[0]) != is_gone(pair[1]);
-        }
-        let key = [ends[0].min(ends[1]), ends[0].max(ends[1])];
-        let (known, since) = self.cleared.get(&key).copied().unwrap_or_default();
-        if gone == known {
-            return !half_gone && (gone == 0 || self.fabric.now() >= since + PACKET_LIFETIME);
-        }
-        let is_closing = |node: usize| {
-            let snapshot = self.nodes[node].as_ref().map(|it| it.iface.snapshot());
-            snapshot
-                .and_then(|it| it.gauge("closing_endpoints"))
-                .is_some_and(|it| it.used != 0)
-        };
-        if !ends.into_iter().any(is_closing) {
-            self.cleared.insert(key, (gone, self.fabric.now()));
-        }
-        false
-    }
-
     pub fn pairs_endpoints(&self) -> bool {
         let offers = |needs| self.model.offers(needs);
         offers(Needs::TO_EP) && (self.scenario.pairs || !offers(Needs::TO_IFACE))
@@ -195,6 +192,11 @@ impl<'a> World<'a> {
         &mut self.nodes[node].as_mut().unwrap().iface
     }
 
+    fn prepare_target(&mut self, node: usize) -> Result<(), SetupError> {
+        let domain = self.iface(node).domain().clone();
+        self.hosts[node].memory.prepare(&domain)
+    }
+
     /// Adds a stream from `a` to `b`, both running, and one back if endpoints come in pairs.
     pub fn connect(&mut self, a: usize, b: usize) -> Result<usize, SetupError> {
         let path = self
@@ -202,12 +204,12 @@ impl<'a> World<'a> {
             .random
             .u8(..self.scenario.settings.port.paths.unwrap_or(1));
         let [at_a, at_b] = [a, b].map(|node| self.iface(node).address().clone());
-        let in_b = self.iface(b).domain().window(COUNTER + 8)?;
+        self.prepare_target(b)?;
         if !self.pairs_endpoints() {
             let ep = self.iface(a).connect_on(path, &at_b)?;
-            return Ok(self.add_stream(a, b, ep, in_b));
+            return Ok(self.add_stream(a, b, ep));
         }
-        let in_a = self.iface(a).domain().window(COUNTER + 8)?;
+        self.prepare_target(a)?;
         let there = self.iface(a).create_ep_on(path)?;
         let back = self.iface(b).create_ep_on(path);
         let back = back.inspect_err(|_| self.iface(a).close(there))?;
@@ -221,22 +223,25 @@ impl<'a> World<'a> {
             self.iface(a).close(there);
             self.iface(b).close(back);
         })?;
-        let index = self.add_stream(a, b, there, in_b);
-        self.add_stream(b, a, back, in_a);
+        let (index, twin) = (self.add_stream(a, b, there), self.add_stream(b, a, back));
+        self.model.streams[index].twin = Some(twin);
+        self.model.streams[twin].twin = Some(index);
         Ok(index)
     }
 
-    fn add_stream(&mut self, from: usize, to: usize, ep: EpId, window: Window) -> usize {
-        let [from_life, to_life] =
-            [from, to].map(|node| self.nodes[node].as_ref().unwrap().app.life);
+    fn add_stream(&mut self, from: usize, to: usize, ep: EpId) -> usize {
+        let [from_life, to_life] = [from, to].map(|node| self.life(node));
         say!(
             self.model,
             "{ep}: connected, from life {from_life} to {to_life}"
         );
         let index = self.model.streams.len();
-        self.model
-            .streams
-            .push(Stream::new(from_life, to_life, ep, window));
+        let [sender, receiver] = [from_life, to_life].map(|life| &self.model.lives[life]);
+        let mut harm = sender.harm | receiver.harm;
+        harm.set(Harm::BROKEN, sender.broken.is_some());
+        let target = self.hosts[to].memory.take();
+        let stream = Stream::new(from_life, to_life, ep, target, harm);
+        self.model.streams.push(stream);
         self.model.by_ep.insert(ep, index);
         self.model.tally.note(Event::Connect);
         self.nodes[from].as_mut().unwrap().app.open.push(index);
@@ -255,28 +260,27 @@ impl<'a> World<'a> {
             return;
         };
         let count = node.app.open.len() as u32;
-        if count >= 6
-            || !self.model.one_in(1 + 4 * count * count)
-            || self.pairs_endpoints() && !self.may_pair([a, b])
-        {
-            return;
+        if count < MOST_OPEN && self.model.one_in(1 + 4 * count * count) {
+            self.try_connect(a, b);
         }
+    }
+
+    /// Connects two running nodes. Only a fault or the limit on endpoints may prevent that.
+    pub fn try_connect(&mut self, a: usize, b: usize) {
         if let Err(error) = self.connect(a, b) {
             say!(self.model, "no connection from adapter {a} to {b}: {error}");
-            let is_hurt =
-                |node: usize| self.model.lives[self.nodes[node].as_ref().unwrap().app.life].hurt;
+            let is_hurt = |node: usize| {
+                let life = &self.model.lives[self.life(node)];
+                life.harm.contains(Harm::CUT_OFF) || life.broken.is_some()
+            };
             let is_full = matches!(error, SetupError::TooManyEndpoints(_));
             assert!(is_full || is_hurt(a) || is_hurt(b), "{error}");
         }
     }
 
     /// Steps everything once. If nothing happens, it lets up to `limit` pass.
-    fn turn_over(&mut self, limit: Duration) {
-        let mut busy = self.fabric.step();
-        for node in 0..self.nodes.len() {
-            busy |= self.progress(node);
-        }
-        if !busy {
+    pub fn turn_over(&mut self, limit: Duration) {
+        if !self.step() {
             let rests = (0..self.nodes.len()).map(|node| self.doze(node));
             let limit = rests.fold(limit, Duration::min);
             // A timer may just have sent something.
@@ -290,7 +294,7 @@ impl<'a> World<'a> {
     fn wind_counters(&mut self) {
         let index = self.connect(1, 0).unwrap();
         // The handler may close the stream when it fails.
-        while !self.model.streams[index].closed
+        while !self.model.streams[index].is_closed()
             && self.model.streams[index].messages() < self.scenario.winding
         {
             let sent = self.on(1, |iface, actor| actor.post(iface, index, Op::am(0)));
@@ -339,17 +343,17 @@ impl<'a> World<'a> {
         self.model.tally.add(Event::CounterWrap, wrapped.into());
     }
 
-    fn work(&mut self, node: usize) {
+    /// Has a node do a few things at random.
+    pub fn work(&mut self, node: usize) {
         let count = [1, 1, 3, 12][self.model.random.usize(..4)];
         let batched = self.model.one_in(8);
         self.model.tally.add(Event::Batch, batched.into());
         self.on(node, |iface, actor| {
             let mut act = |iface: &mut AnyIface| (0..count).for_each(|_| actor.act(iface, false));
-            if batched {
-                iface.batch(act)
-            } else {
-                act(iface)
-            }
+            survive(|| match batched {
+                true => iface.batch(act),
+                false => act(iface),
+            })
         });
         // Adapters and nodes run at different speeds.
         match self.model.random.u8(..4) {
@@ -360,6 +364,7 @@ impl<'a> World<'a> {
     }
 
     fn check_bounds(&mut self, node: usize) {
+        self.on(node, |_, actor| actor.app.check_buffers());
         let gauges = self.on(node, |iface, _| iface.snapshot().gauges);
         for gauge in gauges.into_iter().flatten() {
             // The get that reaches this limit may pass it.
