@@ -39,6 +39,8 @@ const OBJECTS: [&str; 8] = [
     "CQ_UMEM_ID",
 ];
 const ABSENT: &str = "-";
+/// Of our two DCTs, the one with UCX's access key is compared. The other serves only this library.
+const UCX_DC_KEY: &str = "0x1ee7a330";
 
 type Fields = BTreeMap<String, String>;
 
@@ -105,7 +107,9 @@ impl Capture {
                 ("create_qp" | "modify_qp", _) => {
                     qps.entry(text("qpn")).or_default().extend(fields(&record));
                 }
-                ("create_dct", _) => _ = steps.insert("dct".into(), fields(&record)),
+                ("create_dct", _) if record["dc_key"] == UCX_DC_KEY => {
+                    steps.insert("dct".into(), fields(&record));
+                }
                 ("limits", _) => _ = steps.insert("limits".into(), fields(&record)),
                 _ => {}
             }
@@ -139,7 +143,11 @@ impl Capture {
     pub fn parse_commands(trace: &str) -> Result<Capture> {
         let records: Vec<Value> =
             (trace.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?;
-        let ours = || records.iter().filter(|record| record["device"] == "mlx5_0");
+        let is_compared = |record: &&Value| {
+            record["name"] != "CREATE_DCT" || record["DC_ACCESS_KEY"] == UCX_DC_KEY
+        };
+        let on_device = |record: &&Value| record["device"] == "mlx5_0";
+        let ours = || records.iter().filter(on_device).filter(is_compared);
         let mut wqes = ours().skip_while(|record| record["record"] != "step");
         let sender =
             wqes.find(|record| record["record"] == "wqe" && record["opcode"] != "TAG_MATCHING");
