@@ -238,7 +238,7 @@ fn expired(is_flushed: bool, is_away: bool, loses_notice: bool) -> (UdNet, Link)
         net.flush(link);
     }
     net[A].paused = is_away;
-    Tap::losing(&net, move |packet| loses_notice && packet.is_control());
+    Tap::losing(&net, move |_| loses_notice);
     net.expect(B, [0]);
     net.run_for(HOUR);
     assert_eq!(passive(&net, B), 0);
@@ -251,7 +251,7 @@ fn expired(is_flushed: bool, is_away: bool, loses_notice: bool) -> (UdNet, Link)
 fn an_idle_peer_that_was_forgotten_goes_on_as_if_it_had_not_been() {
     for case in 0..8 {
         let [is_flushed, is_away, loses_notice] = [1, 2, 4].map(|bit| case & bit != 0);
-        if !is_flushed && is_away && loses_notice {
+        if !is_flushed && loses_notice {
             continue;
         }
         let (mut net, link) = expired(is_flushed, is_away, loses_notice);

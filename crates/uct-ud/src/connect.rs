@@ -19,7 +19,7 @@
 
 use std::collections::HashMap;
 
-use uct_api::{Address, Cause, EpId, Error, SetupError};
+use uct_api::{Address, Cause, EpId, EpState, Error, SetupError};
 use uct_engine::EpTable;
 use uct_support::log;
 
@@ -108,7 +108,8 @@ impl Endpoints {
         }
     }
 
-    /// Adds an endpoint that expects the packet after `received`. `make` gets its id and key.
+    /// Adds an endpoint that expects the packet after `received`. `make` gets its id and key. The
+    /// limits on open and passive endpoints add up to no more than the table holds.
     fn insert(
         &mut self,
         cx: &mut Context,
@@ -136,8 +137,8 @@ impl Endpoints {
     ) -> Result<(), SetupError> {
         let ep = self.table.get_mut(id)?;
         match ep.state() {
-            uct_api::EpState::Unconnected => {}
-            uct_api::EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
+            EpState::Unconnected => {}
+            EpState::Failed(cause) => return Err(Error::Failed(cause).into()),
             _ => return Err(SetupError::AlreadyConnected),
         }
         IfaceAddress::unpack(peer.iface())?;
@@ -158,7 +159,6 @@ impl Endpoints {
         self.check_room(cx, path)?;
         let IfaceAddress { qpn, incarnation } = IfaceAddress::unpack(peer.iface())?;
         let av = acquire(cx, peer.device(), path, qpn)?;
-        // The limits on the two kinds add up to no more than the table holds.
         let make = |id, key| Connection::active(id, path, key, incarnation);
         let id = self.insert(cx, Psn::FIRST, make)?;
         self.table.get_mut(id)?.attach(cx, av);
@@ -189,6 +189,7 @@ impl Endpoints {
         header: Header,
         request: &Control<'_>,
     ) -> Result<(), &'static str> {
+        const NO_ROOM: &str = "it is a connection request, and max_passive endpoints exist";
         if ![0, cx.local.address.incarnation].contains(&request.incarnation) {
             refuse(cx, header, request);
             return Err("it is a connection request to an earlier interface with this QP number");
@@ -205,18 +206,16 @@ impl Endpoints {
             }
             self.free(cx, index);
         }
-        let make = |id, key| Connection::passive(id, path, key, request);
-        let id = (self.passive < self.max_passive).then(|| self.insert(cx, header.psn, make));
-        let Some((index, ep)) = id
-            .and_then(|id| id.ok())
-            .and_then(|id| Some((id.index(), self.table.close(id)?)))
-        else {
+        if self.passive >= self.max_passive {
             cx.tx.routes().release(av);
-            return Err("it is a connection request, and max_passive endpoints exist");
-        };
+            return Err(NO_ROOM);
+        }
+        let make = |id, key| Connection::passive(id, path, key, request);
+        let id = self.insert(cx, header.psn, make).map_err(|_| NO_ROOM)?;
+        let ep = self.table.close(id).ok_or(NO_ROOM)?;
         ep.attach(cx, av);
         ep.on_request(cx);
-        self.by_request.insert(request_id, index);
+        self.by_request.insert(request_id, id.index());
         self.add_passive(cx);
         Ok(())
     }
@@ -342,7 +341,8 @@ impl Endpoints {
             return;
         };
         let Some(unanswered) = ep.count_idle().checked_sub(1) else {
-            return;
+            // In case the notice of its expiry is lost.
+            return ep.send_owed_ack(cx);
         };
         let keepalives = match 2 * self.passive < self.max_passive {
             true => KEEPALIVES,

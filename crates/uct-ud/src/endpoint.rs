@@ -1,9 +1,8 @@
 //! One end of a connection: it joins the protocol's decisions to the queues.
 //!
-//! Nearly every message takes a *fast path*, on which one comparison stands for all the checks. A
-//! send may take it before the PSN `fast_limit`, and a received message if its header is `expected`.
-//! Whatever would change a check's outcome closes that path, and the next packet, which makes the
-//! checks, opens it again.
+//! Nearly every send takes the *fast path*: before the PSN `fast_limit`, one comparison stands for
+//! all the checks. Whatever would change a check's outcome closes that path, and the next packet,
+//! which makes the checks, opens it again.
 //!
 //! Control packets and resends are not posted when they fall due. The endpoint sets a [flag](Flags)
 //! and joins the control queue, so that a burst of packets gets one answer.
@@ -19,15 +18,15 @@ use crate::context::Context;
 use crate::protocol::connection::{Action, Connection, Role, State};
 use crate::protocol::key::Key;
 use crate::protocol::psn::Psn;
-use crate::protocol::receive::{Arrival, ReceiveWindow};
-use crate::protocol::reorder::{OooList, Payload};
+use crate::protocol::receive::Arrival;
+use crate::protocol::reorder::Payload;
 use crate::protocol::retry::{Expiry, Nanos, Retry};
 use crate::protocol::send::SendWindow;
 use crate::protocol::timers::Timer;
 use crate::protocol::wire::{
-    ACK_REQUEST, Body, CONTROL, Control, EpAddress, ExpectedHeader, HEADER, Header, Kind, NACK,
-    NO_ENDPOINT,
+    ACK_REQUEST, Body, CONTROL, Control, EpAddress, HEADER, Header, Kind, NACK, Source,
 };
+use crate::rx::stream::{Caller, Outcome, RxStream};
 use crate::tx::queue::FastPath;
 use crate::tx::routes::Av;
 use crate::tx::skb::SkbList;
@@ -41,6 +40,8 @@ const WAKING_TRY: u8 = 8;
 /// keepalive's acknowledgement is this far out of date, where it covers nobody's packets.
 const KEEPALIVE_LAG: u16 = 1 << 14;
 
+const PEER_CLOSED: &str = "the peer has closed its endpoint; pair two new ones";
+
 bitflags::bitflags! {
     #[derive(Clone, Copy)]
     struct Flags: u16 {
@@ -51,51 +52,22 @@ bitflags::bitflags! {
         const REPLY = 1 << 3;
         const KEEPALIVE = 1 << 4;
         const CLOSE_ACK = 1 << 5;
+        /// The last four.
+        const RARE = 0b1111 << 2;
 
         /// It is in the control queue.
         const SCHEDULED = 1 << 8;
-        /// It is on the list of those that may owe an acknowledgement, and is not thought idle.
-        const RECEIVING = 1 << 9;
         /// A round of `flush_all` waits for the packet `flush_mark`.
-        const MARKED = 1 << 10;
-        const CLOSED = 1 << 11;
+        const MARKED = 1 << 9;
+        const CLOSED = 1 << 10;
         /// It is closed and has drained, and stays only to answer its peer.
-        const LINGERING = 1 << 12;
+        const LINGERING = 1 << 11;
     }
-}
-
-/// Who is taking packets in, which decides what becomes of new messages.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caller {
-    /// They go to the handler.
-    Progress,
-    /// They wait in the backlog.
-    Background,
-    /// No handler will ever see them, so they are not accepted.
-    Drop,
-}
-
-/// What became of a packet.
-#[derive(Clone, Copy)]
-pub(crate) enum Outcome {
-    /// It is a message for the handler, ahead of any in the backlog.
-    Deliver,
-    Handled,
-    Dropped(&'static str),
-    /// It is a control packet for another connection.
-    Stray,
-    /// The endpoint must fail.
-    Fail(Cause, &'static str),
-    /// The same, for a put that was refused. The message that let the put in is still delivered.
-    BadPut {
-        address: u64,
-        deliver: bool,
-    },
 }
 
 /// What a new packet takes besides an skb.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+enum Need {
     Nothing,
     Buffer,
     Completion,
@@ -114,9 +86,7 @@ pub(crate) struct Endpoint {
     timer: Timer,
     retry: Retry,
     flush_mark: Psn,
-    receive: ReceiveWindow,
-    expected: ExpectedHeader,
-    ooo: OooList,
+    rx: RxStream,
     /// Why it can send and accept nothing more.
     failure: Option<Cause>,
     flags: Flags,
@@ -147,9 +117,7 @@ impl Endpoint {
             timer: Timer::default(),
             retry: Retry::default(),
             flush_mark: Psn::FIRST,
-            receive: ReceiveWindow::after(received),
-            expected: ExpectedHeader::NOTHING,
-            ooo: OooList::default(),
+            rx: RxStream::after(received),
             failure: None,
             flags: Flags::empty(),
         }
@@ -229,7 +197,6 @@ impl Endpoint {
         cx.schedule.count_requesting(was, is_requesting(self));
         cx.base.request_progress();
         self.close_fast_path();
-        self.update_expected();
         result
     }
 
@@ -249,7 +216,8 @@ impl Endpoint {
     pub(crate) fn on_request(&mut self, cx: &mut Context) -> bool {
         /// UCX repeats a request after 30 ms, and then twice as late each time.
         const UNANSWERED: u8 = 4;
-        let is_unused = self.receive.expected() == Psn::FIRST.plus(1) && !self.receive.has_gap();
+        let is_unused =
+            self.rx.window().expected() == Psn::FIRST.plus(1) && !self.rx.window().has_gap();
         if self.connection.is_keyed() || is_unused {
             self.connection.note_alive();
             self.schedule(cx, Flags::REPLY);
@@ -270,8 +238,7 @@ impl Endpoint {
 
     /// See [`Connection::count_idle`]. The next packet takes the slow path, which ends the count.
     pub(crate) fn count_idle(&mut self) -> u8 {
-        self.flags.remove(Flags::RECEIVING);
-        self.update_expected();
+        self.rx.close_fast_path();
         self.connection.count_idle()
     }
 
@@ -289,7 +256,7 @@ impl Endpoint {
     pub(crate) fn close(&mut self, cx: &mut Context, id: EpId) {
         cx.base.lose_waiters(id, &mut self.waiters, Cause::Closed);
         self.flags.insert(Flags::CLOSED);
-        self.stop_receiving(cx);
+        self.rx.clear(cx);
         self.ask(cx);
         self.schedule(cx, Flags::empty());
     }
@@ -302,7 +269,7 @@ impl Endpoint {
     pub(crate) fn free(mut self, cx: &mut Context) {
         self.unmark(cx);
         cx.timers.end_sample(self.index(cx), None);
-        cx.reorder.clear(&mut self.ooo);
+        self.rx.clear(cx);
         cx.tx.routes().release(self.av);
     }
 }
@@ -329,7 +296,7 @@ impl Endpoint {
             header: Header {
                 kind: self.connection.peer_id() | flags,
                 psn: self.send.take(),
-                ack: self.receive.received(),
+                ack: self.rx.window().received(),
             },
             to: &self.av,
             key: self.connection.tx_key(),
@@ -400,14 +367,14 @@ impl Endpoint {
         let fast = self.fast_path(&cx.tx).filter(has_buffers);
         let is_checked = fast.is_none();
         if is_checked {
-            flags |= self.check_resources_slowly(cx, Need::Buffer)?;
+            flags |= self.check_resources(cx, Need::Buffer)?;
         }
         let len = cx.tx.send_bcopy(fast, pack, |len| {
             Error::check_limit(Limit::AmBcopy, len, self.max_payload.into())?;
             Ok(self.new_packet(flags))
         })?;
         if is_checked {
-            self.on_sent_slowly(cx, flags);
+            self.on_sent(cx, flags);
         }
         Ok(len)
     }
@@ -416,7 +383,7 @@ impl Endpoint {
     #[inline]
     pub(crate) fn check_zcopy(&mut self, cx: &mut Context, len: usize) -> Result<(), Error> {
         Error::check_limit(Limit::AmZcopy, len, cx.local.max_payload)?;
-        self.check_resources_slowly(cx, Need::Completion)?;
+        self.check_resources(cx, Need::Completion)?;
         Error::check_limit(Limit::AmZcopy, len, self.max_payload.into())
     }
 
@@ -431,7 +398,7 @@ impl Endpoint {
     ) {
         let (id, flags) = (self.connection.id(), flags | ACK_REQUEST);
         (cx.tx).send_zcopy(&mut cx.base, self.new_packet(flags), id, message, op);
-        self.on_sent_slowly(cx, flags);
+        self.on_sent(cx, flags);
     }
 
     /// Checks that it has not failed, and that an operation would not overtake its waiters.
@@ -443,13 +410,8 @@ impl Endpoint {
         }
     }
 
-    #[inline(never)]
-    fn check_resources_slowly(&mut self, cx: &mut Context, need: Need) -> Result<u32, Error> {
-        self.check_resources(cx, need)
-    }
-
     /// Checks that a new packet can be sent, and returns its flag if it is to ask for an answer.
-    #[inline(always)]
+    #[inline(never)]
     fn check_resources(&mut self, cx: &mut Context, need: Need) -> Result<u32, Error> {
         self.check_usable(cx)?;
         if self.connection.state() == State::Unconnected {
@@ -506,17 +468,12 @@ impl Endpoint {
         Ok(())
     }
 
-    #[inline(never)]
-    fn on_sent_slowly(&mut self, cx: &mut Context, flags: u32) {
-        self.on_sent(cx, flags);
-    }
-
     /// A checked packet has been posted with these `flags`, and the fast path may open.
-    #[inline(always)]
+    #[inline(never)]
     fn on_sent(&mut self, cx: &mut Context, flags: u32) {
         // It carried the acknowledgement, but only a bare header can carry a NACK.
-        self.receive.note_acked();
-        if !self.receive.has_gap() {
+        self.rx.note_acked();
+        if !self.rx.window().has_gap() {
             self.flags.remove(Flags::ACK);
         }
         if flags & ACK_REQUEST != 0 {
@@ -623,9 +580,8 @@ impl Endpoint {
 
     /// Sees to it that all that it has accepted is acknowledged, although the peer has not asked.
     pub(crate) fn send_owed_ack(&mut self, cx: &mut Context) {
-        self.flags.remove(Flags::RECEIVING);
-        self.update_expected();
-        if self.receive.owes_ack() {
+        self.rx.close_fast_path();
+        if self.rx.window().owes_ack() {
             self.schedule(cx, Flags::ACK);
         }
     }
@@ -648,9 +604,7 @@ impl Endpoint {
     /// up first. With `is_busy` the peer is told of no gap, since nothing more could be accepted.
     #[inline]
     pub(crate) fn send_due(&mut self, cx: &mut Context, is_busy: bool) -> bool {
-        const RARE: Flags =
-            (Flags::REQUEST.union(Flags::REPLY)).union(Flags::KEEPALIVE.union(Flags::CLOSE_ACK));
-        if self.flags.intersects(RARE) && !self.send_rare(cx)
+        if self.flags.intersects(Flags::RARE) && !self.send_rare(cx)
             || self.send.due().is_some() && !self.resend(cx)
         {
             return false;
@@ -664,7 +618,7 @@ impl Endpoint {
         }
         self.flags.remove(due);
         let (mut flags, mut wqe_flags) = (0, 0);
-        if due.contains(Flags::ACK) && self.receive.has_gap() && !is_busy {
+        if due.contains(Flags::ACK) && self.rx.window().has_gap() && !is_busy {
             flags |= NACK;
         }
         if due.contains(Flags::ACK_REQUEST) && self.is_sending() {
@@ -680,40 +634,37 @@ impl Endpoint {
                 wqe_flags |= SOLICITED;
             }
         }
-        let (header, key) = self.next_header(flags);
-        self.receive.note_acked();
-        cx.tx.send_bare(&self.av, key, header, wqe_flags);
-        cx.stats.control_sent += 1;
+        self.rx.note_acked();
+        self.send_bare(cx, flags, 0, wqe_flags);
         true
     }
 
     #[cold]
     fn send_rare(&mut self, cx: &mut Context) -> bool {
-        for flag in [
-            Flags::REQUEST,
-            Flags::REPLY,
-            Flags::CLOSE_ACK,
-            Flags::KEEPALIVE,
+        for (flag, kind) in [
+            (Flags::REQUEST, Some(Kind::Request)),
+            (Flags::REPLY, Some(Kind::Reply)),
+            (Flags::CLOSE_ACK, Some(Kind::CloseAck)),
+            (Flags::KEEPALIVE, None),
         ] {
-            if !self.flags.contains(flag) {
-                continue;
-            } else if !cx.tx.queue().has_control_room() {
-                return false;
-            }
-            self.flags.remove(flag);
-            match flag.bits() {
-                bits if bits == Flags::REQUEST.bits() => self.send_control(cx, Kind::Request),
-                bits if bits == Flags::REPLY.bits() => self.send_control(cx, Kind::Reply),
-                bits if bits == Flags::CLOSE_ACK.bits() => self.send_control(cx, Kind::CloseAck),
-                _ => {
-                    let (mut header, key) = self.next_header(ACK_REQUEST);
-                    header.ack = header.ack.plus(KEEPALIVE_LAG.wrapping_neg());
-                    cx.tx.send_bare(&self.av, key, header, SOLICITED);
-                    cx.stats.control_sent += 1;
+            if self.flags.contains(flag) && cx.tx.queue().has_control_room() {
+                self.flags.remove(flag);
+                match kind {
+                    Some(kind) => self.send_control(cx, kind),
+                    None => self.send_bare(cx, ACK_REQUEST, KEEPALIVE_LAG, SOLICITED),
                 }
             }
         }
-        true
+        !self.flags.intersects(Flags::RARE)
+    }
+
+    /// Posts a header with `flags`, whose acknowledgement is `lag` packets out of date.
+    #[inline(always)]
+    fn send_bare(&mut self, cx: &mut Context, flags: u32, lag: u16, wqe_flags: u8) {
+        let (mut header, key) = self.next_header(flags);
+        header.ack = header.ack.plus(lag.wrapping_neg());
+        cx.tx.send_bare(&self.av, key, header, wqe_flags);
+        cx.stats.control_sent += 1;
     }
 
     /// The header and the key of a packet that uses up no PSN.
@@ -722,37 +673,18 @@ impl Endpoint {
         let header = Header {
             kind: self.connection.peer_id() | flags,
             psn: self.send.next(),
-            ack: self.receive.received(),
+            ack: self.rx.window().received(),
         };
         (header, self.connection.tx_key().follow(header.psn))
     }
 
     /// Posts a control packet. There must be room.
     pub(crate) fn send_control(&mut self, cx: &mut Context, kind: Kind) {
-        let (connection, local) = (&self.connection, &cx.local);
         let (mut header, mut key) = self.next_header(CONTROL);
-        let mut control = local.control(
-            kind,
-            connection.sender(local.address.qpn),
-            connection.path(),
-        );
-        match kind {
-            Kind::Request => {
-                (header.kind, key) = (NO_ENDPOINT | CONTROL, Key::NONE);
-                header.psn = connection.request_psn(&self.send);
-                (header.ack, control.incarnation) = (Psn(0), connection.cookie());
-            }
-            Kind::Query => {
-                (header.kind, control.incarnation) =
-                    (header.kind | ACK_REQUEST, connection.cookie());
-                cx.stats.control_sent += 1;
-            }
-            Kind::Reply if !connection.is_keyed() => {
-                (header.kind, header.psn) = (header.kind | ACK_REQUEST, Psn::FIRST);
-                control.from.key = Key::NONE;
-            }
-            _ => {}
-        }
+        let from = self.connection.sender(cx.local.address.qpn);
+        let mut control = cx.local.control(kind, from, self.connection.path());
+        (self.connection).adapt(&mut header, &mut key, &mut control, &self.send);
+        cx.stats.control_sent += u64::from(kind == Kind::Query);
         cx.tx.send_control(&self.av, key, header, &control);
     }
 
@@ -781,83 +713,55 @@ impl Endpoint {
             && !self.flags.contains(Flags::CLOSED)
     }
 
-    fn stop_receiving(&mut self, cx: &mut Context) {
-        self.flags.remove(Flags::RECEIVING);
-        self.update_expected();
-        cx.reorder.clear(&mut self.ooo);
-    }
-
     pub(crate) fn drop_early_packets(&mut self, cx: &mut Context) {
-        cx.reorder.clear(&mut self.ooo);
-    }
-
-    #[inline]
-    fn update_expected(&mut self) {
-        let (id, receive) = (self.connection.id(), &self.receive);
-        self.expected = match self.flags.contains(Flags::RECEIVING) && !receive.has_gap() {
-            true => ExpectedHeader::message(id, receive.expected(), self.send.acked()),
-            false => ExpectedHeader::NOTHING,
-        };
+        self.rx.clear(cx);
     }
 
     /// Accepts the packet with `header` and `key`, if it is the next message and nothing more.
     #[inline(always)]
     pub(crate) fn try_accept(&mut self, header: [u8; HEADER], key: Key) -> bool {
-        let matches =
-            likely(self.expected.matches(header)) && likely(self.connection.rx_key() == key);
+        let is_next = likely(self.rx.expected().matches(header));
+        let matches = is_next && likely(self.connection.rx_key() == key);
         if matches {
-            self.expected.advance();
-            self.receive.advance_in_order();
+            self.rx.advance();
         }
         matches
     }
 
     /// The same if it also acknowledges packets, as a reply does.
     #[inline(always)]
-    pub(crate) fn try_accept_reply(
-        &mut self,
-        cx: &mut Context,
-        header: [u8; HEADER],
-        key: Key,
-    ) -> bool {
+    pub(crate) fn try_reply(&mut self, cx: &mut Context, header: [u8; HEADER], key: Key) -> bool {
         let ack = Header::from_bytes(header).ack;
-        let matches = self.expected.matches_with_any_ack(header)
+        let matches = self.rx.expected().matches_with_any_ack(header)
             && self.connection.rx_key() == key
             && self.send.is_plausible(ack);
         if matches {
-            self.expected.advance();
-            self.receive.advance_in_order();
+            self.rx.advance();
             self.on_ack(cx, ack, false);
         }
         matches
     }
 
-    /// Whether a packet from its peer's QP is for this connection.
-    #[inline]
-    pub(crate) fn recognizes(&mut self, header: Header, body: &Body<'_>, key: Key) -> bool {
-        self.connection
-            .recognizes(header, key, self.receive.expected())
-            || matches!(body, Body::Control(_))
-                && !key.is_drawn()
-                && self.connection.awaits_ucx(header)
-    }
-
-    /// Takes in a packet that it recognises.
+    /// Takes in any packet that has its index.
     #[inline(always)]
     pub(crate) fn on_packet(
         &mut self,
         cx: &mut Context,
-        header: Header,
-        body: &Body<'_>,
+        (header, body): (Header, &Body<'_>),
+        source: Source,
         caller: Caller,
     ) -> Outcome {
+        let (window, connection) = (self.rx.window(), &mut self.connection);
+        if self.av.qpn() != source.qpn || !connection.recognizes(header, body, source.key, window) {
+            return Outcome::Stray;
+        }
         let (message, nack) = match *body {
             Body::Control(ref control) => return self.on_control(cx, header, control, caller),
             Body::Bare { nack } => (None, nack),
             Body::Am(id, data) => (Some((Payload::Am(id), data)), false),
             Body::Put { address, data } => (Some((Payload::Put(address), data)), false),
         };
-        let arrival = self.receive.classify(header.psn);
+        let arrival = window.classify(header.psn);
         if arrival == Arrival::Stale {
             return Outcome::Dropped("its PSN is far outside the window");
         }
@@ -865,136 +769,36 @@ impl Endpoint {
         if !self.send.is_plausible(header.ack) && self.failure.is_none() {
             return Outcome::Dropped("it acknowledges a packet that was never sent");
         }
-        let is_ack = message.is_none() && !nack && !header.asks();
-        if self.connection.state() == State::Connected
-            && !self.on_ack(cx, header.ack, nack)
-            && is_ack
-        {
-            self.retry.on_busy();
+        let is_news = connection.state() == State::Connected && self.on_ack(cx, header.ack, nack);
+        let Some(message) = message else {
+            if !is_news && !nack && !header.asks() {
+                self.retry.on_busy();
+            }
+            return self.on_bare_header(cx, header, caller);
+        };
+        let (outcome, has_news) = if arrival == Arrival::Duplicate {
+            cx.stats.duplicates += 1;
+            (Outcome::Handled, false)
+        } else if self.accepts_packets() && caller != Caller::Drop {
+            (self.rx).receive(cx, (header, self.send.acked()), message, caller)
+        } else {
+            return Outcome::Dropped("its endpoint is closed or has failed");
+        };
+        if has_news || header.asks() {
+            self.schedule(cx, Flags::ACK);
         }
-        match message {
-            Some((payload, data)) => self.on_message(cx, header, arrival, (payload, data), caller),
-            None => self.on_bare_header(cx, header, caller),
-        }
+        outcome
     }
 
     #[inline]
     fn on_bare_header(&mut self, cx: &mut Context, header: Header, caller: Caller) -> Outcome {
-        let mut answers = header.asks();
-        if self.receive.classify(header.psn) == Arrival::Early {
-            // Any answer would keep the peer waiting for what will never be accepted.
-            if !self.accepts_packets() || caller == Caller::Drop {
-                return Outcome::Handled;
-            }
-            answers |= self.receive.note_sent(header.psn.previous());
-            self.update_expected();
-        }
-        if answers {
+        let shows_gap = self.rx.window().classify(header.psn) == Arrival::Early;
+        // Any answer would keep the peer waiting for what will never be accepted.
+        let is_hopeless = shows_gap && (!self.accepts_packets() || caller == Caller::Drop);
+        if !is_hopeless && (shows_gap && self.rx.on_gap(header.psn.previous()) || header.asks()) {
             self.schedule(cx, Flags::ACK);
         }
         Outcome::Handled
-    }
-
-    #[inline(always)]
-    fn on_message(
-        &mut self,
-        cx: &mut Context,
-        header: Header,
-        arrival: Arrival,
-        (payload, data): (Payload, &[u8]),
-        caller: Caller,
-    ) -> Outcome {
-        let (mut answers, mut outcome) = (header.asks(), Outcome::Handled);
-        match arrival {
-            Arrival::Duplicate | Arrival::Stale => cx.stats.duplicates += 1,
-            _ if !self.accepts_packets() || caller == Caller::Drop => {
-                return Outcome::Dropped("its endpoint is closed or has failed");
-            }
-            Arrival::Early => {
-                answers |= self.receive.note_sent(header.psn);
-                let index = self.index(cx);
-                let is_copy = cx
-                    .reorder
-                    .hold(index, &mut self.ooo, header.psn, payload, data);
-                cx.stats.early += 1;
-                cx.stats.duplicates += u64::from(is_copy);
-            }
-            Arrival::Next => {
-                if !self.flags.contains(Flags::RECEIVING) {
-                    self.flags.insert(Flags::RECEIVING);
-                    cx.schedule.add_receiver(self.index(cx));
-                }
-                let had_gap = self.receive.has_gap();
-                outcome = self.accept(cx, payload, data, caller);
-                if !self.ooo.is_empty() && !matches!(outcome, Outcome::BadPut { .. }) {
-                    let received = self.receive.received();
-                    if let Err(address) = self.accept_held(cx) {
-                        let deliver = matches!(outcome, Outcome::Deliver);
-                        outcome = Outcome::BadPut { address, deliver };
-                    }
-                    answers |= self.receive.received() != received;
-                }
-                answers |= had_gap && !self.receive.has_gap();
-            }
-        }
-        self.update_expected();
-        if answers {
-            self.schedule(cx, Flags::ACK);
-        }
-        outcome
-    }
-
-    #[inline]
-    fn accept(
-        &mut self,
-        cx: &mut Context,
-        payload: Payload,
-        data: &[u8],
-        caller: Caller,
-    ) -> Outcome {
-        let mut outcome = Outcome::Handled;
-        match payload {
-            Payload::Am(_) if caller == Caller::Progress => outcome = Outcome::Deliver,
-            Payload::Am(_) => {
-                if cx.reorder.is_full() {
-                    cx.reorder.clear(&mut self.ooo);
-                }
-                if !cx.reorder.push_backlog(payload, data) {
-                    self.receive.note_sent(self.receive.expected());
-                    return Outcome::Handled;
-                }
-                cx.base.request_progress();
-            }
-            Payload::Put(address) if !cx.local.apply_put(address, data) => {
-                let deliver = false;
-                return Outcome::BadPut { address, deliver };
-            }
-            Payload::Put(_) => {}
-        }
-        self.receive.advance();
-        outcome
-    }
-
-    /// Accepts the held packets that are now in order, up to a put whose address is refused.
-    #[cold]
-    fn accept_held(&mut self, cx: &mut Context) -> Result<(), u64> {
-        while let Some((psn, payload, data)) = cx.reorder.first(&self.ooo)
-            && !psn.is_after(self.receive.expected())
-        {
-            let is_next = psn == self.receive.expected();
-            match payload {
-                Payload::Am(_) if is_next => cx.reorder.move_to_backlog(&mut self.ooo),
-                Payload::Put(address) if is_next && !cx.local.apply_put(address, data) => {
-                    return Err(address);
-                }
-                _ => cx.reorder.drop_first(&mut self.ooo),
-            }
-            if is_next {
-                self.receive.advance();
-                cx.base.request_progress();
-            }
-        }
-        Ok(())
     }
 
     #[cold]
@@ -1005,49 +809,36 @@ impl Endpoint {
         control: &Control<'_>,
         caller: Caller,
     ) -> Outcome {
-        let (now, was_sending) = (cx.now(), self.connection.knows_peer());
+        let (now, is_first) = (cx.now(), !self.connection.knows_peer());
         let step = |ep: &mut Self| ep.connection.on_control(header, control, &ep.send, now);
         match self.change(cx, step) {
             Action::Establish => {
                 self.flags.remove(Flags::REQUEST);
-                if was_sending {
+                if is_first {
+                    // The request has a PSN and no skb.
+                    self.take_ack(cx, Psn::FIRST, false, 0);
+                } else {
                     self.retry.on_advance();
                     self.send.resend_oldest();
-                } else {
-                    self.take_ack(cx, Psn::FIRST, false, 0);
+                    self.schedule(cx, Flags::empty());
                 }
-                if !self.connection.is_keyed() {
-                    self.receive = ReceiveWindow::after(header.psn);
-                }
-                let due = if header.asks() {
-                    Flags::ACK
-                } else {
-                    Flags::empty()
-                };
-                self.schedule(cx, due);
+                return self.on_bare_header(cx, header, caller);
             }
             Action::Answer => return self.on_bare_header(cx, header, caller),
-            Action::TakeLastAck => {
+            Action::End => {
                 self.on_ack(cx, header.ack, false);
-                self.stop_receiving(cx);
-                if self.connection.state() == State::Expired {
-                    self.reconnect(cx);
-                    return Outcome::Handled;
-                }
-                let answers = control.kind == Kind::Close && self.connection.role() == Role::Pair;
-                self.schedule(
-                    cx,
-                    if answers {
-                        Flags::CLOSE_ACK
-                    } else {
-                        Flags::empty()
-                    },
-                );
+                self.rx.clear(cx);
+                let confirms = control.kind == Kind::Close && self.connection.role() == Role::Pair;
+                self.flags.set(Flags::CLOSE_ACK, confirms);
+                self.schedule(cx, Flags::empty());
                 if self.is_sending() {
                     return Outcome::Fail(Cause::PeerUnreachable, PEER_CLOSED);
                 }
             }
-            Action::Reconnect => self.reconnect(cx),
+            Action::Reconnect { last_ack } => {
+                self.on_ack(cx, last_ack, false);
+                self.reconnect(cx);
+            }
             Action::Fail(cause, detail) => return Outcome::Fail(cause, detail),
             Action::Refuse => return Outcome::Stray,
         }
@@ -1086,7 +877,7 @@ impl Endpoint {
         }
         let is_all = !self.is_sending();
         (cx.tx).release(&mut cx.base, &mut self.skbs, count.min(most), is_all);
-        self.update_expected();
+        self.rx.expect_ack(ack);
         if self.flags.contains(Flags::MARKED) && !self.flush_mark.is_after(ack) {
             self.unmark(cx);
         }
@@ -1101,8 +892,6 @@ impl Endpoint {
         true
     }
 }
-
-const PEER_CLOSED: &str = "the peer has closed its endpoint; pair two new ones";
 
 /// Silence and failure.
 impl Endpoint {
@@ -1200,7 +989,7 @@ impl Endpoint {
         });
         self.flags.remove(Flags::REQUEST);
         cx.timers.end_sample(self.index(cx), None);
-        self.stop_receiving(cx);
+        self.rx.clear(cx);
         self.unmark(cx);
         if let Some(id) = id {
             cx.base.lose_waiters(id, &mut self.waiters, cause);

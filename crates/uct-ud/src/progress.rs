@@ -7,8 +7,8 @@ use uct_ib_mlx5::{Device, Port, QpKind, QpSpec, Queues, RqMemory};
 
 use crate::config::UdConfig;
 use crate::context::Context;
-use crate::endpoint::Caller;
-use crate::rx::{BURST, Receiver};
+use crate::rx::queue::{BURST, RecvQueue};
+use crate::rx::stream::Caller;
 use crate::sender::UdSender;
 use crate::tx::Tx;
 use crate::tx::queue::SendQueue;
@@ -19,7 +19,7 @@ const CQE_SIZE: usize = 64;
 pub(crate) type UdEngine = Engine<UdSender, UdPoller>;
 
 pub(crate) struct UdPoller {
-    rx: Receiver,
+    rx: RecvQueue,
     send_cq: CompletionRing,
 }
 
@@ -45,10 +45,10 @@ pub(crate) fn open(device: &Device, config: &UdConfig) -> Result<UdEngine, Setup
     let memory = qp.recv_memory().filter(fits);
     let memory = memory.ok_or(Error::Unsupported("a UD receive queue of this length"))?;
     // SAFETY: the queues are new, and each gets one user here. The engine holds the QP for as long
-    // as it holds the receiver.
+    // as it holds the receive queue.
     let (rx, send_cq, queue) = unsafe {
         (
-            Receiver::new(&port, &queues, memory, recv_cq, config.max_kept)?,
+            RecvQueue::new(&port, &queues, memory, recv_cq, config.max_kept)?,
             CompletionRing::new(send_cq),
             SendQueue::new(qp, config),
         )

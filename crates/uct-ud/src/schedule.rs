@@ -82,8 +82,9 @@ impl Schedule {
     }
 
     pub(crate) fn add_receiver(&mut self, index: u32) {
-        let len = self.is_receiver.len().max(index as usize + 1);
-        self.is_receiver.resize(len, false);
+        if self.is_receiver.len() <= index as usize {
+            self.is_receiver.resize(index as usize + 1, false);
+        }
         if !std::mem::replace(&mut self.is_receiver[index as usize], true) {
             self.receivers.push(index);
         }

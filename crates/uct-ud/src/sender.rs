@@ -19,11 +19,12 @@ use uct_support::log;
 use crate::config::{UdConfig, UdStats};
 use crate::connect::{self, Endpoints};
 use crate::context::Context;
-use crate::endpoint::{Caller, Endpoint, Outcome};
+use crate::endpoint::Endpoint;
 use crate::ops::{MAX_AM_HEADER, MAX_PUT, MAX_SPANS, UdEp};
 use crate::protocol::key::Key;
 use crate::protocol::retry::{MILLISECOND, Nanos};
 use crate::protocol::wire::{self, Body, HEADER, Header, IfaceAddress, Kind, Source};
+use crate::rx::stream::{Caller, Outcome};
 use crate::schedule::FLUSH_MARK;
 use crate::tx::segments::MAX_INLINE;
 
@@ -179,7 +180,7 @@ impl UdSender {
                 .endpoints
                 .at(self.cx.ids.index(Header::from_bytes(header).kind))
             && caller == Caller::Progress
-            && ep.try_accept_reply(&mut self.cx, header, source.key)
+            && ep.try_reply(&mut self.cx, header, source.key)
         {
             return true;
         }
@@ -198,13 +199,8 @@ impl UdSender {
             self.evict_early_packets(Some(index));
         }
         let cx = &mut self.cx;
-        let ep = self
-            .endpoints
-            .at(index)
-            .filter(|ep| ep.av().qpn() == source.qpn);
-        let outcome = match ep.and_then(|ep| ep.recognizes(header, &body, source.key).then_some(ep))
-        {
-            Some(ep) => ep.on_packet(cx, header, &body, caller),
+        let outcome = match self.endpoints.at(index) {
+            Some(ep) => ep.on_packet(cx, (header, &body), source, caller),
             None => Outcome::Stray,
         };
         match outcome {
@@ -213,7 +209,7 @@ impl UdSender {
             Outcome::Dropped(reason) => cx.drop_packet(reason),
             Outcome::Stray => self.on_stray(header, &body, caller),
             Outcome::Fail(cause, detail) => self.endpoints.fail(cx, index, cause, detail),
-            Outcome::BadPut { address, deliver } => {
+            Outcome::BadPut(address, deliver) => {
                 self.refuse_put(index, address);
                 return deliver;
             }

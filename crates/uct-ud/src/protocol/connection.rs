@@ -25,9 +25,10 @@ use uct_api::Cause;
 
 use super::key::Key;
 use super::psn::Psn;
+use super::receive::ReceiveWindow;
 use super::retry::Nanos;
 use super::send::SendWindow;
-use super::wire::{Control, EpAddress, Header, Kind, NO_ENDPOINT};
+use super::wire::{ACK_REQUEST, Body, CONTROL, Control, EpAddress, Header, Kind, NO_ENDPOINT};
 
 /// Times are kept in units of 17 ms, which wrap after two years.
 const TIME_SHIFT: u32 = 24;
@@ -99,10 +100,10 @@ pub(crate) enum Action {
     Establish,
     /// The peer wants an acknowledgement, if it asked for one.
     Answer,
-    /// The peer's endpoint has gone. The acknowledgement in the header is its last.
-    TakeLastAck,
-    /// The same, and the header tells nothing.
-    Reconnect,
+    /// The peer has closed. The acknowledgement in the header is its last.
+    End,
+    /// The passive endpoint has gone, and received nothing after this.
+    Reconnect { last_ack: Psn },
     /// The connection cannot go on, for this reason.
     Fail(Cause, &'static str),
     /// The packet is not for this connection.
@@ -240,21 +241,56 @@ impl Connection {
         EpAddress { qpn, id, key }
     }
 
-    /// The PSN of its request, which is the one before the first message for the new peer.
-    pub(crate) fn request_psn(&self, window: &SendWindow) -> Psn {
-        match self.knows_peer() {
-            true => window.acked(),
-            false => Psn::FIRST,
+    /// Makes the changes that the kind of a control packet calls for.
+    pub(crate) fn adapt(
+        &self,
+        header: &mut Header,
+        key: &mut Key,
+        control: &mut Control<'_>,
+        window: &SendWindow,
+    ) {
+        match control.kind {
+            Kind::Request => {
+                (header.kind, header.ack, *key) = (NO_ENDPOINT | CONTROL, Psn(0), Key::NONE);
+                // Its PSN is the one before the first message for the new passive endpoint.
+                header.psn = if self.knows_peer() {
+                    window.acked()
+                } else {
+                    Psn::FIRST
+                };
+                control.incarnation = self.cookie;
+            }
+            Kind::Query => {
+                (header.kind, control.incarnation) = (header.kind | ACK_REQUEST, self.cookie)
+            }
+            Kind::Reply if !self.is_keyed() => {
+                (header.kind, header.psn) = (header.kind | ACK_REQUEST, Psn::FIRST);
+                control.from.key = Key::NONE;
+            }
+            _ => {}
         }
     }
 
-    /// Whether a packet with `header` and `key` is its peer's, when the PSN `expected` is next.
+    /// Whether a packet from its peer's QP, with `key`, is of this connection.
     #[inline]
-    pub(crate) fn recognizes(&mut self, header: Header, key: Key, expected: Psn) -> bool {
-        self.rx_key = self.rx_key.follow(expected);
-        let is_own = header.destination() == self.id
-            && self.state != State::Unconnected
-            && key == self.rx_key.near(expected, header.psn);
+    pub(crate) fn recognizes(
+        &mut self,
+        header: Header,
+        body: &Body<'_>,
+        key: Key,
+        window: &ReceiveWindow,
+    ) -> bool {
+        self.rx_key = self.rx_key.follow(window.expected());
+        let has_key = self.state != State::Unconnected
+            && key == self.rx_key.near(window.expected(), header.psn);
+        // Only the reply tells whether a peer with a short address is UCX.
+        let is_ucx_reply = || {
+            let may_be_ucx = self.cookie == 0 && !self.knows_peer() && !key.is_drawn();
+            may_be_ucx
+                && matches!(body, Body::Control(_))
+                && (header.psn, header.ack) == (Psn::FIRST, Psn::FIRST)
+        };
+        let is_own = header.destination() == self.id && (has_key || is_ucx_reply());
         if is_own {
             self.note_alive();
         }
@@ -264,14 +300,6 @@ impl Connection {
     #[inline]
     pub(crate) fn note_alive(&mut self) {
         self.idle = 0;
-    }
-
-    /// Whether a reply with `header` and no key can be UCX's answer to its request.
-    pub(crate) fn awaits_ucx(&self, header: Header) -> bool {
-        let is_waiting = matches!(self.state, State::Requesting | State::Retrying);
-        is_waiting
-            && self.cookie == 0
-            && (header.destination(), header.ack) == (self.id, Psn::FIRST)
     }
 
     #[inline]
@@ -334,14 +362,16 @@ impl Connection {
             }
             (Kind::Close | Kind::CloseAck, Role::Pair | Role::Passive, _) => {
                 self.state = State::PeerClosed;
-                Action::TakeLastAck
+                Action::End
             }
             // A late copy of the request can have made another passive endpoint, which expires too.
             (Kind::Expired, Role::Active, State::Connected)
                 if is_from_peer && from.key.follow(awaited) == self.tx_key.near(next, awaited) =>
             {
                 self.state = State::Expired;
-                Action::TakeLastAck
+                Action::Reconnect {
+                    last_ack: header.ack,
+                }
             }
             (Kind::Unknown, Role::Active, State::Connected) => {
                 let age = ((now >> TIME_SHIFT) as u32).wrapping_sub(self.sending_since);
@@ -353,7 +383,8 @@ impl Connection {
                     );
                 }
                 self.state = State::Expired;
-                Action::Reconnect
+                let last_ack = window.acked();
+                Action::Reconnect { last_ack }
             }
             (Kind::Restarted, Role::Active, _) => Action::Fail(
                 Cause::PeerRestarted,

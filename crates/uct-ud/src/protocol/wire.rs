@@ -104,6 +104,12 @@ impl ExpectedHeader {
         self.matches(header)
     }
 
+    /// Changes its acknowledgement. [`NOTHING`](Self::NOTHING) still matches nothing then.
+    #[inline(always)]
+    pub(crate) fn set_ack(&mut self, ack: Psn) {
+        self.0[..2].copy_from_slice(&ack.0.to_le_bytes());
+    }
+
     /// Expects the message after it.
     #[inline(always)]
     pub(crate) fn advance(&mut self) {

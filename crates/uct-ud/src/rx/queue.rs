@@ -13,9 +13,9 @@ use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
 use uct_ib_mlx5::{Cq, DmaOwned, Port, Queues, RqMemory};
 use uct_support::Finally;
 
-use crate::endpoint::Caller;
 use crate::protocol::key::Key;
 use crate::protocol::wire::{HEADER, Header, Source};
+use crate::rx::stream::Caller;
 use crate::sender::UdSender;
 
 /// Packets for one `progress` call.
@@ -34,7 +34,7 @@ struct OwnAddress {
     mask: u128,
 }
 
-pub(crate) struct Receiver {
+pub(crate) struct RecvQueue {
     cq: CompletionRing,
     ring: NonNull<DataSeg>,
     mask: u32,
@@ -46,9 +46,9 @@ pub(crate) struct Receiver {
 }
 
 // SAFETY: the ring belongs to no thread, and this is its only writer.
-unsafe impl Send for Receiver {}
+unsafe impl Send for RecvQueue {}
 
-impl Receiver {
+impl RecvQueue {
     /// Posts every WQE of the receive queue at `memory`.
     ///
     /// # Safety
@@ -60,7 +60,7 @@ impl Receiver {
         memory: RqMemory,
         cq: Cq,
         max_kept: usize,
-    ) -> Result<Receiver, SetupError> {
+    ) -> Result<RecvQueue, SetupError> {
         let pool = RecvPool::new(
             port.device().domain(),
             memory.entries,
@@ -84,7 +84,7 @@ impl Receiver {
             gid: u128::from_le_bytes(gid.0),
             mask: u128::MAX << if gid.ip().is_ipv4() { 96 } else { 0 },
         };
-        Ok(Receiver {
+        Ok(RecvQueue {
             cq,
             ring,
             mask: memory.entries - 1,
@@ -127,14 +127,14 @@ impl Receiver {
         let receiver = Finally(
             self,
             #[inline(always)]
-            |receiver: &mut Receiver| {
+            |receiver: &mut RecvQueue| {
                 // In this order, or a packet could find the CQ full.
                 receiver.cq.end_burst();
                 let posted = receiver.cq.consumed().wrapping_add(receiver.mask);
                 receiver.record.release(posted & 0xffff);
             },
         );
-        let Receiver {
+        let RecvQueue {
             cq,
             ring,
             mask,
