@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uct::{Address, Sender};
+use uct::{Address, Cause, Sender};
 use uct_tests::{A, B, Link, Op};
 
 use crate::tap::{ACK_REQUEST, AM, CONTROL, Datagram, Tap};
@@ -69,6 +69,16 @@ impl Ucx {
         self.send(net, (AM | to, psn, 1), &Op::am(number).payload());
     }
 
+    /// Answers `request` from its endpoint `from`, which must be acknowledged. Returns the id that asked.
+    fn reply(&self, net: &mut UdNet, request: &Datagram, from: u32) -> u32 {
+        let bytes = &request.0.payload;
+        let to = u32::from_le_bytes([bytes[15], bytes[16], bytes[17], 0]);
+        let reply = [&[2, 0, 0, 0][..], &from.to_le_bytes(), &[0; 32]].concat();
+        let answers = self.send(net, (CONTROL | ACK_REQUEST | to, 1, 1), &reply);
+        assert!(answers[0].is_bare() && answers[0].ack() == 1);
+        to
+    }
+
     /// Has B connect to it, and returns B's request.
     fn be_dialed(&self, net: &mut UdNet) -> (Link, Datagram) {
         let long = net[A].iface.address();
@@ -111,6 +121,21 @@ fn late_copies_of_a_living_peers_request_get_no_reply() {
     net.expect(B, 0..2);
 }
 
+#[test]
+fn an_endpoint_fails_when_its_peers_id_goes_to_a_new_connection() {
+    let mut net = net(ud!());
+    let ucx = Ucx::new(&mut net);
+    let [old, new] = [(); 2].map(|()| {
+        let (link, request) = ucx.be_dialed(&mut net);
+        ucx.reply(&mut net, &request, ITS_ID);
+        link
+    });
+    assert_eq!(net.failure(old).cause, Cause::PeerRestarted);
+    net.try_post(new, Op::am(0)).unwrap();
+    ucx.request(&mut net, 7).unwrap();
+    assert_eq!(net.failure(new).cause, Cause::PeerRestarted);
+}
+
 /// If the two merged, UCX's reply would follow its first messages, and hide their loss.
 #[test]
 fn our_connection_never_merges_with_one_of_the_peers() {
@@ -119,13 +144,7 @@ fn our_connection_never_merges_with_one_of_the_peers() {
     let theirs = ucx.request(&mut net, 7).unwrap();
     let [(link, request), (_, second)] = [(); 2].map(|()| ucx.be_dialed(&mut net));
     assert!(request.serial() >= 1 << 31 && request.serial() != second.serial());
-    let bytes = &request.0.payload;
-    let ours = u32::from_le_bytes([bytes[15], bytes[16], bytes[17], 0]);
-    assert_ne!(ours, theirs);
-
-    let reply = [&[2, 0, 0, 0][..], &(ITS_ID + 1).to_le_bytes(), &[0; 32]].concat();
-    let answers = ucx.send(&mut net, (CONTROL | ACK_REQUEST | ours, 1, 1), &reply);
-    assert!(answers[0].is_bare() && answers[0].ack() == 1);
+    assert_ne!(ucx.reply(&mut net, &request, ITS_ID + 1), theirs);
     net.try_post(link, Op::am(0)).unwrap();
     exchange(&mut net);
     let message = ucx.tap.take_messages().remove(0);

@@ -154,7 +154,10 @@ impl<T: Default> Pool<T> {
         // The bounds check also finds an empty list.
         match nodes.get_mut(list.last as usize) {
             Some(last) => last.next = index,
-            None => list.first = index,
+            None => {
+                uct_support::likely(false);
+                list.first = index;
+            }
         }
         list.last = index;
         &mut nodes[index as usize].value

@@ -48,6 +48,8 @@ pub(crate) struct Endpoints {
     table: EpTable<Endpoint>,
     /// Each passive endpoint, so that copies of its request find it.
     by_request: HashMap<RequestId, u32>,
+    /// The endpoint that is connected to each of UCX's, by route, QP number and id.
+    by_ucx_peer: HashMap<[u32; 3], u32>,
     /// The id that each draining endpoint had, for reporting what it loses.
     draining: HashMap<u32, EpId>,
     /// How many are passive or lingering.
@@ -65,6 +67,7 @@ impl Endpoints {
         Endpoints {
             table: EpTable::new(MAX_ENDPOINTS),
             by_request: HashMap::new(),
+            by_ucx_peer: HashMap::new(),
             draining: HashMap::new(),
             passive: 0,
             max_passive: config.max_passive,
@@ -146,6 +149,7 @@ impl Endpoints {
         let av = acquire(cx, peer.device(), ep.connection().path(), remote.qpn)?;
         ep.attach(cx, av);
         ep.connect_pair(remote);
+        self.on_connected(cx, id.index());
         log::debug!(ep = %id, qpn = remote.qpn, peer = remote.id, "endpoint connected");
         Ok(())
     }
@@ -217,7 +221,23 @@ impl Endpoints {
         ep.on_request(cx);
         self.by_request.insert(request_id, id.index());
         self.add_passive(cx);
+        self.on_connected(cx, id.index());
         Ok(())
+    }
+
+    /// UCX gives the id of an endpoint that is gone to another, and checks no sender. So an older
+    /// endpoint with the same peer would send into the connection at `index`, and must fail.
+    #[cold]
+    pub(crate) fn on_connected(&mut self, cx: &mut Context, index: u32) {
+        if let Some(ep) = self
+            .table
+            .at(index)
+            .filter(|ep| !ep.connection().is_keyed())
+            && let Some(older) = self.by_ucx_peer.insert(peer_of(ep), index)
+        {
+            let detail = "the peer has given its endpoint's id to a new one; connect again";
+            self.fail(cx, older, Cause::PeerRestarted, detail);
+        }
     }
 
     fn add_passive(&mut self, cx: &mut Context) {
@@ -288,16 +308,14 @@ impl Endpoints {
         let Some(ep) = self.table.remove(index) else {
             return;
         };
-        let (connection, av) = (ep.connection(), ep.av());
+        let (connection, peer @ [route, qpn, id]) = (ep.connection(), peer_of(&ep));
         log::debug!(ep = connection.id(), "endpoint freed");
         if connection.role() == Role::Passive {
-            let request_id = [
-                av.route(),
-                av.qpn(),
-                connection.peer_id(),
-                connection.cookie(),
-            ];
-            self.by_request.remove(&request_id);
+            self.by_request
+                .remove(&[route, qpn, id, connection.cookie()]);
+        }
+        if self.by_ucx_peer.get(&peer) == Some(&index) {
+            self.by_ucx_peer.remove(&peer);
         }
         self.draining.remove(&index);
         self.passive -= usize::from(ep.is_passive());
@@ -363,6 +381,10 @@ impl Endpoints {
             ep.fail(cx, id, cause, detail);
         }
     }
+}
+
+fn peer_of(ep: &Endpoint) -> [u32; 3] {
+    [ep.av().route(), ep.av().qpn(), ep.connection().peer_id()]
 }
 
 fn acquire(cx: &mut Context, device: &[u8], path: u8, qpn: u32) -> Result<Av, SetupError> {

@@ -130,6 +130,7 @@ impl Endpoint {
 
     pub(crate) fn connect_pair(&mut self, peer: EpAddress) {
         self.connection.connect_pair(peer);
+        self.av.set_keyed(self.connection.is_keyed());
     }
 
     pub(crate) fn connection(&self) -> &Connection {
@@ -218,7 +219,7 @@ impl Endpoint {
         const UNANSWERED: u8 = 4;
         let is_unused =
             self.rx.window().expected() == Psn::FIRST.plus(1) && !self.rx.window().has_gap();
-        if self.connection.is_keyed() || is_unused {
+        if self.connection.is_keyed() || is_unused && self.failure.is_none() {
             self.connection.note_alive();
             self.schedule(cx, Flags::REPLY);
             return true;
@@ -367,20 +368,20 @@ impl Endpoint {
         let fast = self.fast_path(&cx.tx).filter(has_buffers);
         let is_checked = fast.is_none();
         if is_checked {
-            flags |= self.check_resources(cx, Need::Buffer)?;
+            flags |= out_of_line(|| self.check_resources(cx, Need::Buffer))?;
         }
         let len = cx.tx.send_bcopy(fast, pack, |len| {
             Error::check_limit(Limit::AmBcopy, len, self.max_payload.into())?;
             Ok(self.new_packet(flags))
         })?;
         if is_checked {
-            self.on_sent(cx, flags);
+            out_of_line(|| self.on_sent(cx, flags));
         }
         Ok(len)
     }
 
     /// Checks that [`Endpoint::send_zcopy`] can send `len` bytes.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn check_zcopy(&mut self, cx: &mut Context, len: usize) -> Result<(), Error> {
         Error::check_limit(Limit::AmZcopy, len, cx.local.max_payload)?;
         self.check_resources(cx, Need::Completion)?;
@@ -398,7 +399,7 @@ impl Endpoint {
     ) {
         let (id, flags) = (self.connection.id(), flags | ACK_REQUEST);
         (cx.tx).send_zcopy(&mut cx.base, self.new_packet(flags), id, message, op);
-        self.on_sent(cx, flags);
+        out_of_line(|| self.on_sent(cx, flags));
     }
 
     /// Checks that it has not failed, and that an operation would not overtake its waiters.
@@ -411,7 +412,7 @@ impl Endpoint {
     }
 
     /// Checks that a new packet can be sent, and returns its flag if it is to ask for an answer.
-    #[inline(never)]
+    #[inline(always)]
     fn check_resources(&mut self, cx: &mut Context, need: Need) -> Result<u32, Error> {
         self.check_usable(cx)?;
         if self.connection.state() == State::Unconnected {
@@ -469,7 +470,7 @@ impl Endpoint {
     }
 
     /// A checked packet has been posted with these `flags`, and the fast path may open.
-    #[inline(never)]
+    #[inline(always)]
     fn on_sent(&mut self, cx: &mut Context, flags: u32) {
         // It carried the acknowledgement, but only a bare header can carry a NACK.
         self.rx.note_acked();
@@ -553,6 +554,12 @@ impl Endpoint {
     }
 }
 
+/// Keeps the checks out of the code of a caller's fast path.
+#[inline(never)]
+fn out_of_line<R>(run: impl FnOnce() -> R) -> R {
+    run()
+}
+
 /// Control packets and resends.
 impl Endpoint {
     #[inline]
@@ -581,7 +588,7 @@ impl Endpoint {
     /// Sees to it that all that it has accepted is acknowledged, although the peer has not asked.
     pub(crate) fn send_owed_ack(&mut self, cx: &mut Context) {
         self.rx.close_fast_path();
-        if self.rx.window().owes_ack() {
+        if self.rx.window().owes_ack() && self.failure != Some(Cause::PeerRestarted) {
             self.schedule(cx, Flags::ACK);
         }
     }
@@ -728,16 +735,24 @@ impl Endpoint {
         matches
     }
 
-    /// The same if it also acknowledges packets, as a reply does.
+    /// The same if it also acknowledges packets, as a reply does, or asks for an acknowledgement.
     #[inline(always)]
     pub(crate) fn try_reply(&mut self, cx: &mut Context, header: [u8; HEADER], key: Key) -> bool {
-        let ack = Header::from_bytes(header).ack;
-        let matches = self.rx.expected().matches_with_any_ack(header)
+        let (ack, asks) = (
+            Header::from_bytes(header).ack,
+            Header::from_bytes(header).asks(),
+        );
+        let matches = self.rx.expected().matches_but_for_acks(header)
             && self.connection.rx_key() == key
             && self.send.is_plausible(ack);
         if matches {
             self.rx.advance();
-            self.on_ack(cx, ack, false);
+            if ack != self.send.acked() {
+                self.on_ack(cx, ack, false);
+            }
+            if asks {
+                self.schedule(cx, Flags::ACK);
+            }
         }
         matches
     }
@@ -813,6 +828,7 @@ impl Endpoint {
         let step = |ep: &mut Self| ep.connection.on_control(header, control, &ep.send, now);
         match self.change(cx, step) {
             Action::Establish => {
+                self.av.set_keyed(self.connection.is_keyed());
                 self.flags.remove(Flags::REQUEST);
                 if is_first {
                     // The request has a PSN and no skb.
@@ -822,7 +838,8 @@ impl Endpoint {
                     self.send.resend_oldest();
                     self.schedule(cx, Flags::empty());
                 }
-                return self.on_bare_header(cx, header, caller);
+                self.on_bare_header(cx, header, caller);
+                return Outcome::Connected;
             }
             Action::Answer => return self.on_bare_header(cx, header, caller),
             Action::End => {

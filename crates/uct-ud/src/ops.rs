@@ -70,23 +70,38 @@ fn total_len(parts: &[&[u8]]) -> usize {
 }
 
 #[inline(always)]
-fn send_short(ep: &mut Endpoint, cx: &mut Context, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
+fn send_short(
+    ep: &mut Endpoint,
+    cx: &mut Context,
+    flags: u32,
+    parts: &[&[u8]],
+) -> Result<(), Error> {
     let len = total_len(parts);
     Error::check_limit(Limit::AmShort, len, MAX_INLINE)?;
-    ep.send_inline(cx, wire::am_flags(id), parts, len)?;
+    ep.send_inline(cx, flags, parts, len)?;
     cx.base.counters().am_sent += 1;
     Ok(())
 }
 
 /// [`send_short`], compiled once for a lone part and once for any number.
 #[inline(never)]
-fn send_one_part(ep: &mut Endpoint, cx: &mut Context, id: AmId, part: &[u8]) -> Result<(), Error> {
-    send_short(ep, cx, id, &[part])
+fn send_one_part(
+    ep: &mut Endpoint,
+    cx: &mut Context,
+    flags: u32,
+    part: &[u8],
+) -> Result<(), Error> {
+    send_short(ep, cx, flags, &[part])
 }
 
 #[inline(never)]
-fn send_parts(ep: &mut Endpoint, cx: &mut Context, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
-    send_short(ep, cx, id, parts)
+fn send_parts(
+    ep: &mut Endpoint,
+    cx: &mut Context,
+    flags: u32,
+    parts: &[&[u8]],
+) -> Result<(), Error> {
+    send_short(ep, cx, flags, parts)
 }
 
 impl uct_api::transport::Sealed for UdEp<'_> {}
@@ -94,18 +109,17 @@ impl uct_api::transport::Sealed for UdEp<'_> {}
 impl Ep for UdEp<'_> {
     #[inline(always)]
     fn am_short_iov(&mut self, id: AmId, parts: &[&[u8]]) -> Result<(), Error> {
-        let (UdEp { ep, cx, .. }, len) = (self, total_len(parts));
-        if likely(TINY.contains(&len))
-            && ep.try_send_block(&mut cx.tx, wire::am_flags(id), parts, len)
-        {
+        let UdEp { ep, cx, .. } = self;
+        let (flags, len) = (wire::am_flags(id), total_len(parts));
+        if likely(TINY.contains(&len)) && ep.try_send_block(&mut cx.tx, flags, parts, len) {
             cx.base.counters().am_sent += 1;
             return Ok(());
         }
         match *parts {
-            [part] => send_one_part(ep, cx, id, part),
+            [part] => send_one_part(ep, cx, flags, part),
             // Inlined, so that a header's length stays a constant.
-            [first, second] => send_short(ep, cx, id, &[first, second]),
-            _ => send_parts(ep, cx, id, parts),
+            [first, second] => send_short(ep, cx, flags, &[first, second]),
+            _ => send_parts(ep, cx, flags, parts),
         }
     }
 

@@ -206,6 +206,7 @@ impl UdSender {
         match outcome {
             Outcome::Deliver => return true,
             Outcome::Handled => {}
+            Outcome::Connected => self.endpoints.on_connected(cx, index),
             Outcome::Dropped(reason) => cx.drop_packet(reason),
             Outcome::Stray => self.on_stray(header, &body, caller),
             Outcome::Fail(cause, detail) => self.endpoints.fail(cx, index, cause, detail),

@@ -280,9 +280,11 @@ impl Connection {
         key: Key,
         window: &ReceiveWindow,
     ) -> bool {
-        self.rx_key = self.rx_key.follow(window.expected());
+        if key != self.rx_key {
+            self.rx_key = self.rx_key.follow(window.expected());
+        }
         let has_key = self.state != State::Unconnected
-            && key == self.rx_key.near(window.expected(), header.psn);
+            && (key == self.rx_key || key == self.rx_key.near(window.expected(), header.psn));
         // Only the reply tells whether a peer with a short address is UCX.
         let is_ucx_reply = || {
             let may_be_ucx = self.cookie == 0 && !self.knows_peer() && !key.is_drawn();

@@ -99,7 +99,8 @@ impl ExpectedHeader {
     }
 
     #[inline(always)]
-    pub(crate) fn matches_with_any_ack(self, mut header: [u8; HEADER]) -> bool {
+    pub(crate) fn matches_but_for_acks(self, mut header: [u8; HEADER]) -> bool {
+        header[3] &= !(ACK_REQUEST >> 24) as u8;
         header[6..].copy_from_slice(&self.0[..2]);
         self.matches(header)
     }
@@ -432,8 +433,8 @@ mod tests {
         assert!(expected.matches(header.to_le_bytes()));
         let free = (0..64).filter(|bit| expected.matches((header ^ 1 << bit).to_le_bytes()));
         assert_eq!(Vec::from_iter(free), Vec::from_iter(26..32));
-        assert!(expected.matches_with_any_ack((header ^ 0xffff << 48).to_le_bytes()));
-        assert!(!expected.matches_with_any_ack((header ^ 1 << 47).to_le_bytes()));
+        assert!(expected.matches_but_for_acks((header ^ 0xffff << 48 ^ 1 << 25).to_le_bytes()));
+        assert!(!expected.matches_but_for_acks((header ^ 1 << 47).to_le_bytes()));
         assert!(!ExpectedHeader::NOTHING.matches([0xff; HEADER]));
     }
 }

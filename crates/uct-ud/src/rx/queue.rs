@@ -11,7 +11,7 @@ use uct_api::transport::{Origin, RecvPool};
 use uct_api::{Gauge, Handler, SetupError};
 use uct_ib_mlx5::ring::{CompletionRing, Record, describe_error};
 use uct_ib_mlx5::{Cq, DmaOwned, Port, Queues, RqMemory};
-use uct_support::Finally;
+use uct_support::{Finally, likely};
 
 use crate::protocol::key::Key;
 use crate::protocol::wire::{HEADER, Header, Source};
@@ -153,9 +153,11 @@ impl RecvQueue {
         loop {
             let wqe = next_wqe;
             next_wqe = wqe.wrapping_add(1);
-            let (cqe, key) = match burst.pop_if(CqeOpcode::RESP_SEND_IMM, 0) {
+            let keyed = burst.pop_if(CqeOpcode::RESP_SEND_IMM, 0);
+            likely(keyed.is_some());
+            let (cqe, key) = match keyed {
                 Some(cqe) => (cqe, immediate(&cqe)),
-                None => match burst.pop().map(|cqe| (cqe, cqe.opcode(), cqe.scattered())) {
+                _ => match burst.pop().map(|cqe| (cqe, cqe.opcode(), cqe.scattered())) {
                     None => return,
                     Some((cqe, CqeOpcode::RESP_SEND, None)) => {
                         (cqe, Key(cqe.flags_rqpn.get() & MASK_24))

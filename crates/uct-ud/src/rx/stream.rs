@@ -31,6 +31,8 @@ pub(crate) enum Outcome {
     /// It is a message for the handler, ahead of any in the backlog.
     Deliver,
     Handled,
+    /// It was the reply to a request.
+    Connected,
     Dropped(&'static str),
     /// It is for no connection that this interface has.
     Stray,

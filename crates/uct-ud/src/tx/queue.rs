@@ -10,7 +10,7 @@ use uct_ib_mlx5::Qp;
 use uct_ib_mlx5::ring::{Doorbell, MAX_WQE_SIZE, SendRing, Wqe};
 use uct_support::likely;
 
-use super::routes::Av;
+use super::routes::{Av, send_opcode};
 use super::segments::{MAX_SEGMENTS, Segments};
 use crate::config::UdConfig;
 use crate::protocol::key::Key;
@@ -165,7 +165,7 @@ impl SendQueue {
                 wqe.push(grh);
             }
             wqe.push_padded(segments, size);
-            let control = control(&wqe, key, 0);
+            let control = control(&wqe, to.opcode(), key, 0);
             wqe.post(control, BLOCKS, &mut self.doorbell);
         }
     }
@@ -232,7 +232,7 @@ impl SendQueue {
                 wqe.push(grh);
             }
             wqe.push_segments(segments);
-            let control = control(&wqe, key, flags);
+            let control = control(&wqe, send_opcode(key.is_drawn()), key, flags);
             wqe.post(control, control.blocks(), &mut self.doorbell);
         }
         if flags & flags::CQ_UPDATE != 0 {
@@ -338,11 +338,9 @@ impl SendQueue {
     }
 }
 
-/// The control segment of a datagram, with `key` as its immediate data unless it is to UCX.
+/// The control segment of a datagram, with `key` as its immediate data in the host's byte order.
 #[inline(always)]
-fn control(wqe: &Wqe<'_>, key: Key, flags: u8) -> CtrlSeg {
-    static_assertions::const_assert_eq!(Opcode::SEND.0 + 1, Opcode::SEND_IMM.0);
-    let opcode = Opcode(Opcode::SEND.0 + u8::from(key.is_drawn()));
+fn control(wqe: &Wqe<'_>, opcode: Opcode, key: Key, flags: u8) -> CtrlSeg {
     let immediate = Be32::new(key.0.swap_bytes());
     wqe.control(opcode, flags).with_imm(immediate)
 }

@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use mlx5_abi::{AddressVector, BaseAv, Be32, GrhAv};
+use mlx5_abi::{AddressVector, BaseAv, Be32, GrhAv, Opcode};
 use uct_api::SetupError;
 use uct_ib_mlx5::{Path, Port, UCX_KEY, device_address_len};
 use zerocopy::transmute;
@@ -17,13 +17,14 @@ use zerocopy::transmute;
 pub(crate) struct Av {
     /// The half of a [`BaseAv`] that differs between peers, the QP number among it.
     base: [u8; 8],
-    route: u32,
+    /// The route's slot, above a byte with the opcode of its messages, which is quickest to load.
+    route_and_opcode: u32,
 }
 
 impl Av {
     pub(crate) const NONE: Av = Av {
         base: [0; 8],
-        route: u32::MAX,
+        route_and_opcode: u32::MAX,
     };
 
     #[inline(always)]
@@ -42,8 +43,27 @@ impl Av {
     }
 
     /// Equal for all that lead to one port on one path.
+    #[inline(always)]
     pub(crate) fn route(&self) -> u32 {
-        self.route
+        self.route_and_opcode >> 8
+    }
+
+    #[inline(always)]
+    pub(crate) fn opcode(&self) -> Opcode {
+        Opcode(self.route_and_opcode as u8)
+    }
+
+    /// Says whether its messages carry a key.
+    pub(crate) fn set_keyed(&mut self, is_keyed: bool) {
+        self.route_and_opcode = self.route() << 8 | u32::from(send_opcode(is_keyed).0);
+    }
+}
+
+pub(super) fn send_opcode(is_keyed: bool) -> Opcode {
+    if is_keyed {
+        Opcode::SEND_IMM
+    } else {
+        Opcode::SEND
     }
 }
 
@@ -101,12 +121,15 @@ impl Routes {
         let mut base = route.vector.base;
         base.dqp_dct = Be32::new(base.dqp_dct.get() & BaseAv::EXTENDED | qpn);
         let [_key, base]: [[u8; 8]; 2] = transmute!(base);
-        let route = slot as u32;
-        Ok(Av { base, route })
+        let route_and_opcode = (slot as u32) << 8;
+        Ok(Av {
+            base,
+            route_and_opcode,
+        })
     }
 
     pub(crate) fn release(&mut self, av: Av) {
-        let slot = av.route as usize;
+        let slot = av.route() as usize;
         if let Some(route) = self.routes.get_mut(slot) {
             route.users -= 1;
             if route.users == 0 {
@@ -132,17 +155,17 @@ impl Routes {
 
     /// Has the route resolved again for the next endpoint.
     pub(crate) fn doubt(&mut self, av: &Av) {
-        if let Some(route) = self.routes.get_mut(av.route as usize) {
+        if let Some(route) = self.routes.get_mut(av.route() as usize) {
             route.doubted = true;
         }
     }
 
     pub(crate) fn path(&self, av: &Av) -> Option<&Path> {
-        Some(&self.routes.get(av.route as usize)?.path)
+        Some(&self.routes.get(av.route() as usize)?.path)
     }
 
     #[inline(always)]
     pub(crate) fn grh(&self, av: &Av) -> &GrhAv {
-        &self.routes[av.route as usize].vector.grh
+        &self.routes[av.route() as usize].vector.grh
     }
 }

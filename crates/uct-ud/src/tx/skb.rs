@@ -125,7 +125,7 @@ impl SkbPool {
     /// Makes an skb ready, unless all are in use.
     #[inline]
     pub(super) fn reserve(&mut self) -> bool {
-        self.skbs.reserve()
+        self.is_ready() || self.skbs.reserve()
     }
 
     /// Adds an inline skb to the end of `list`. One must be ready.
