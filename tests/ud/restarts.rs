@@ -238,8 +238,8 @@ fn expired(is_flushed: bool, is_away: bool, loses_notice: bool) -> (UdNet, Link)
         net.flush(link);
     }
     net[A].paused = is_away;
-    Tap::losing(&net, move |_| loses_notice);
     net.expect(B, [0]);
+    Tap::losing(&net, move |_| loses_notice);
     net.run_for(HOUR);
     assert_eq!(passive(&net, B), 0);
     net.bed.heal();

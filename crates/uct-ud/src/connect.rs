@@ -10,7 +10,7 @@
 //! the peer confirms the close, and any endpoint of a UCX peer, which has no such packet.
 //!
 //! What no packet frees, the *sweep* does. It visits the passive and lingering endpoints in rounds
-//! that are a lease apart, and takes one that got no packet between two visits for idle. That needs
+//! that are a linger time apart, and takes one that got no packet between two visits for idle. That needs
 //! no clock and no timer in an endpoint. An idle one of ours is freed, since its peer can
 //! [connect again](crate::protocol::connection). UCX cannot, but it answers from a thread of its
 //! own, so its endpoint is freed only after several keepalives have gone unanswered.
@@ -243,7 +243,7 @@ impl Endpoints {
     fn add_passive(&mut self, cx: &mut Context) {
         self.passive += 1;
         if self.sweep_due.is_none() {
-            self.sweep_due = Some(cx.now() + cx.local.lease);
+            self.sweep_due = Some(cx.now() + cx.local.linger);
         }
     }
 
@@ -340,7 +340,7 @@ impl Endpoints {
         for _ in 0..SWEEP_STEP {
             let index = self.sweep_from;
             if !self.table.indexes().contains(&index) {
-                (self.sweep_due, self.sweep_from) = (Some(now + cx.local.lease), 0);
+                (self.sweep_due, self.sweep_from) = (Some(now + cx.local.linger), 0);
                 return;
             }
             if !cx.tx.queue().has_room() && !cx.tx.queue().is_closed() {
@@ -359,8 +359,11 @@ impl Endpoints {
             return;
         };
         let Some(unanswered) = ep.count_idle().checked_sub(1) else {
-            // In case the notice of its expiry is lost.
-            return ep.send_owed_ack(cx);
+            if ep.connection().is_keyed() {
+                // In case the notice of its expiry is lost.
+                ep.send_owed_ack(cx);
+            }
+            return;
         };
         let keepalives = match 2 * self.passive < self.max_passive {
             true => KEEPALIVES,

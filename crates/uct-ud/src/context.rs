@@ -40,7 +40,7 @@ pub(crate) struct Local {
     pub(crate) address: IfaceAddress,
     pub(crate) domain: DomainId,
     /// How long a passive endpoint stays after a packet, at least.
-    pub(crate) lease: Nanos,
+    pub(crate) linger: Nanos,
     pub(crate) max_payload: usize,
     pub(crate) max_window: u16,
     pub(crate) put: bool,
@@ -66,7 +66,7 @@ impl Context {
             local: Local {
                 address,
                 domain: DomainId::of(port.device().domain()),
-                lease: config.linger.max(config.peer_timeout).as_nanos() as Nanos,
+                linger: config.linger.max(config.peer_timeout).as_nanos() as Nanos,
                 max_payload: port.mtu() - HEADER,
                 max_window: config.window as u16,
                 put: config.put,
@@ -114,7 +114,7 @@ impl Local {
             from,
             path,
             incarnation: self.address.incarnation,
-            lease: self.lease,
+            linger: self.linger,
             ucx_serial: 0,
             device: self.port.address(),
         }

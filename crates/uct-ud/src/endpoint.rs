@@ -701,7 +701,7 @@ impl Endpoint {
         let (header, key) = self.next_header(0);
         let to = (self.connection.id(), &self.av, key);
         cx.stats.resent += cx.tx.resend(to, header, &self.skbs, &mut self.send);
-        // A signal for the fence may be needed.
+        // A signal for the watermark may be needed.
         cx.base.request_progress();
         let is_done = self.send.due().is_none();
         if is_done {

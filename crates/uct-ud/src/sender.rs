@@ -275,7 +275,7 @@ impl UdSender {
         let is_busy = caller == Caller::Background && cx.reorder.is_backed_up();
         while let Some(index) = cx.schedule.first_control() {
             if index == FLUSH_MARK {
-                cx.tx.move_fence();
+                cx.tx.move_watermark();
                 cx.tx.pass_flush_mark(&mut cx.base);
             } else if !self.endpoints.serve(cx, index, is_busy) {
                 break;
@@ -284,7 +284,7 @@ impl UdSender {
             done += 1;
         }
         done += self.endpoints.send_requests(cx);
-        let awaits_sends = cx.tx.signal_fence() || cx.schedule.has_packets();
+        let awaits_sends = cx.tx.signal_watermark() || cx.schedule.has_packets();
         cx.tx.queue_mut().ring_deferred();
         Deferred {
             done,
@@ -409,7 +409,7 @@ impl Transport for UdSender {
     fn mark_for_flush(&mut self) {
         self.schedule_owed_acks();
         let cx = &mut self.cx;
-        // The flush also waits for the adapter to send those, and for what is behind the fence.
+        // The flush also waits for the adapter to send those, and for what is behind the watermark.
         cx.base.add_flush_mark();
         match cx.schedule.first_control() {
             Some(_) => cx.schedule.push_control(FLUSH_MARK),
@@ -494,7 +494,7 @@ impl Transport for UdSender {
         });
         self.schedule_owed_acks();
         let cx = &mut self.cx;
-        cx.tx.move_fence();
+        cx.tx.move_watermark();
         is_drained &= cx.schedule.first_control().is_none() && cx.tx.queue().is_empty();
         if !is_drained {
             cx.base.request_progress();

@@ -18,7 +18,7 @@
 //! A crashed peer cannot be told from one that is not calling `progress`, so an idle passive
 //! endpoint is simply freed, and its active one connects again when it next sends. That must not
 //! deliver a packet twice. It is safe if the passive endpoint said how far it had got
-//! ([`Kind::Expired`]). If that notice is lost, it is safe by the *lease*: a passive endpoint
+//! ([`Kind::Expired`]). If that notice is lost, it is safe by the *linger* time: a passive endpoint
 //! stays that long after any packet, so one that is gone received none that is younger.
 
 use uct_api::Cause;
@@ -377,7 +377,8 @@ impl Connection {
             }
             (Kind::Unknown, Role::Active, State::Connected) => {
                 let age = ((now >> TIME_SHIFT) as u32).wrapping_sub(self.sending_since);
-                if window.in_flight() != 0 && (Nanos::from(age) + 1) << TIME_SHIFT > control.lease {
+                if window.in_flight() != 0 && (Nanos::from(age) + 1) << TIME_SHIFT > control.linger
+                {
                     return Action::Fail(
                         Cause::PeerUnreachable,
                         "the peer has freed its idle end, and messages sent before that may or \

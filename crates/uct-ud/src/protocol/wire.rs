@@ -169,7 +169,7 @@ pub(crate) struct ControlHeader {
     /// From here to `mark`, UCX has its host name, which only its debug builds print.
     name: [u8; 4],
     incarnation: U32,
-    lease_ms: U32,
+    linger_ms: U32,
     reserved32: [u8; 3],
     mark: u8,
     pid: U32,
@@ -187,7 +187,7 @@ pub(crate) struct Control<'a> {
     /// In a request or a query the destination's, otherwise the sender's. 0 if it is not known.
     pub(crate) incarnation: u32,
     /// How long the sender's passive endpoints stay after a packet.
-    pub(crate) lease: Nanos,
+    pub(crate) linger: Nanos,
     /// In UCX's request, its serial number and its process id, mixed.
     pub(crate) ucx_serial: u32,
     /// The sender's device address.
@@ -218,7 +218,7 @@ impl<'a> Control<'a> {
         (header.name, header.mark, header.path) = (*b"uct\0", MARK, self.path);
         header.conn_sn = self.from.key.0.into();
         header.incarnation = self.incarnation.into();
-        header.lease_ms = ((self.lease / MILLISECOND) as u32).into();
+        header.linger_ms = ((self.linger / MILLISECOND) as u32).into();
         (header, self.device)
     }
 
@@ -245,7 +245,7 @@ impl<'a> Control<'a> {
             from: EpAddress { qpn, id, key },
             path: fields.path,
             incarnation: ours(fields.incarnation),
-            lease: Nanos::from(ours(fields.lease_ms)) * MILLISECOND,
+            linger: Nanos::from(ours(fields.linger_ms)) * MILLISECOND,
             ucx_serial: fields.conn_sn.get() ^ fields.pid.get().reverse_bits(),
             device,
         })

@@ -2,7 +2,7 @@
 //!
 //! The invariant is that no buffer is given back while a WQE may still read it. An acknowledgement
 //! proves that a packet's first WQE has run, but not a resend, and a failure proves nothing. So
-//! each of those moves the *fence* to the end of the send queue, and buffers and completions then
+//! each of those moves the *watermark* to the end of the send queue, and buffers and completions then
 //! wait, in order, until the adapter has passed it.
 
 #![deny(unsafe_code)]
@@ -32,8 +32,8 @@ use routes::{Av, Routes};
 use segments::Segments;
 use skb::{Content, SkbList, SkbPool};
 
-/// What waits for the adapter to pass the fence.
-enum Fenced {
+/// What waits for the adapter to pass the watermark.
+enum Waiting {
     Buffer(u32),
     /// The record of an operation, and why it failed.
     Op(List, Option<Cause>),
@@ -46,8 +46,8 @@ pub(crate) struct Tx {
     queue: SendQueue,
     skbs: SkbPool,
     routes: Routes,
-    fence: Position,
-    fenced: VecDeque<(Position, Fenced)>,
+    watermark: Position,
+    waiting: VecDeque<(Position, Waiting)>,
     /// Each WQE that points at a caller's memory and may not have run, with its endpoint's id.
     zcopy_wqes: VecDeque<(Position, u32)>,
 }
@@ -58,8 +58,8 @@ impl Tx {
             queue,
             skbs,
             routes: Routes::default(),
-            fence: 0,
-            fenced: VecDeque::new(),
+            watermark: 0,
+            waiting: VecDeque::new(),
             zcopy_wqes: VecDeque::new(),
         }
     }
@@ -259,7 +259,7 @@ impl Tx {
             self.queue
                 .post(to, key, grh, segments, CQ_UPDATE | SOLICITED);
             if content != Content::Inline {
-                self.fence = self.queue.position();
+                self.watermark = self.queue.position();
             }
             window.note_resent();
             count += 1;
@@ -284,7 +284,7 @@ impl Tx {
     }
 
     fn release_mixed(&mut self, base: &mut Base, list: &mut SkbList, mut count: u16) {
-        if self.queue.has_passed(self.fence) {
+        if self.queue.has_passed(self.watermark) {
             count = self.skbs.pop_untracked(list, count);
         }
         while let Some(first) = self.skbs.first(list)
@@ -298,7 +298,7 @@ impl Tx {
     /// Ends all on `list` with `cause`.
     pub(crate) fn purge(&mut self, base: &mut Base, list: &mut SkbList, cause: Cause) {
         if !list.is_inline() {
-            self.move_fence();
+            self.move_watermark();
         }
         while !list.is_empty() {
             self.pop(base, list, Some(cause));
@@ -309,54 +309,54 @@ impl Tx {
     fn pop(&mut self, base: &mut Base, list: &mut SkbList, failure: Option<Cause>) {
         match self.skbs.pop(list) {
             None | Some((Content::Inline, _)) => {}
-            Some((Content::Bounced(buffer, _), _)) => self.give_back(base, Fenced::Buffer(buffer)),
-            Some((_, op)) => self.give_back(base, Fenced::Op(op, failure)),
+            Some((Content::Bounced(buffer, _), _)) => self.give_back(base, Waiting::Buffer(buffer)),
+            Some((_, op)) => self.give_back(base, Waiting::Op(op, failure)),
         }
     }
 
-    /// Completes `op`, which has a record reserved, behind those that wait for the fence.
+    /// Completes `op`, which has a record reserved, behind those that wait for the watermark.
     pub(crate) fn complete(&mut self, base: &mut Base, op: SendOp<()>) {
         let mut place = List::default();
         base.ops_mut().push(&mut place, op);
-        self.give_back(base, Fenced::Op(place, None));
+        self.give_back(base, Waiting::Op(place, None));
     }
 
     /// Passes a mark of `flush_all`, behind the same.
     pub(crate) fn pass_flush_mark(&mut self, base: &mut Base) {
-        self.give_back(base, Fenced::FlushMark);
+        self.give_back(base, Waiting::FlushMark);
     }
 
     #[inline]
-    fn give_back(&mut self, base: &mut Base, item: Fenced) {
+    fn give_back(&mut self, base: &mut Base, item: Waiting) {
         base.request_progress();
-        match self.queue.has_passed(self.fence) {
+        match self.queue.has_passed(self.watermark) {
             true => self.finish(base, item),
-            false => self.fenced.push_back((self.fence, item)),
+            false => self.waiting.push_back((self.watermark, item)),
         }
     }
 
     #[inline]
-    fn finish(&mut self, base: &mut Base, item: Fenced) {
+    fn finish(&mut self, base: &mut Base, item: Waiting) {
         match item {
-            Fenced::Buffer(index) => self.skbs.free_buffer(index),
-            Fenced::Op(mut place, failure) => base.ops_mut().complete_while(&mut place, |op| {
+            Waiting::Buffer(index) => self.skbs.free_buffer(index),
+            Waiting::Op(mut place, failure) => base.ops_mut().complete_while(&mut place, |op| {
                 op.failure = failure;
                 true
             }),
-            Fenced::FlushMark => base.pass_flush_mark(),
+            Waiting::FlushMark => base.pass_flush_mark(),
         }
     }
 
     /// Has later completions wait for every WQE that has been posted.
-    pub(crate) fn move_fence(&mut self) {
-        self.fence = self.queue.position();
+    pub(crate) fn move_watermark(&mut self) {
+        self.watermark = self.queue.position();
     }
 
-    /// Sees to it that a CQE will show the adapter to have passed the fence. Returns whether that
+    /// Sees to it that a CQE will show the adapter to have passed the watermark. Returns whether that
     /// has to wait for room.
     #[inline]
-    pub(crate) fn signal_fence(&mut self) -> bool {
-        self.queue.needs_signal(self.fence) && !self.queue.signal()
+    pub(crate) fn signal_watermark(&mut self) -> bool {
+        self.queue.needs_signal(self.watermark) && !self.queue.signal()
     }
 
     /// The WQE at `index` has a CQE. Returns its endpoint's id, if it pointed at a caller's memory.
@@ -366,20 +366,21 @@ impl Tx {
         while let Some((at, id)) = self.zcopy_wqes.pop_front_if(|(at, _)| *at <= start) {
             owner = (at == start).then_some(id);
         }
-        self.pass_fence(base);
+        self.pass_watermark(base);
         owner
     }
 
-    /// Halts the QP, after which nothing waits for the fence.
+    /// Halts the QP, after which nothing waits for the watermark.
     pub(crate) fn halt(&mut self, base: &mut Base) -> Result<(), SetupError> {
         self.queue.halt()?;
-        self.pass_fence(base);
+        self.pass_watermark(base);
         Ok(())
     }
 
     #[inline]
-    fn pass_fence(&mut self, base: &mut Base) {
-        while let Some((_, item)) = (self.fenced).pop_front_if(|(at, _)| self.queue.has_passed(*at))
+    fn pass_watermark(&mut self, base: &mut Base) {
+        while let Some((_, item)) =
+            (self.waiting).pop_front_if(|(at, _)| self.queue.has_passed(*at))
         {
             base.request_progress();
             self.finish(base, item);
