@@ -71,6 +71,7 @@ pub mod cmd;
 pub mod cqe;
 pub mod doorbell;
 pub mod tag;
+pub mod umr;
 pub mod wqe;
 
 pub use av::{AddressVector, BaseAv, GrhAv};

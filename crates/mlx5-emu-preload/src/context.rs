@@ -16,6 +16,8 @@ pub struct Context {
     /// The NIC's number for each protection domain.
     pub pds: Handles<u32>,
     pub mrs: Handles<Mr>,
+    /// The key that each memory window was created with.
+    pub windows: Handles<u32>,
     pub device_memory: Handles<DeviceMemory>,
     pub ahs: Handles<Ah>,
     pub cqs: Handles<Cq>,
@@ -34,6 +36,7 @@ impl Context {
             uars,
             pds: Handles::default(),
             mrs: Handles::default(),
+            windows: Handles::default(),
             device_memory: Handles::default(),
             ahs: Handles::default(),
             cqs: Handles::default(),
@@ -64,6 +67,9 @@ impl Context {
         self.cqs
             .drain()
             .for_each(|cq| _ = nic.destroy_cq(cq.number));
+        self.windows
+            .drain()
+            .for_each(|key| _ = nic.destroy_key(key));
         self.mrs.drain().for_each(|mr| _ = nic.destroy_key(mr.key));
         self.device_memory
             .drain()

@@ -77,6 +77,31 @@ pub struct IndirectKeyAttr {
     pub tag: Option<u8>,
 }
 
+/// A key that UMR WQEs make out of pieces of other keys (KLM). It is free at first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UmrKeyAttr {
+    /// The protection domain.
+    pub pd: u32,
+    /// The segments of translation that it has room for.
+    pub capacity: u32,
+    /// Whether a peer's send may invalidate it.
+    pub remote_invalidate: bool,
+    /// The key's low 8 bits. By default they differ from those of recent keys.
+    pub tag: Option<u8>,
+}
+
+impl UmrKeyAttr {
+    /// A memory window, as Linux makes it.
+    pub fn window(pd: u32, is_type_2: bool) -> Self {
+        Self {
+            pd,
+            capacity: 4,
+            remote_invalidate: is_type_2,
+            tag: None,
+        }
+    }
+}
+
 /// A ring in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ring {

@@ -114,6 +114,8 @@ pub struct NicConfig {
     pub exported_keys: bool,
     /// Whether keys may have [`Access::ON_DEMAND`](crate::Access::ON_DEMAND).
     pub on_demand_paging: bool,
+    /// Whether there are memory windows, and other keys that UMR WQEs change.
+    pub memory_windows: bool,
     /// How long a peer's write through a relaxed key may linger on its way to memory, after it is
     /// acknowledged. Later relaxed writes pass it; any other access, and any CQE, follows it.
     pub relaxed_write_delay: Duration,
@@ -157,6 +159,7 @@ impl NicConfig {
             out_of_order_sends: false,
             exported_keys: false,
             on_demand_paging: true,
+            memory_windows: true,
             relaxed_write_delay: Duration::ZERO,
             adaptive_service_levels: 0,
             bonded_ports: 1,

@@ -38,6 +38,7 @@ pub use address::{Destination, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, M
 pub use attr::{
     Access, CqAttr, DcReads, DciStreams, DctAttr, IndirectKeyAttr, KeyAttr, QpAttr, QpChange,
     QpInfo, QpKind, QpState, Receives, Ring, Scatter, SrqAttr, SrqKind, TagListAttr, UarKind,
+    UmrKeyAttr,
 };
 #[cfg(feature = "pcap")]
 pub use capture::{pcap_header, pcap_record};

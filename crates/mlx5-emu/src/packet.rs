@@ -58,6 +58,7 @@ wire_enum! {
         ReadResponseOnly "READ_RESPONSE_ONLY", Ack "ACK", AtomicAck "ATOMIC_ACK",
         CompareSwap "COMPARE_SWAP", FetchAdd "FETCH_ADD",
         MaskedCompareSwap "MASKED_COMPARE_SWAP", MaskedFetchAdd "MASKED_FETCH_ADD",
+        SendLastInv "SEND_LAST_INV", SendOnlyInv "SEND_ONLY_INV",
     }
 }
 
@@ -74,7 +75,12 @@ impl Op {
 
     /// Whether it is part of a send.
     pub fn is_send(self) -> bool {
-        self as u8 <= Self::SendOnlyImm as u8
+        self as u8 <= Self::SendOnlyImm as u8 || self.invalidates()
+    }
+
+    /// Whether it ends a send that invalidates the key in [`Header::imm`].
+    pub fn invalidates(self) -> bool {
+        matches!(self, Self::SendLastInv | Self::SendOnlyInv)
     }
 
     /// Whether it is part of an RDMA write.
@@ -95,7 +101,13 @@ impl Op {
         use Op::*;
         !matches!(
             self,
-            SendMiddle | SendLast | SendLastImm | WriteMiddle | WriteLast | WriteLastImm
+            SendMiddle
+                | SendLast
+                | SendLastImm
+                | SendLastInv
+                | WriteMiddle
+                | WriteLast
+                | WriteLastImm
         )
     }
 

@@ -6,7 +6,9 @@
 use std::fmt::{self, Write};
 
 use mlx5_abi::cqe::op_own;
+use mlx5_abi::umr::{MkeyContextSeg, UmrCtrlSeg, mask};
 use mlx5_abi::{AddressVector, Cqe64, CqeOpcode, CtrlSeg, DataSeg, RemoteAddrSeg};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::packet::AtomicOperands;
 use crate::{
@@ -129,13 +131,15 @@ impl Fields {
         }
         if ctrl.opcode() == mlx5_abi::Opcode::TAG_MATCHING
             && let Some(seg) = wqe.bytes.get(16..)
-            && let Ok((seg, _)) =
-                <mlx5_abi::tag::ListSeg as zerocopy::FromBytes>::read_from_prefix(seg)
+            && let Ok((seg, _)) = mlx5_abi::tag::ListSeg::read_from_prefix(seg)
         {
             self.add("list_op", seg.op).hex("list_flags", seg.flags);
             self.add("entry", seg.index)
                 .add("unexpected", seg.unexpected);
             self.add("tag", hex(&seg.tag)).add("mask", hex(&seg.mask));
+        }
+        if ctrl.opcode() == mlx5_abi::Opcode::UMR {
+            self.umr(&wqe.bytes);
         }
         for data in &wqe.data {
             match data {
@@ -148,6 +152,33 @@ impl Fields {
                     .hex("addr", seg.addr.get()),
             };
         }
+    }
+
+    /// The fields of the key that the mask selects, since libmlx5 leaves old bytes in the others.
+    fn umr(&mut self, bytes: &[u8]) {
+        let body = bytes.get(size_of::<CtrlSeg>()..).unwrap_or_default();
+        let Ok((umr, rest)) = UmrCtrlSeg::read_from_prefix(body) else {
+            return;
+        };
+        let (context, translation) = MkeyContextSeg::read_from_prefix(rest).unwrap_or_default();
+        let selected = umr.mkey_mask.get();
+        self.add("umr_ctrl", hex(umr.as_bytes()));
+        for (name, field, value) in [
+            ("free", mask::FREE, context.free.into()),
+            ("access", mask::ACCESS, context.access_flags.into()),
+            (
+                "qpn_mkey",
+                mask::QPN | mask::MKEY,
+                context.qpn_mkey.get().into(),
+            ),
+            ("start_addr", mask::START_ADDR, context.start_addr.get()),
+            ("key_len", mask::LEN, context.len.get()),
+        ] {
+            if selected & field != 0 {
+                self.hex(name, value);
+            }
+        }
+        self.add("translation", hex(translation));
     }
 
     fn indirect_key(&mut self, attr: &IndirectKeyAttr) {

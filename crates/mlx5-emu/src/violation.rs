@@ -9,6 +9,8 @@ use crate::{Access, Error, Resource};
 pub enum KeyFault {
     #[error("no such key exists")]
     Unknown,
+    #[error("the key is invalidated, or was never bound")]
+    Free,
     #[error("the key is of another protection domain")]
     WrongPd,
     #[error("the key lacks {0:?}")]
@@ -94,6 +96,13 @@ pub enum Violation {
         len: u64,
         fault: KeyFault,
     },
+    #[error("QP {qpn:#x}: WQE {index} is a bad change of key {key:#x}: {problem}")]
+    BadUmr {
+        qpn: u32,
+        index: u16,
+        key: u32,
+        problem: &'static str,
+    },
     #[error("CQ {cqn:#x} overran its {entries} entries; publish the consumer index, or post less")]
     CqOverrun { cqn: u32, entries: u32 },
     #[error(
@@ -116,6 +125,7 @@ impl Violation {
             self,
             Self::MalformedWqe { .. }
                 | Self::DmaOutsideKey { .. }
+                | Self::BadUmr { .. }
                 | Self::CqOverrun { .. }
                 | Self::IllegalTransition(_)
         )

@@ -86,8 +86,13 @@ fn transport_bytes(packet: Packet<'_>) -> Vec<u8> {
     let tagged =
         |tag: u8, number: u32| (u32::from(tag) << 24 | number & mlx5_abi::MASK_24).to_be_bytes();
     let (migrated, padding) = (0x40, payload.len().wrapping_neg() % 4);
+    let opcode = match header.op {
+        SendLastInv => 0x16,
+        SendOnlyInv => 0x17,
+        op => op as u8,
+    };
     let mut bytes = vec![
-        service | header.op as u8,
+        service | opcode,
         bit(flags::SOLICITED) | migrated | (padding as u8) << 4,
     ];
     bytes.extend(header.pkey.get().to_be_bytes());
@@ -127,7 +132,7 @@ fn transport_bytes(packet: Packet<'_>) -> Vec<u8> {
         AtomicAck => bytes.extend([&aeth[..], &addr].concat()),
         _ => {}
     }
-    if header.op.has_imm() {
+    if header.op.has_imm() || header.op.invalidates() {
         bytes.extend(header.imm);
     }
     bytes.extend(payload);

@@ -22,6 +22,8 @@ table! {
         FREE: 0x1, 1;
         /// The high bits of an [`access_mode`](super::access_mode).
         ACCESS_MODE_4_2: 0x3, 3;
+        /// UMR work requests may change the key.
+        UMR_EN: 0x10, 1;
         /// Remote atomics.
         A: 0x11, 1;
         /// Remote write.
@@ -41,6 +43,8 @@ table! {
         /// The key spans the whole address space.
         LENGTH64: 0x60, 1;
         BSF_EN: 0x61, 1;
+        /// A peer's send may invalidate the key.
+        EN_RINVAL: 0x67, 1;
         PD: 0x68, 24;
         START_ADDR: 0x80, 64;
         LEN: 0xc0, 64;

@@ -13,6 +13,7 @@ mod qp;
 mod qp_state;
 mod query;
 mod srq;
+mod window;
 
 use std::os::fd::RawFd;
 
@@ -43,6 +44,8 @@ const DESTROY_AH: u32 = 8;
 const REG_MR: u32 = 9;
 const REREG_MR: u32 = 11;
 const DEREG_MR: u32 = 13;
+const ALLOC_MW: u32 = 14;
+const DEALLOC_MW: u32 = 16;
 const CREATE_COMP_CHANNEL: u32 = 17;
 const CREATE_CQ: u32 = 18;
 const DESTROY_CQ: u32 = 20;
@@ -100,6 +103,8 @@ fn execute(context: &mut Context, nic: &mut Nic, command: &mut Command) -> Resul
         REG_MR => memory::register,
         REREG_MR => memory::reregister,
         DEREG_MR => memory::deregister,
+        ALLOC_MW => window::alloc,
+        DEALLOC_MW => window::dealloc,
         CREATE_AH => path::create_ah,
         DESTROY_AH => return context.ahs.remove(command.request()?).map(drop),
         CREATE_COMP_CHANNEL => return command.respond(&context.events.open_event_file()?),

@@ -59,6 +59,7 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
     const PORT_ACTIVE_EVENT: u32 = 1 << 10;
     const SYS_IMAGE_GUID: u32 = 1 << 11;
     const RC_RNR_NAK_GEN: u32 = 1 << 12;
+    const MEM_WINDOW_AND_TYPE_2B: u32 = 1 << 17 | 1 << 24;
     const ATOMIC_HCA: u32 = 1;
     const CQE_128B_PAD: u32 = 1 << 1;
     const SCATTER_TO_CQE_ON_DCT: u32 = 1 << 3;
@@ -68,7 +69,9 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
     let config = nic.config();
     let limits = config.limits;
     let [major, minor, patch] = model::FIRMWARE.map(u64::from);
-    let flags = PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN;
+    let windows = |value: u32| value * u32::from(config.memory_windows);
+    let flags =
+        PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN | windows(MEM_WINDOW_AND_TYPE_2B);
     let tagging = |value| if limits.log_tags == 0 { 0 } else { value };
     let paging = |caps: u32| caps * u32::from(config.on_demand_paging);
     let reads = u32::from(limits.rd_atomic);
@@ -88,6 +91,7 @@ pub fn device(nic: &Nic, command: &mut Command) -> Result {
         max_cq: limits.cqs,
         max_cqe: limits.cq_entries - 1,
         max_mr: limits.keys,
+        max_mw: windows(limits.keys),
         max_pd: limits.pds,
         max_qp_rd_atom: reads,
         max_res_rd_atom: reads * limits.qps,

@@ -1,11 +1,11 @@
-//! `CREATE_MKEY`, for KSM keys.
+//! `CREATE_MKEY`, for KSM keys and for the free KLM keys that UMR WQEs configure.
 
 use mlx5_abi::MASK_24;
 use mlx5_abi::cmd::mkey::{access_mode, create_in, klm, mkc};
 
 use super::mailbox::Mailbox;
 use super::refusal::Result;
-use crate::{Access, IndirectKeyAttr, Nic};
+use crate::{Access, IndirectKeyAttr, Nic, UmrKeyAttr};
 
 pub const LOG_MAX_ENTRIES: u32 = 16;
 /// The widest atomic operand.
@@ -14,13 +14,22 @@ const ATOMIC_SIZE: u64 = 8;
 pub fn create(nic: &mut Nic, command: Mailbox) -> Result<u32> {
     let context = command.sized(create_in::SIZE)?.part(create_in::MKC);
     command.unsupported(&[create_in::INPUT_MKEY_INDEX, create_in::PG_ACCESS])?;
-    context.unsupported(&[mkc::FREE, mkc::ACCESS_MODE_4_2, mkc::LENGTH64, mkc::BSF_EN])?;
-    context.choice(mkc::ACCESS_MODE_1_0, &[(access_mode::KSM, ())])?;
+    context.unsupported(&[mkc::ACCESS_MODE_4_2, mkc::LENGTH64, mkc::BSF_EN])?;
     context.require(
         mkc::QPN,
         |qpn| qpn == MASK_24.into(),
         "ties the key to one QP; use 0xffffff",
     )?;
+    context.require(
+        mkc::TRANSLATIONS_OCTWORD_SIZE,
+        |n| n <= 1 << LOG_MAX_ENTRIES,
+        "exceeds log_max_klm_list_size",
+    )?;
+    if context.flag(mkc::FREE) {
+        return create_free(nic, context);
+    }
+    context.choice(mkc::ACCESS_MODE_1_0, &[(access_mode::KSM, ())])?;
+    context.unsupported(&[mkc::EN_RINVAL])?;
 
     let rights = [
         (mkc::LW, Access::LOCAL_WRITE),
@@ -46,16 +55,24 @@ pub fn create(nic: &mut Nic, command: Mailbox) -> Result<u32> {
     })?)
 }
 
+/// The key of `mlx5dv_create_mkey`.
+fn create_free(nic: &mut Nic, context: Mailbox) -> Result<u32> {
+    context.choice(mkc::ACCESS_MODE_1_0, &[(access_mode::KLM, ())])?;
+    context.require(mkc::UMR_EN, |on| on == 1, "must be set in a free key")?;
+    context.unsupported(&[mkc::A, mkc::RW, mkc::RR, mkc::LW, mkc::START_ADDR, mkc::LEN])?;
+    Ok(nic.create_umr_key(&UmrKeyAttr {
+        pd: context.u32(mkc::PD),
+        capacity: context.u32(mkc::TRANSLATIONS_OCTWORD_SIZE),
+        remote_invalidate: context.flag(mkc::EN_RINVAL),
+        tag: Some(context.u8(mkc::MKEY_7_0)),
+    })?)
+}
+
 fn entries(command: Mailbox, context: Mailbox) -> Result<Vec<(u32, u64)>> {
     let (given, capacity) = (
         create_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE,
         mkc::TRANSLATIONS_OCTWORD_SIZE,
     );
-    context.require(
-        capacity,
-        |n| n <= 1 << LOG_MAX_ENTRIES,
-        "exceeds log_max_klm_list_size",
-    )?;
     command.require(
         given,
         |n| n <= context.u64(capacity),

@@ -12,7 +12,9 @@ use super::handle::Handle;
 use super::memory::{DoorbellRecord, DoorbellRecords, Pages, map_dmabuf};
 use crate::fabric::EventQueue;
 use crate::firmware::UserContext;
-use crate::{Access, BlueFlame, Error, KeyAttr, Nic, NicHandle, Path, Resource, Result, UarKind};
+use crate::{
+    Access, BlueFlame, Error, KeyAttr, Nic, NicHandle, Path, Resource, Result, UarKind, UmrKeyAttr,
+};
 
 /// An open adapter, with one protection domain. Clones share it.
 #[derive(Clone)]
@@ -54,19 +56,20 @@ pub struct ThreadDomain {
     pub(super) context: Context,
 }
 
-/// Registered memory (`ibv_mr`). The adapter does not touch it after this is dropped.
+/// Registered memory (`ibv_mr`) or a memory window (`ibv_mw`). The adapter does not use it after
+/// this is dropped.
 pub struct Key {
     object: Handle,
     _context: Context,
 }
 
 impl Key {
-    /// The local key, which is also the remote key.
+    /// The local key, which is also the remote key. A window's low byte changes when it is bound.
     pub fn value(&self) -> u32 {
         self.object.number()
     }
 
-    /// `ibv_dereg_mr`. If it fails, the key still works.
+    /// `ibv_dereg_mr` or `ibv_dealloc_mw`. If it fails, the key still works.
     pub fn destroy(&self) -> Result<()> {
         self.object.destroy()
     }
@@ -174,6 +177,18 @@ impl Context {
         // SAFETY: the caller's promise.
         let object = Handle::create(self.nic(), Resource::Key, None, |nic| unsafe {
             nic.create_key(&attr)
+        })?;
+        Ok(Key {
+            object,
+            _context: self.clone(),
+        })
+    }
+
+    /// A memory window of type 1 or 2, which is bound to nothing.
+    pub fn alloc_window(&self, is_type_2: bool) -> Result<Key> {
+        let attr = UmrKeyAttr::window(self.0.pd.number(), is_type_2);
+        let object = Handle::create(self.nic(), Resource::Key, Some(Box::new(())), |nic| {
+            nic.create_umr_key(&attr)
         })?;
         Ok(Key {
             object,

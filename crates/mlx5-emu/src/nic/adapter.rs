@@ -33,7 +33,7 @@ use crate::{
     Access, CqAttr, DcReads, DctAttr, DropReason, Error, Event, GidKind, IndirectKeyAttr, KeyAttr,
     Limits, NicConfig, Packet, PacketQueue, PathOptions, Port, QpAttr, QpChange, QpInfo, QpKind,
     QpState, Receives, Resource, Result, Ring, Scatter, SrqAttr, Stats, TagListAttr, UarKind,
-    Violation,
+    UmrKeyAttr, Violation,
 };
 
 /// What an adapter holds, for finding leaks.
@@ -469,6 +469,15 @@ impl Nic {
             attr: attr.clone(),
         });
         Ok(key)
+    }
+
+    /// Creates a memory window, or another key that UMR WQEs configure.
+    pub fn create_umr_key(&mut self, attr: &UmrKeyAttr) -> Result<u32> {
+        self.begin_call()?;
+        if !self.config().memory_windows {
+            return Err(Error::Unsupported("memory windows"));
+        }
+        self.add_key(attr.tag, Mkey::for_umr(attr))
     }
 
     fn add_key(&mut self, tag: Option<u8>, key: Mkey) -> Result<u32> {

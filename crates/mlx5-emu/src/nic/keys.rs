@@ -1,18 +1,24 @@
 //! Memory keys: the only way from an address in a WQE or a packet to memory.
 //!
 //! Every access walks from its key to the memory again and keeps no pointer, so nothing is touched
-//! after its key is destroyed. A key is direct, indirect (KSM: equal pieces of other keys), or an
-//! alias of a key that was exported to the adapter's other functions. If another process owns the
-//! exported key, only the DMA engine can use the alias, through a QP connected to that process.
+//! after its key is destroyed. A key is direct, indirect (KSM: equal pieces of other keys), a list
+//! of any pieces that UMR WQEs set (KLM, as a memory window is), or an alias of a key that was
+//! exported to the adapter's other functions. If another process owns the exported key, only the DMA
+//! engine can use the alias, through a QP connected to that process.
+//!
+//! A key names those below it by number, and does not keep them alive. Neither does Linux, which
+//! never hears of a bind: a region can be deregistered under its window, which then reaches nothing.
 
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
 
+use mlx5_abi::MASK_24;
+
 use super::table::Table;
 use crate::dma::Region;
 use crate::error::require;
-use crate::{Access, KeyFault, Resource, Result};
+use crate::{Access, KeyFault, Resource, Result, UmrKeyAttr};
 
 /// How deep indirect keys may nest; it also ends a cycle.
 const MAX_INDIRECTION: u8 = 4;
@@ -30,6 +36,73 @@ pub(super) enum Backing {
         key: u32,
         is_foreign: bool,
     },
+    List(Box<KlmList>),
+}
+
+/// A piece of another key. With each round of its list, its address moves on by `stride`.
+#[derive(Clone, Copy)]
+pub(super) struct Klm {
+    pub key: u32,
+    pub addr: u64,
+    pub len: u32,
+    pub stride: u16,
+}
+
+/// The state of a key that UMR WQEs change.
+pub(super) struct KlmList {
+    attr: UmrKeyAttr,
+    is_free: bool,
+    /// The only QP that peers can use it through, or all ones.
+    qpn: u32,
+    entries: Vec<Klm>,
+    rounds: u32,
+}
+
+impl KlmList {
+    fn admits(&self, qpn: u32) -> bool {
+        self.qpn == qpn || self.qpn == MASK_24
+    }
+
+    fn round_len(&self) -> u64 {
+        self.entries.iter().map(|entry| u64::from(entry.len)).sum()
+    }
+
+    /// The bytes from `offset` to the end of their piece.
+    fn piece_at(&self, offset: u64) -> Option<Span> {
+        let round_len = self.round_len();
+        let round = offset.checked_div(round_len);
+        let round = round.filter(|&round| round < self.rounds.into())?;
+        let mut offset = offset % round_len;
+        for entry in &self.entries {
+            if offset < entry.len.into() {
+                let moved = round * u64::from(entry.stride) + offset;
+                return Some(Span {
+                    key: entry.key,
+                    addr: entry.addr.wrapping_add(moved),
+                    len: u64::from(entry.len) - offset,
+                });
+            }
+            offset -= u64::from(entry.len);
+        }
+        None
+    }
+}
+
+/// What a UMR WQE checks, and the fields that it sets.
+pub(super) struct KeyChange {
+    pub must_be_free: bool,
+    /// The key must not be tied to another QP, and if it is bound, must be named by its tag.
+    pub must_be_ours: bool,
+    pub is_free: Option<bool>,
+    pub tag: Option<u8>,
+    pub qpn: Option<u32>,
+    pub iova: Option<u64>,
+    pub len: Option<u64>,
+    pub granted: Access,
+    pub denied: Access,
+    /// The size of the new translation, or zero to keep the old one.
+    pub segments: u32,
+    pub rounds: u32,
 }
 
 pub(super) struct Mkey {
@@ -55,6 +128,27 @@ impl Mkey {
             backing,
             pinned: 0,
             password: None,
+        }
+    }
+
+    /// A free key for UMR WQEs.
+    pub fn for_umr(attr: &UmrKeyAttr) -> Mkey {
+        let list = KlmList {
+            attr: *attr,
+            is_free: true,
+            qpn: MASK_24,
+            entries: Vec::with_capacity(attr.capacity.min(4) as usize),
+            rounds: 0,
+        };
+        let backing = Backing::List(Box::new(list));
+        Mkey::new(attr.pd, 0, 0, Access::empty(), backing)
+    }
+
+    #[inline]
+    fn list(&self) -> Option<&KlmList> {
+        match &self.backing {
+            Backing::List(list) => Some(list),
+            _ => None,
         }
     }
 
@@ -120,6 +214,101 @@ impl Keys {
     #[inline]
     pub fn get(&self, number: u32) -> Option<&Mkey> {
         self.table.get(number >> 8)
+    }
+
+    /// Applies a UMR WQE of the QP `qpn`. The error says why the adapter refuses it.
+    pub fn change(
+        &mut self,
+        pd: u32,
+        qpn: u32,
+        number: u32,
+        change: &KeyChange,
+        entries: impl Iterator<Item = Klm>,
+    ) -> Result<(), &'static str> {
+        let key = self.table.get_mut(number >> 8);
+        let key = key.ok_or("no such key exists")?;
+        let Backing::List(list) = &mut key.backing else {
+            return Err("it is neither a memory window nor a key for UMRs");
+        };
+        let is_stale = !list.is_free && key.tag != number as u8;
+        let checks = [
+            (key.pd != pd, "it is of another protection domain"),
+            (change.must_be_free && !list.is_free, "it is bound already"),
+            (
+                change.must_be_ours && !list.admits(qpn),
+                "it is bound to another QP",
+            ),
+            (
+                change.must_be_ours && is_stale,
+                "it is bound with another low byte",
+            ),
+            (
+                change.segments > list.attr.capacity,
+                "it has no room for so many entries",
+            ),
+        ];
+        if let Some((_, problem)) = checks.into_iter().find(|&(fails, _)| fails) {
+            return Err(problem);
+        }
+        list.is_free = change.is_free.unwrap_or(list.is_free);
+        list.qpn = change.qpn.unwrap_or(list.qpn);
+        if change.segments != 0 {
+            list.entries.clear();
+            list.entries.extend(entries);
+            list.rounds = change.rounds;
+        }
+        key.tag = change.tag.unwrap_or(key.tag);
+        key.iova = change.iova.unwrap_or(key.iova);
+        key.len = change.len.unwrap_or(key.len);
+        key.access = (key.access - change.denied) | change.granted;
+        Ok(())
+    }
+
+    /// Why some access that a bound key allows would fail in the keys below it.
+    pub fn flaw(&self, number: u32) -> Option<&'static str> {
+        let key = self.get(number)?;
+        let list = key.list().filter(|list| !list.is_free)?;
+        if key.len > list.round_len().saturating_mul(list.rounds.into()) {
+            return Some("it is longer than its entries");
+        }
+        let writes = !(key.access - Access::REMOTE_READ).is_empty();
+        list.entries.iter().find_map(|entry| {
+            let is_named = |below: &&Mkey| below.check_other_name(key.pd, entry.key as u8).is_ok();
+            let Some(below) = self.get(entry.key).filter(is_named) else {
+                return Some("an entry names no key of its protection domain");
+            };
+            let moved = u64::from(list.rounds.saturating_sub(1)) * u64::from(entry.stride);
+            let start = entry.addr.checked_sub(below.iova);
+            let end = start.and_then(|start| start.checked_add(moved + u64::from(entry.len)));
+            if end.is_none_or(|end| end > below.len) {
+                return Some("an entry reaches outside its key");
+            }
+            (writes && !below.access.contains(Access::LOCAL_WRITE))
+                .then_some("it allows writes, and the key of an entry does not")
+        })
+    }
+
+    /// Whether peers can use a key through the QP or DCT `qpn`. A window of type 2 serves one QP.
+    #[inline]
+    pub fn admits(&self, number: u32, qpn: u32) -> bool {
+        let list = self.get(number).and_then(Mkey::list);
+        list.is_none_or(|list| list.admits(qpn))
+    }
+
+    /// Whether a send to the QP `qpn` may invalidate a key.
+    pub fn peer_may_invalidate(&self, pd: u32, qpn: u32, number: u32) -> bool {
+        let key = self.get(number);
+        let key = key.filter(|key| key.pd == pd && key.tag == number as u8);
+        key.and_then(Mkey::list)
+            .is_some_and(|list| list.attr.remote_invalidate && list.admits(qpn))
+    }
+
+    /// Frees a key for UMRs.
+    pub fn invalidate(&mut self, number: u32) {
+        let backing = self.table.get_mut(number >> 8).map(|key| &mut key.backing);
+        if let Some(Backing::List(list)) = backing {
+            list.is_free = true;
+        }
     }
 
     /// Lets whoever knows `password` make an alias of the key at `index`.
@@ -220,6 +409,9 @@ impl Keys {
                 Some((Backing::Indirect { entries, .. }, _)) if !entries.is_empty() => {
                     number = entries[0].0;
                 }
+                Some((Backing::List(list), _)) if !list.entries.is_empty() => {
+                    number = list.entries[0].key;
+                }
                 _ => break,
             }
         }
@@ -243,6 +435,9 @@ impl Keys {
         if key.tag != span.key as u8 || key.pd != pd {
             key.check_other_name(pd, span.key as u8)?;
         }
+        if key.list().is_some_and(|list| list.is_free) {
+            return Err(KeyFault::Free);
+        }
         if !key.access.contains(need) {
             return Err(KeyFault::Denied(need - key.access));
         }
@@ -256,6 +451,12 @@ impl Keys {
             .filter(|&end| end <= key.len)
             .ok_or(out_of_range)?;
         let writes = !(need - Access::REMOTE_READ).is_empty();
+        // The outer key decides what peers may do, but the memory must be writable.
+        let need_below = if writes {
+            Access::LOCAL_WRITE
+        } else {
+            Access::empty()
+        };
         match &key.backing {
             Backing::Direct(region) => {
                 let region = region.slice(offset as usize, span.len as usize);
@@ -263,6 +464,14 @@ impl Keys {
                     return Err(KeyFault::Unmapped);
                 }
                 visit(region)
+            }
+            Backing::List(list) => {
+                while offset < end {
+                    let mut piece = list.piece_at(offset).ok_or(out_of_range)?;
+                    piece.len = piece.len.min(end - offset);
+                    self.walk(key.pd, piece, need_below, depth - 1, visit)?;
+                    offset += piece.len;
+                }
             }
             // No domain has the number 0, so only an exported key passes.
             &Backing::Alias { key, .. } => {
@@ -272,12 +481,6 @@ impl Keys {
                 log_entity_size,
                 entries,
             } => {
-                // The outer key decides what peers may do, but the memory must be writable.
-                let need = if writes {
-                    Access::LOCAL_WRITE
-                } else {
-                    Access::empty()
-                };
                 let (entity, its_pd) = (1 << log_entity_size, key.pd);
                 while offset < end {
                     let &(key, base) = entries
@@ -289,7 +492,7 @@ impl Keys {
                         addr: base.wrapping_add(offset % entity),
                         len,
                     };
-                    self.walk(its_pd, piece, need, depth - 1, visit)?;
+                    self.walk(its_pd, piece, need_below, depth - 1, visit)?;
                     offset += len;
                 }
             }

@@ -8,6 +8,7 @@
 //! qp, dct                     states, and the checks of an arriving packet
 //! requester, responder        the two halves of the InfiniBand transport
 //! send_queue, wqe, target     fetching and decoding WQEs; the CQEs of received messages
+//! copy, umr                   the WQEs that send no packet
 //! engine                      what the QPs share
 //! keys, cq, recv, report      memory, completion and receive queues, counters and events
 //! ```
@@ -36,6 +37,7 @@ mod target;
 mod timer;
 mod transition;
 mod uar;
+mod umr;
 mod validate;
 mod wqe;
 

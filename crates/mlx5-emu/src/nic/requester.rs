@@ -25,6 +25,7 @@ use super::cq::scatter_format;
 use super::engine::Engine;
 use super::send_queue::{SendQueue, Wqe};
 use super::tags::{self, Rendezvous};
+use super::umr::Umr;
 use super::wqe::{Layout, Verb, WqeError, address_vector};
 use crate::packet::{Header, Op, Route, Transport, aeth, flags};
 use crate::{DropReason, Packet, Path, PathOptions, QpAttr, QpKind};
@@ -306,6 +307,10 @@ impl Requester {
                 return Err(self.queue.refuse(wqe.index, error, engine));
             }
             return copy::run(owner.qpn, self.attr.pd, bytes, engine);
+        }
+        if wqe.layout.ctrl.opcode() == Opcode::UMR {
+            let umr = Umr::decode(wqe.layout.ctrl, bytes).or(Err(Syndrome::LOCAL_QP_OP))?;
+            return umr.run(owner.qpn, self.attr.pd, engine);
         }
         tags::run(owner, &self.attr, (wqe.index, bytes), engine)
             .map_err(|error| self.queue.refuse(wqe.index, error, engine))
@@ -659,6 +664,7 @@ fn request_op(opcode: Opcode, first: bool, last: bool) -> Op {
     let [start, middle, end, only] = match opcode {
         Opcode::SEND => [SendFirst, SendMiddle, SendLast, SendOnly],
         Opcode::SEND_IMM => [SendFirst, SendMiddle, SendLastImm, SendOnlyImm],
+        Opcode::SEND_INVAL => [SendFirst, SendMiddle, SendLastInv, SendOnlyInv],
         Opcode::RDMA_WRITE => [WriteFirst, WriteMiddle, WriteLast, WriteOnly],
         Opcode::RDMA_WRITE_IMM => [WriteFirst, WriteMiddle, WriteLastImm, WriteOnlyImm],
         Opcode::RDMA_READ => [ReadRequest; 4],

@@ -194,7 +194,7 @@ impl Responder {
     fn on_out_of_order(&mut self, packet: Packet<'_>, target: &mut Target, engine: &mut Engine) {
         let header = packet.header();
         let op = header.op;
-        if target.options.out_of_order_sends && op.is_send() && op.is_first() && op.is_last() {
+        if target.options.out_of_order_sends && matches!(op, Op::SendOnly | Op::SendOnlyImm) {
             self.out_of_order.place(packet, target, engine);
         }
         if target
@@ -203,6 +203,7 @@ impl Responder {
             .unwrap_or(engine.config.out_of_order_writes)
             && header.op == Op::WriteOnly
             && target.access.contains(Access::REMOTE_WRITE)
+            && engine.keys.admits(header.rkey.get(), target.owner.qpn)
         {
             engine.report.stats.out_of_order_writes += 1;
             // If the key is wrong, the request is refused when it comes again in order.
@@ -254,6 +255,9 @@ impl Responder {
         };
         if !in_sequence || len > target.mtu || !op.is_last() && len != path_mtu(header, target) {
             return Err(Nak::Invalid);
+        }
+        if op.invalidates() {
+            check_invalidation(header, target, engine)?;
         }
         if op.is_send() {
             self.send(packet, target, engine).map(|()| 1)
@@ -347,6 +351,10 @@ impl Responder {
         if let Err(syndrome) = placed {
             engine.fail_receive(target.owner, wqe, syndrome, 0);
             return Err(Nak::Receive(syndrome));
+        }
+        if header.op.invalidates() {
+            engine.flush_relaxed_write();
+            engine.keys.invalidate(u32::from_be_bytes(header.imm));
         }
         let mut completion = arrival(header, target, wqe.counter, received, engine);
         if let Some(Outcome(code)) = outcome {
@@ -506,6 +514,17 @@ fn path_mtu(header: &Header, target: &Target) -> u32 {
     }
 }
 
+/// Checks the key that the last packet of a send names.
+#[cold]
+fn check_invalidation(header: &Header, target: &Target, engine: &Engine) -> Result<(), Nak> {
+    let (key, qpn) = (u32::from_be_bytes(header.imm), target.owner.qpn);
+    if target.matches_tags {
+        return Err(Nak::Invalid);
+    }
+    let allowed = engine.keys.peer_may_invalidate(target.pd, qpn, key);
+    allowed.then_some(()).ok_or(Nak::Access)
+}
+
 /// Checks the whole of a request's range, so that a refused one touches nothing.
 fn authorize(
     header: &Header,
@@ -522,6 +541,7 @@ fn authorize(
         return Err(Nak::Invalid);
     }
     let allowed = target.access.contains(need)
+        && (span.len == 0 || engine.keys.admits(span.key, target.owner.qpn))
         && engine
             .keys
             .resolve(target.pd, span, need, |_, _| {})

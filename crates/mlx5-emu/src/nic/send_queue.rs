@@ -32,7 +32,7 @@ pub(super) struct Wqe {
     pub end_psn: u64,
     /// The error that it fails with once every earlier WQE has completed.
     pub fault: Option<Syndrome>,
-    /// Whether it is a copy or a tag list operation that has yet to run.
+    /// Whether it is a copy, a UMR or a tag list operation that has yet to run.
     pub must_run: bool,
 }
 
@@ -143,7 +143,10 @@ impl SendQueue {
             first_psn: 0,
             end_psn: 0,
             fault: None,
-            must_run: matches!(ctrl.opcode(), Opcode::MMO | Opcode::TAG_MATCHING),
+            must_run: matches!(
+                ctrl.opcode(),
+                Opcode::MMO | Opcode::UMR | Opcode::TAG_MATCHING
+            ),
         };
         let bytes = self.bytes(&wqe);
         let decoded = match self.check_control(&ctrl, &wqe) {

@@ -122,12 +122,13 @@ pub(super) fn arrival(
     let opcode = match (header.op.is_write(), header.op.has_imm()) {
         (true, _) => CqeOpcode::RESP_WR_IMM,
         (false, true) => CqeOpcode::RESP_SEND_IMM,
+        (false, false) if header.op.invalidates() => CqeOpcode::RESP_SEND_INV,
         (false, false) => CqeOpcode::RESP_SEND,
     };
     let mut completion = Completion::new(target.owner, opcode, Opcode::NOP, counter);
     let (cqe, route) = (&mut completion.cqe, &header.route);
     cqe.byte_cnt = len.into();
-    cqe.imm_inval_pkey = if header.op.has_imm() {
+    cqe.imm_inval_pkey = if header.op.has_imm() || header.op.invalidates() {
         u32::from_be_bytes(header.imm)
     } else {
         target.pkey_index.into()

@@ -11,6 +11,7 @@ use mlx5_abi::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::keys::{Keys, Span};
+use super::umr::Umr;
 use crate::packet::AtomicOperands;
 use crate::trace::{self, Data};
 use crate::{Access, KeyFault, LinkLayer, NicConfig, QpKind};
@@ -120,11 +121,15 @@ impl Layout {
         if ctrl.opcode() == Opcode::TAG_MATCHING {
             return check_list_op(&ctrl, bytes).map(|()| Self::local(ctrl));
         }
+        if ctrl.opcode() == Opcode::UMR && kind != QpKind::Ud {
+            let decoded = Umr::decode(ctrl, bytes).map_err(WqeError::Malformed);
+            return decoded.map(|_| Self::local(ctrl));
+        }
         let (verb, operands) = classify(&ctrl, config)?;
         if verb == Verb::Nop {
             return Ok(Self::local(ctrl));
         }
-        if kind == QpKind::Ud && verb != Verb::Send {
+        if kind == QpKind::Ud && (verb != Verb::Send || ctrl.opcode() == Opcode::SEND_INVAL) {
             return Err(WqeError::Malformed("UD has only sends"));
         }
         let mut remote_at = SEG_SIZE;
@@ -347,7 +352,7 @@ fn atomic_size(ctrl: &CtrlSeg) -> usize {
 fn classify(ctrl: &CtrlSeg, config: &NicConfig) -> Result<(Verb, usize), WqeError> {
     Ok(match ctrl.opcode() {
         Opcode::NOP => (Verb::Nop, 0),
-        Opcode::SEND | Opcode::SEND_IMM => (Verb::Send, 0),
+        Opcode::SEND | Opcode::SEND_IMM | Opcode::SEND_INVAL => (Verb::Send, 0),
         Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM => (Verb::Write, 0),
         Opcode::RDMA_READ => (Verb::Read, 0),
         Opcode::ATOMIC_CS | Opcode::ATOMIC_FA => (Verb::Atomic, SEG_SIZE),
