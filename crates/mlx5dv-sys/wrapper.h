@@ -22,3 +22,11 @@ OPERATION(alloc_parent_domain)
 OPERATION(alloc_dm)
 OPERATION(free_dm)
 OPERATION(reg_dm_mr)
+
+/* The oldest ones call through the table inside `struct ibv_context`. */
+#define CONTEXT_OPERATION(name) \
+	typedef __typeof__(((struct ibv_context *)0)->ops.name) verbs_op_##name; \
+	static const size_t VERBS_OFFSET_##name = offsetof(struct ibv_context, ops.name);
+
+CONTEXT_OPERATION(alloc_mw)
+CONTEXT_OPERATION(dealloc_mw)

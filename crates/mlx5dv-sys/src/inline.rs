@@ -156,6 +156,31 @@ pub unsafe fn ibv_reg_dm_mr(
     }
 }
 
+/// Allocates a memory window, or returns null and sets `errno`.
+///
+/// # Safety
+/// `pd` is alive.
+pub unsafe fn ibv_alloc_mw(pd: *mut ibv_pd, kind: ibv_mw_type) -> *mut ibv_mw {
+    // SAFETY: the type and the offset are generated from the same member.
+    unsafe {
+        let call: verbs_op_alloc_mw = *(*pd).context.byte_add(VERBS_OFFSET_alloc_mw).cast();
+        call.map_or_else(unsupported, |call| call(pd, kind))
+    }
+}
+
+/// Frees a memory window, and returns 0 or an error number.
+///
+/// # Safety
+/// `window` came from [`ibv_alloc_mw`], and is not used again after success.
+pub unsafe extern "C" fn ibv_dealloc_mw(window: *mut ibv_mw) -> c_int {
+    // SAFETY: the type and the offset are generated from the same member.
+    unsafe {
+        let context = (*window).context;
+        let call: verbs_op_dealloc_mw = *context.byte_add(VERBS_OFFSET_dealloc_mw).cast();
+        call.map_or(libc::EOPNOTSUPP, |call| call(window))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,6 +9,7 @@
 //! freed only through a [`DmaOwned`].
 
 mod addr;
+mod bind;
 mod device;
 mod driver;
 pub mod ring;
@@ -18,6 +19,7 @@ pub use addr::{
     Mtu, PortConfig, PortInfo, PortState, RnrDelay, RoceVersion, TableRows, UCX_KEY,
     device_address_len,
 };
+pub use bind::{BoundKey, KeyBinder};
 pub use device::{
     Cq, Dct, DctSpec, Device, DeviceInfo, DeviceMemory, DmaOwned, Events, Path, PeerKeys, Port,
     Psns, Qp, QpSpec, QueueFailure, QueueOptions, Queues, RetryConfig, Srq, Stopped, TagSpec,

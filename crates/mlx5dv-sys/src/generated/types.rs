@@ -220,6 +220,14 @@ pub struct ibv_mr {
     pub rkey: u32,
 }
 #[repr(C)]
+pub struct ibv_mw {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+    pub rkey: u32,
+    pub handle: u32,
+    pub type_: ibv_mw_type,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_global_route {
     pub dgid: ibv_gid,
@@ -651,3 +659,8 @@ pub type verbs_op_reg_dm_mr = ::core::option::Option<
         arg5: libc::c_uint,
     ) -> *mut ibv_mr,
 >;
+pub type verbs_op_alloc_mw = ::core::option::Option<
+    unsafe extern "C" fn(arg1: *mut ibv_pd, arg2: ibv_mw_type) -> *mut ibv_mw,
+>;
+pub type verbs_op_dealloc_mw =
+    ::core::option::Option<unsafe extern "C" fn(arg1: *mut ibv_mw) -> libc::c_int>;

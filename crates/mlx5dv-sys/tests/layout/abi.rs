@@ -31,6 +31,14 @@ fn segments_and_cqes_match_the_headers() {
     layout!(DataSeg = mlx5_wqe_data_seg: byte_count, lkey, addr);
     layout!(InlineSeg = mlx5_wqe_inl_data_seg: byte_count);
     layout!(SrqNextSeg = mlx5_wqe_srq_next_seg: next_wqe_index, signature);
+    layout!(umr::UmrCtrlSeg = mlx5_wqe_umr_ctrl_seg:
+        flags, klm_octowords, translation_offset, mkey_mask);
+    layout!(umr::MkeyContextSeg = mlx5_wqe_mkey_context_seg:
+        free, access_flags, qpn_mkey, start_addr, len);
+    layout!(umr::KlmSeg = mlx5_wqe_umr_klm_seg: byte_count, mkey, address);
+    layout!(umr::RepeatBlockSeg = mlx5_wqe_umr_repeat_block_seg:
+        byte_count, op, repeat_count, num_ent);
+    layout!(umr::RepeatEntrySeg = mlx5_wqe_umr_repeat_ent_seg: stride, byte_count, memkey, va);
     layout!(AddressVector = mlx5_wqe_av:
         base.key, base.dqp_dct, base.stat_rate_sl, base.fl_mlid, base.rlid,
         grh.rmac, grh.tclass, grh.hop_limit, grh.grh_gid_fl, grh.rgid);
@@ -81,6 +89,24 @@ fn codes_match_the_headers() {
         "MLX5_WQE_CTRL_CQ_UPDATE" = flags::CQ_UPDATE,
         "MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE" = flags::INITIATOR_SMALL_FENCE,
         "MLX5_WQE_CTRL_FENCE" = flags::SMALL_AND_FENCE,
+        "MLX5_WQE_UMR_CTRL_FLAG_INLINE" = umr::flags::INLINE,
+        "MLX5_WQE_UMR_CTRL_FLAG_CHECK_FREE" = umr::flags::CHECK_FREE,
+        "MLX5_WQE_UMR_CTRL_FLAG_CHECK_QPN" = umr::flags::CHECK_QPN,
+        "MLX5_WQE_UMR_CTRL_FLAG_TRNSLATION_OFFSET" = umr::flags::TRANSLATION_OFFSET,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN" = umr::mask::LEN,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_START_ADDR" = umr::mask::START_ADDR,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_MKEY" = umr::mask::MKEY,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_QPN" = umr::mask::QPN,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE" = umr::mask::FREE,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_LOCAL_WRITE" = umr::mask::LOCAL_WRITE,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_READ" = umr::mask::REMOTE_READ,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_WRITE" = umr::mask::REMOTE_WRITE,
+        "MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_ATOMIC" = umr::mask::ATOMIC,
+        "MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_LOCAL_WRITE" = umr::access::LOCAL_WRITE,
+        "MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_REMOTE_READ" = umr::access::REMOTE_READ,
+        "MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_REMOTE_WRITE" = umr::access::REMOTE_WRITE,
+        "MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_ATOMIC" = umr::access::ATOMIC,
+        "MLX5_WQE_MKEY_CONTEXT_FREE" = umr::MkeyContextSeg::FREE,
         "MLX5_CQE_OWNER_MASK" = op_own::OWNER,
         "MLX5_INLINE_SCATTER_32" = op_own::INLINE_SCATTER_32,
         "MLX5_INLINE_SCATTER_64" = op_own::INLINE_SCATTER_64,

@@ -21,6 +21,7 @@
     binding!(ibv_td_init_attr, "struct ibv_td_init_attr", comp_mask);
     binding!(ibv_td, "struct ibv_td", context);
     binding!(ibv_mr, "struct ibv_mr", context pd addr length handle lkey rkey);
+    binding!(ibv_mw, "struct ibv_mw", context pd rkey handle type_);
     binding!(ibv_global_route, "struct ibv_global_route", dgid flow_label sgid_index hop_limit traffic_class);
     binding!(ibv_ah_attr, "struct ibv_ah_attr", grh dlid sl src_path_bits static_rate is_global port_num);
     binding!(ibv_srq_attr, "struct ibv_srq_attr", max_wr max_sge srq_limit);
@@ -138,6 +139,8 @@
     constant!(IBV_ACCESS_ON_DEMAND);
     constant!(IBV_ACCESS_HUGETLB);
     constant!(IBV_ACCESS_RELAXED_ORDERING);
+    constant!(IBV_MW_TYPE_1);
+    constant!(IBV_MW_TYPE_2);
     constant!(IBV_QPT_RC);
     constant!(IBV_QPT_UC);
     constant!(IBV_QPT_UD);
@@ -223,4 +226,6 @@
     constant!(VERBS_DISTANCE_alloc_dm);
     constant!(VERBS_DISTANCE_free_dm);
     constant!(VERBS_DISTANCE_reg_dm_mr);
+    constant!(VERBS_OFFSET_alloc_mw);
+    constant!(VERBS_OFFSET_dealloc_mw);
 }

@@ -72,10 +72,11 @@ fn bindings_match_the_headers() {
     }
     macro_rules! constant {
         ($name:ident) => {
-            c.holds(match stringify!($name).strip_prefix("VERBS_DISTANCE_") {
-                Some(member) => format!("DISTANCE({member}) == {}", mlx5dv_sys::$name),
-                None => format!("{} == {}", stringify!($name), mlx5dv_sys::$name),
-            })
+            c.holds(format!(
+                "{} == {}",
+                expression(stringify!($name)),
+                mlx5dv_sys::$name
+            ))
         };
     }
     include!("generated.rs");
@@ -93,4 +94,15 @@ fn a_wrong_offset_is_caught() {
         4,
     );
     assert!(c.compile().unwrap_err().contains("Rust disagrees"));
+}
+
+/// A constant as C can test it at compile time, which it cannot do with a `static const`.
+fn expression(name: &str) -> String {
+    if let Some(member) = name.strip_prefix("VERBS_DISTANCE_") {
+        format!("DISTANCE({member})")
+    } else if let Some(member) = name.strip_prefix("VERBS_OFFSET_") {
+        format!("offsetof(struct ibv_context, ops.{member})")
+    } else {
+        name.into()
+    }
 }

@@ -107,6 +107,8 @@ pub struct Offloads {
     pub on_demand: bool,
     /// Registration of dma-bufs.
     pub dmabuf: bool,
+    /// Memory windows, for a [`KeyBinder`](crate::KeyBinder).
+    pub memory_windows: bool,
     /// Memory on the adapter, for short sends.
     pub device_memory: bool,
     /// Queues made by firmware commands: a cyclic SRQ, the DC full handshake, and all below.

@@ -37,6 +37,8 @@ pub trait Driver: Firmware + Send + Sync {
         access: Access,
         dmabuf: Option<DmaBuf<'_>>,
     ) -> Result<Key>;
+    /// A memory window of type 1, and its key.
+    fn alloc_window(&self) -> Result<(Object, u32)>;
     /// On RoCE this resolves the next hop, and may block for about a second.
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector>;
 

@@ -70,6 +70,7 @@ pub fn adapter(name: String, config: &NicConfig) -> AdapterInfo {
             offloads: Offloads {
                 on_demand: config.on_demand_paging,
                 dmabuf: true,
+                memory_windows: config.memory_windows,
                 ..Offloads::default()
             },
         },

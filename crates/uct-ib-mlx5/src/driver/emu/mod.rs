@@ -132,6 +132,13 @@ impl Driver for Emulator {
         })
     }
 
+    fn alloc_window(&self) -> Result<(Object, u32)> {
+        let window = self.context.alloc_window(false);
+        let window = window.map_err(refusal("allocating a memory window"))?;
+        let key = window.value();
+        Ok((Object::new(window), key))
+    }
+
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {
         let vector = self.context.address_vector(convert::path(path));
         vector.map_err(refusal("resolving an address"))

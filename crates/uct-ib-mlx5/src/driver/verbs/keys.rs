@@ -1,4 +1,4 @@
-//! Registering memory through verbs.
+//! Registering memory, and allocating memory windows, through verbs.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -50,5 +50,15 @@ pub(super) unsafe fn register(
             local: lkey,
             remote: rkey,
         })
+    }
+}
+
+pub(super) fn alloc_window(verbs: &Verbs) -> Result<(Object, u32)> {
+    // SAFETY: the protection domain is alive, and the two calls are a pair.
+    unsafe {
+        let create = || ibv_alloc_mw(verbs.pd().as_ptr(), IBV_MW_TYPE_1);
+        let window = verbs.own("ibv_alloc_mw", 0, create, ibv_dealloc_mw)?;
+        let key = (*window.as_ptr()).rkey;
+        Ok((Object::new(window), key))
     }
 }

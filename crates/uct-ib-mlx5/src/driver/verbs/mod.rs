@@ -67,6 +67,10 @@ impl Driver for Verbs {
         unsafe { keys::register(self, addr, len, access, dmabuf) }
     }
 
+    fn alloc_window(&self) -> Result<(Object, u32)> {
+        keys::alloc_window(self)
+    }
+
     fn address_vector(&self, path: &PathAttr) -> Result<AddressVector> {
         let lib = self.lib();
         let mut attr = attr::ah_attr(path);

@@ -105,6 +105,7 @@ impl Context {
                 },
                 offloads: Offloads {
                     on_demand: pages_on_demand(&extended),
+                    memory_windows: attr.max_mw != 0,
                     device_memory: extended.max_dm_size != 0,
                     ..Offloads::default()
                 },

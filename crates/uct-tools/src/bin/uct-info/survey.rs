@@ -169,7 +169,7 @@ impl Adapter {
             offloads: present!(adapter.limits.offloads; devx, masked_atomics, indirect_keys,
                 out_of_order, on_demand, dmabuf, device_memory, devx_queues, cqe_compression, ece,
                 forced_ordering, port_affinity, tag_matching, multi_packet, out_of_order_sends,
-                exported_keys, dma_engine),
+                exported_keys, dma_engine, memory_windows),
             limits: limits!(adapter.limits; max_qp, max_qp_wr, max_cq, max_cqe, max_srq, max_srq_wr,
                 max_keys, max_rd_atomic, max_message),
         }
