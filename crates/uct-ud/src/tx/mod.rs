@@ -182,7 +182,7 @@ impl Tx {
         (head, spans): (&[u8], &[Span]),
         op: SendOp<()>,
     ) {
-        let pointers = spans.iter().filter(|span| span.len() != 0).count();
+        let pointers = spans.iter().filter(|span| !span.is_empty()).count();
         let size = Wqe::inline_size(HEADER + head.len()) + pointers * SEG_SIZE;
         let content = Content::Tracked(size as u8);
         let (segments, place) = self.skbs.push_special(new.list, content);
