@@ -47,7 +47,7 @@ struct Args {
     /// Replay one seed, and print its settings and each event
     #[arg(long, conflicts_with_all = ["seeds", "first"])]
     seed: Option<u64>,
-    /// Run only the interfaces, or only the workers of uct-lanes
+    /// Run only the interfaces, only a few workers of uct-lanes, or only a fleet of them
     #[arg(long, value_enum)]
     only: Option<Layer>,
     /// Threads to use [default: one for each CPU]
@@ -59,6 +59,7 @@ struct Args {
 enum Layer {
     Interfaces,
     Lanes,
+    Fleet,
 }
 
 fn simulate(scenario: &Scenario, verbose: bool) -> Tally {
@@ -95,6 +96,8 @@ fn main() -> ExitCode {
                 runs(Layer::Interfaces).then(|| catch_unwind(|| simulate(&scenario, verbose)));
             let workers =
                 runs(Layer::Lanes).then(|| catch_unwind(|| lanes::simulate(seed, verbose)));
+            let fleet =
+                runs(Layer::Fleet).then(|| catch_unwind(|| lanes::fleet::simulate(seed, verbose)));
             let (totals, failed, counts) = &mut *results.lock().unwrap();
             let mut fail = |on: &str| {
                 eprintln!("seed {seed} failed, on {on}\n");
@@ -105,10 +108,12 @@ fn main() -> ExitCode {
                 Some(Err(_)) => fail(scenario.variant.name),
                 None => {}
             }
-            match workers {
-                Some(Ok(its)) => counts.merge(&its),
-                Some(Err(_)) => fail("uct-lanes"),
-                None => {}
+            for (outcome, name) in [(workers, "uct-lanes"), (fleet, "a fleet")] {
+                match outcome {
+                    Some(Ok(its)) => counts.merge(&its),
+                    Some(Err(_)) => fail(name),
+                    None => {}
+                }
             }
             if (index + 1).is_multiple_of(10_000) {
                 eprintln!("{} seeds, {} failed", index + 1, failed.len());
@@ -122,7 +127,7 @@ fn main() -> ExitCode {
     });
     let (totals, failed, counts) = results.into_inner().unwrap();
     let mut gaps = Vec::new();
-    if runs(Layer::Lanes) {
+    if runs(Layer::Lanes) || runs(Layer::Fleet) {
         println!("{counts}\n");
         gaps.extend(counts.gaps());
     }

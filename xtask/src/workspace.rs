@@ -57,8 +57,8 @@ impl Build {
     }
 
     /// Builds an example of `uct`, which is then the product `examples/NAME`.
-    pub fn compile_example(&self, name: &str) -> Result<()> {
-        cargo(&["build", self.profile(), "-p", "uct", "--example", name]).map(drop)
+    pub fn compile_example(&self, package: &str, name: &str) -> Result<()> {
+        cargo(&["build", self.profile(), "-p", package, "--example", name]).map(drop)
     }
 
     /// Cargo's target directory.

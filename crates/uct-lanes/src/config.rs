@@ -6,10 +6,13 @@ use uct::{Environment, SetupError, Transport};
 
 /// Devices of one worker.
 pub(crate) const MAX_DEVICES: usize = 16;
-/// Lanes of one endpoint.
-pub(crate) const MAX_LANES: usize = 4;
-/// The most that `max_requests` may be, which also bounds what a peer can be owed.
-pub(crate) const MAX_REQUESTS: usize = 1 << 20;
+/// Pairs of devices that one transfer is striped over.
+pub(crate) const MAX_RAILS: usize = 4;
+/// Lanes that one transfer is striped over: the paths of all its rails.
+pub(crate) const MAX_STRIPES: usize = 8;
+/// Lanes of one endpoint: those, and one to each side's first device for atomics.
+pub(crate) const MAX_LANES: usize = MAX_STRIPES + 2;
+const MAX_EXPECTED_PEERS: usize = 1 << 30;
 /// Bytes in a worker's name.
 pub(crate) const MAX_NAME: usize = 64;
 
@@ -24,9 +27,9 @@ pub struct Config {
     pub transports: Vec<Transport>,
     /// The settings of the interfaces. `multi_packet` is left off: long messages go by rendezvous.
     pub interfaces: uct::Config,
-    /// How many peers there will be. With many, DC is chosen over RC, and windows are smaller.
+    /// How many peers there will be. With many, DC is chosen over RC.
     pub expected_peers: usize,
-    /// Devices that one transfer is striped over, up to 4.
+    /// Devices that one transfer is striped over, up to 4. Each path of a device is a lane.
     pub max_rails: usize,
     /// The longest payload that travels inside a work request, if not all that fits.
     pub short_threshold: Option<usize>,
@@ -34,12 +37,14 @@ pub struct Config {
     pub zcopy_threshold: Option<usize>,
     /// The shortest message that waits for its receive, if not the cost model's.
     pub rendezvous_threshold: Option<usize>,
-    /// Bytes of messages that have arrived and are not received yet. Each endpoint gets a share,
-    /// and at least 8 KiB; its peer waits when that is full.
+    /// Bytes of messages that have arrived and are not received yet. Endpoints share them by
+    /// demand, and a peer waits when its share is full. Less than 8 KiB counts as 8 KiB.
     pub max_unexpected: usize,
-    /// Unfinished operations and untaken events together, and apart from those, posted receives.
+    /// Unfinished operations and untaken completions together, and apart from those, posted
+    /// receives. Among several endpoints, none gets more than three quarters.
     pub max_requests: usize,
-    /// Bytes that copying operations may have queued. One larger operation is taken when none is.
+    /// Bytes that copying operations may have queued, shared in the same way. An endpoint with none
+    /// queued may always queue one, of any size.
     pub max_copied: usize,
     /// Endpoints at once.
     pub max_endpoints: usize,
@@ -51,7 +56,7 @@ pub struct Config {
     pub caller_timeout: Duration,
     /// The time between probes of an endpoint in [`ErrorMode::Peer`].
     pub keepalive_interval: Duration,
-    /// Probes with a message even where the transport's own check would do.
+    /// Probes with a message too, where the transport's own check would do.
     pub keepalive_by_message: bool,
     /// Has this worker's CPU carry out peers' atomics, which then work over any lane but wait for
     /// its progress. Otherwise its first device does, unless it has only UD.
@@ -87,9 +92,19 @@ impl Default for Config {
 }
 
 impl From<&Environment> for Config {
-    /// The defaults, with the transports and the interface settings of UCX's variables.
+    /// The defaults, with the transports, the interface settings and the
+    /// [protocol settings](uct::ProtocolSettings) of UCX's variables.
     fn from(environment: &Environment) -> Config {
+        let protocols = environment.protocols();
         Config {
+            expected_peers: protocols
+                .expected_peers
+                .unwrap_or(1)
+                .clamp(1, MAX_EXPECTED_PEERS),
+            max_rails: protocols.max_rails.clamp(1, MAX_RAILS),
+            zcopy_threshold: protocols.zcopy_threshold,
+            rendezvous_threshold: protocols.rendezvous_threshold,
+            keepalive_interval: protocols.keepalive_interval,
             transports: environment.transports().to_vec(),
             interfaces: environment.config().clone(),
             ..Config::default()
@@ -103,9 +118,13 @@ impl Config {
             ("the number of devices", devices, 1..=MAX_DEVICES),
             ("the number of transports", self.transports.len(), 1..=16),
             ("the length of name", self.name.len(), 0..=MAX_NAME),
-            ("expected_peers", self.expected_peers, 1..=1 << 30),
-            ("max_rails", self.max_rails, 1..=MAX_LANES),
-            ("max_requests", self.max_requests, 1..=MAX_REQUESTS),
+            (
+                "expected_peers",
+                self.expected_peers,
+                1..=MAX_EXPECTED_PEERS,
+            ),
+            ("max_rails", self.max_rails, 1..=MAX_RAILS),
+            ("max_requests", self.max_requests, 1..=1 << 20),
             ("max_endpoints", self.max_endpoints, 1..=1 << 24),
             ("max_callers", self.max_callers, 1..=1 << 16),
         ] {

@@ -5,14 +5,16 @@ use std::{fmt, io};
 
 use uct::SetupError;
 
-use crate::{Buffer, EndpointId};
+use crate::id::EndpointId;
 
 /// Why a call was refused, or why an operation completed without success.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Routine back-pressure: the named setting's bound is reached.
-    #[error("the worker has reached {0}; poll it and retry, or raise that setting")]
+    /// Routine back-pressure: the named setting's bound is reached, or the endpoint's share of it.
+    #[error(
+        "the worker has reached {0}, or this endpoint its share; poll and retry, or raise that setting"
+    )]
     NoResource(&'static str),
     /// The id names no endpoint of this worker.
     #[error("endpoint {0} has ended or belongs to another worker; connect a new one")]
@@ -34,7 +36,7 @@ pub enum Error {
         /// That of the buffer.
         capacity: usize,
     },
-    /// The adapter matched the receive with a message that did not arrive whole.
+    /// The receive matched a message that will not arrive: its endpoint ended first.
     #[error("the message that matched was lost with its endpoint; post the receive again")]
     Lost,
     /// The peer will not fetch the message.
@@ -49,6 +51,12 @@ pub enum Error {
          the peer, or allow RC or DC on that device"
     )]
     NoAtomics,
+    /// The rail that carried an atomic operation failed, and the endpoint goes on without it.
+    #[error(
+        "the rail that carried the atomic operation failed, so it may or may not have taken effect; \
+         read the word to find out"
+    )]
+    RailFailed,
     /// The [`Driver`](crate::Driver) of an async worker was dropped.
     #[error("the worker's driver is gone; keep it running while futures are awaited")]
     NoDriver,
@@ -87,22 +95,6 @@ impl Error {
             Some(end) if end <= size => Ok(()),
             _ => Err(uct::Error::OutOfBounds { offset, len, size }.into()),
         }
-    }
-}
-
-/// A refused operation, with the buffer that it was given. Nothing was sent.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-pub struct Refused {
-    /// Why it was refused.
-    pub error: Error,
-    /// The buffer, unchanged.
-    pub buffer: Buffer,
-}
-
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Error {
-        refused.error
     }
 }
 

@@ -1,15 +1,15 @@
 //! What a worker reports.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use uct::RecvBuf;
-
+use crate::error::{Error, Failure};
+use crate::id::EndpointId;
+use crate::memory::buffer::Buffer;
+use crate::message::Message;
 use crate::ring::Ring;
-use crate::wire::{Offer, WHOLE_HEAD};
-use crate::{Buffer, ConnectionRequest, EndpointId, Error, Failure, Signal};
+use crate::wireup::tcp::ConnectionRequest;
 
 /// Something that has happened on a [`Worker`](crate::Worker).
 #[derive(Debug)]
@@ -69,6 +69,21 @@ pub struct Completion {
 }
 
 impl Completion {
+    pub(crate) fn new(
+        token: u64,
+        result: Result<(), Error>,
+        buffer: Option<Buffer>,
+        endpoint: Option<EndpointId>,
+    ) -> Completion {
+        Completion {
+            token,
+            result,
+            buffer,
+            endpoint,
+            value: 0,
+        }
+    }
+
     /// The buffer of an operation that succeeded; an empty one if it took none.
     #[inline]
     pub fn into_buffer(self) -> Result<Buffer, Error> {
@@ -76,171 +91,131 @@ impl Completion {
     }
 }
 
-/// The completion of a receive that succeeded, in less than half the room of an event.
-pub(crate) struct Received {
+/// A receive that has no message yet.
+pub(crate) struct Receive {
+    pub(crate) token: u64,
+    pub(crate) buffer: Buffer,
+}
+
+impl Receive {
+    /// Its completion, for a message of `len` bytes of which the buffer has as many as fit.
+    pub(crate) fn finish(mut self, from: EndpointId, tag: u64, len: usize) -> Completion {
+        let result = self.buffer.fit(len);
+        Completion {
+            value: tag,
+            ..Completion::new(self.token, result, Some(self.buffer), Some(from))
+        }
+    }
+
+    /// Its completion without data, perhaps for a message that is lost.
+    pub(crate) fn fail(mut self, error: Error, message: Option<(EndpointId, u64)>) -> Completion {
+        let (result, (from, tag)) = (self.buffer.fit(0).and(Err(error)), message.unzip());
+        Completion {
+            value: tag.unwrap_or(0),
+            ..Completion::new(self.token, result, Some(self.buffer), from)
+        }
+    }
+}
+
+/// The completion of an operation with a buffer that succeeded, in less than half the room of an event.
+pub(crate) struct Success {
     pub(crate) token: u64,
     pub(crate) buffer: Buffer,
     pub(crate) endpoint: EndpointId,
-    pub(crate) tag: u64,
+    pub(crate) value: u64,
 }
 
-impl From<Received> for Event {
+impl From<Success> for Event {
     #[inline(always)]
-    fn from(received: Received) -> Event {
+    fn from(success: Success) -> Event {
         Event::Done(Completion {
-            token: received.token,
+            token: success.token,
             result: Ok(()),
-            buffer: Some(received.buffer),
-            endpoint: Some(received.endpoint),
-            value: received.tag,
+            buffer: Some(success.buffer),
+            endpoint: Some(success.endpoint),
+            value: success.value,
         })
     }
 }
 
 /// The events that the user has not taken, in order.
+#[derive(Default)]
 pub(crate) struct Events {
     /// These are older than all of `rest`.
-    received: Ring<Received>,
+    successes: Ring<Success>,
     rest: VecDeque<Event>,
+    /// How many of `rest` are completions, and how many are active messages.
+    completions: usize,
+    messages: usize,
 }
 
 impl Events {
-    pub(crate) fn new() -> Events {
-        Events {
-            received: Ring::new(),
-            rest: VecDeque::new(),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        self.received.len() + self.rest.len()
-    }
-
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.received.is_empty() && self.rest.is_empty()
+        self.successes.is_empty() && self.rest.is_empty()
     }
 
-    pub(crate) fn has_completion(&self) -> bool {
-        let is_done = |event| matches!(event, &Event::Done(_));
-        !self.received.is_empty() || self.rest.iter().any(is_done)
+    #[inline]
+    pub(crate) fn completions(&self) -> usize {
+        self.successes.len() + self.completions
     }
 
-    pub(crate) fn push_back(&mut self, event: Event) {
+    pub(crate) fn has_messages(&self) -> bool {
+        self.messages != 0
+    }
+
+    pub(crate) fn push(&mut self, event: Event) {
+        self.completions += usize::from(matches!(event, Event::Done(_)));
+        self.messages += usize::from(matches!(event, Event::Message(_)));
         self.rest.push_back(event);
     }
 
+    pub(crate) fn complete(&mut self, done: Completion) {
+        self.push(Event::Done(done));
+    }
+
     #[inline(always)]
-    pub(crate) fn push_received(&mut self, received: Received) {
+    pub(crate) fn succeed(&mut self, success: Success) {
         match self.rest.is_empty() {
-            true => self.received.push(received),
-            false => self.push_back(received.into()),
+            true => self.successes.push(success),
+            false => self.push(success.into()),
         }
     }
 
-    /// The oldest event, if it came by `push_received`.
+    /// Completes a receive with a message whose bytes are here.
     #[inline(always)]
-    pub(crate) fn pop_received(&mut self) -> Option<Received> {
-        self.received.pop_if(|_| true)
-    }
-
-    pub(crate) fn pop_front(&mut self) -> Option<Event> {
-        self.pop_received()
-            .map(Event::from)
-            .or_else(|| self.rest.pop_front())
-    }
-}
-
-/// The bytes of a message that came whole.
-pub(crate) enum Payload {
-    /// The packet, head and all, where the adapter put it.
-    Kept(RecvBuf),
-    Copied(Vec<u8>),
-}
-
-impl Payload {
-    pub(crate) fn bytes(&self) -> &[u8] {
-        match self {
-            Payload::Kept(packet) => &packet[WHOLE_HEAD..],
-            Payload::Copied(bytes) => bytes,
+    pub(crate) fn fill(&mut self, mut receive: Receive, from: EndpointId, tag: u64, data: &[u8]) {
+        if !receive.buffer.assign(data) {
+            return self.fill_slowly(receive, from, tag, data);
         }
+        let Receive { token, buffer } = receive;
+        self.succeed(Success {
+            token,
+            buffer,
+            endpoint: from,
+            value: tag,
+        });
     }
-}
 
-/// A message's bytes, or the means to fetch them.
-pub(crate) enum Body {
-    Here(Payload),
-    Offered(Offer),
-}
+    #[cold]
+    fn fill_slowly(&mut self, mut receive: Receive, from: EndpointId, tag: u64, data: &[u8]) {
+        receive.buffer.write(0, data);
+        self.complete(receive.finish(from, tag, data.len()));
+    }
 
-impl Body {
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Body::Here(payload) => payload.bytes().len(),
-            Body::Offered(offer) => offer.len,
+    /// The oldest event, if it came by `succeed`.
+    #[inline(always)]
+    pub(crate) fn pop_success(&mut self) -> Option<Success> {
+        self.successes.pop()
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Event> {
+        if let Some(success) = self.pop_success() {
+            return Some(success.into());
         }
-    }
-
-    /// What it takes of its endpoint's window.
-    pub(crate) fn charge(&self) -> usize {
-        crate::wire::charge(match self {
-            Body::Here(payload) => payload.bytes().len(),
-            Body::Offered(_) => 0,
-        })
-    }
-}
-
-/// An active message. A long one is still with its sender: fetch it with
-/// [`Worker::receive`](crate::Worker::receive), or drop it to decline.
-pub struct Message {
-    pub(crate) endpoint: EndpointId,
-    pub(crate) header: u64,
-    pub(crate) body: Body,
-    /// Where to decline an offer that nobody has taken up.
-    pub(crate) unclaimed: Option<Signal>,
-}
-
-#[allow(clippy::len_without_is_empty)]
-impl Message {
-    /// The endpoint that it came by, on which to reply.
-    pub fn endpoint(&self) -> EndpointId {
-        self.endpoint
-    }
-
-    /// The word that the sender gave it, to say what it is.
-    pub fn header(&self) -> u64 {
-        self.header
-    }
-
-    /// Its length in bytes.
-    pub fn len(&self) -> usize {
-        self.body.len()
-    }
-
-    /// Its bytes, if they came with it.
-    pub fn data(&self) -> Option<&[u8]> {
-        match &self.body {
-            Body::Here(payload) => Some(payload.bytes()),
-            Body::Offered(_) => None,
-        }
-    }
-}
-
-impl Drop for Message {
-    fn drop(&mut self) {
-        if let (Some(signal), Body::Offered(offer)) = (&self.unclaimed, &self.body) {
-            signal.decline(self.endpoint, offer.request);
-        }
-    }
-}
-
-impl fmt::Debug for Message {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Message")
-            .field("endpoint", &self.endpoint)
-            .field("header", &self.header)
-            .field("len", &self.len())
-            .finish()
+        let event = self.rest.pop_front()?;
+        self.completions -= usize::from(matches!(event, Event::Done(_)));
+        self.messages -= usize::from(matches!(event, Event::Message(_)));
+        Some(event)
     }
 }

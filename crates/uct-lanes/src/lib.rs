@@ -18,49 +18,44 @@
 
 #![deny(unsafe_code)]
 
-mod address;
 mod config;
-mod ending;
-mod endpoint;
+mod ep;
 mod error;
 mod event;
 mod futures;
-mod inbound;
-mod link;
-mod mail;
-mod matching;
+mod id;
+mod ifaces;
+mod lists;
 #[allow(unsafe_code)]
 mod memory;
-mod messages;
-#[allow(unsafe_code)]
-mod offload;
-mod one_sided;
-mod outbound;
-mod plan;
-mod query;
-mod request;
+mod message;
+mod poller;
+mod proto;
+mod quota;
 mod ring;
-mod selection;
-mod sleep;
-mod socket;
-#[allow(unsafe_code)]
-mod transfer;
+mod signal;
+mod tag;
+mod token;
 mod wire;
 mod wireup;
 mod worker;
 
-pub use address::Address;
 pub use config::{Config, ErrorMode, Options};
-pub use ending::{Close, ErrorHandler};
-pub use endpoint::EndpointId;
-pub use error::{Cause, Error, Failure, Refused};
-pub use event::{Completion, Event, Message};
-pub use futures::{AsyncWorker, Driver};
-pub use memory::{Buffer, DeviceMemory, Region, RegionKey};
-pub use messages::Probed;
-pub use plan::Thresholds;
-pub use query::{EndpointInfo, LaneInfo, Protocol, Usage};
-pub use sleep::Signal;
-pub use socket::ConnectionRequest;
+pub use ep::close::Close;
+pub use ep::config::{Protocol, SendCounts, Thresholds};
+pub use error::{Cause, Error, Failure};
+pub use event::{Completion, Event};
+pub use futures::api::AsyncWorker;
+pub use futures::driver::Driver;
+pub use futures::stream::ByteStream;
+pub use id::EndpointId;
+pub use memory::buffer::{Buffer, Refused};
+pub use memory::raw::DeviceMemory;
+pub use memory::region::{Region, RegionKey};
+pub use message::{Message, Probed};
+pub use signal::Signal;
 pub use uct::{Armed, Atomic};
-pub use worker::Worker;
+pub use wire::address::Address;
+pub use wireup::tcp::ConnectionRequest;
+pub use worker::api::{ErrorHandler, Worker};
+pub use worker::query::{EndpointInfo, LaneInfo, Usage};

@@ -1,22 +1,24 @@
 //! A queue whose ends cost half of what a `VecDeque`'s do, for the path of a short message.
 
 pub(crate) struct Ring<T> {
-    /// None, or a power of two.
+    /// Their number is 0 or a power of two.
     slots: Vec<Option<T>>,
-    /// Counts of what has left and what has come, which wrap.
+    /// Counts of the values that have left and that have come, which wrap.
     head: usize,
     tail: usize,
 }
 
-impl<T> Ring<T> {
-    pub(crate) const fn new() -> Ring<T> {
+impl<T> Default for Ring<T> {
+    fn default() -> Ring<T> {
         Ring {
             slots: Vec::new(),
             head: 0,
             tail: 0,
         }
     }
+}
 
+impl<T> Ring<T> {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.tail.wrapping_sub(self.head)
@@ -60,30 +62,9 @@ impl<T> Ring<T> {
         Some(value)
     }
 
-    pub(crate) fn get(&self, at: usize) -> Option<&T> {
-        let slot = self.slots.get(self.index(self.head.wrapping_add(at)));
-        slot.filter(|_| at < self.len())?.as_ref()
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        (0..).map_while(|at| self.get(at))
-    }
-
-    /// Exchanges the value at `at` with the one after it.
-    fn exchange(&mut self, at: usize) {
-        let [a, b] = [at, at + 1].map(|at| self.index(self.head.wrapping_add(at)));
-        self.slots.swap(a, b);
-    }
-
-    pub(crate) fn remove(&mut self, at: usize) -> Option<T> {
-        self.get(at)?;
-        (0..at).rev().for_each(|at| self.exchange(at));
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<T> {
         self.pop_if(|_| true)
-    }
-
-    pub(crate) fn insert(&mut self, at: usize, value: T) {
-        self.push(value);
-        (at..self.len() - 1).rev().for_each(|at| self.exchange(at));
     }
 }
 
@@ -92,34 +73,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ring_agrees_with_a_vector_across_the_wrap() {
+    fn a_ring_agrees_with_a_deque_across_the_wrap() {
         for seed in 0..50 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut ring, mut model) = (Ring::new(), Vec::new());
-            ring.push(0);
-            ring.slots[0] = None;
-            (ring.head, ring.tail) = (usize::MAX - 2, usize::MAX - 2);
+            let (mut ring, mut model) = (Ring::default(), std::collections::VecDeque::new());
+            (ring.slots, ring.head, ring.tail) = (vec![None; 4], usize::MAX - 2, usize::MAX - 2);
             for n in 0..500 {
-                let at = random.usize(..=model.len());
-                match random.u8(..4) {
-                    0 => {
-                        ring.push(n);
-                        model.push(n);
-                    }
-                    1 => {
-                        ring.insert(at, n);
-                        model.insert(at, n);
-                    }
-                    choice => {
-                        let at = if choice == 2 { 0 } else { at };
-                        let expected = (at < model.len()).then(|| model.remove(at));
-                        assert_eq!(ring.remove(at), expected, "seed {seed}");
-                    }
+                if random.u8(..5) < 3 {
+                    ring.push(n);
+                    model.push_back(n);
+                } else {
+                    assert_eq!(ring.pop(), model.pop_front(), "seed {seed}");
                 }
-                assert!(
-                    ring.iter().eq(&model) && ring.len() == model.len(),
-                    "seed {seed}"
-                );
+                assert_eq!(ring.len(), model.len(), "seed {seed}");
             }
         }
     }

@@ -14,7 +14,7 @@ mod pending;
 mod transport;
 
 pub use any::AnyIface;
-pub use env::{BadVariable, Environment, Setting};
+pub use env::{BadVariable, Environment, ProtocolSettings, Setting};
 pub use fn_handler::{FnHandler, HandlerError, Reply};
 pub use pairing::{Pairing, pair};
 pub use pending::{LostMessage, PendingMessages};

@@ -2,7 +2,9 @@
 //! settings, operations and faults.
 
 mod actor;
+pub mod fleet;
 mod model;
+mod task;
 
 use std::os::fd::AsRawFd;
 use std::time::Duration;

@@ -13,6 +13,9 @@ pub const WINDOW: usize = 70_000;
 const COUNTED: &str = "rc_mlx5,dc_mlx5,ud_mlx5,two rails,tagged message,active message,receive,\
     adapter match,fetch,decline,truncation,cancel,put,get,atomic,flush,refusal,close by flush,\
     close by force,failure,failed operation,partition,stall,port flap,power loss";
+/// The same for the fleet.
+const COUNTED_IN_FLEET: &str = "fleet address,fleet socket,fleet on DC,fleet of 300,fleet restart,\
+    fleet stall,fleet port,fleet spare rail,fleet close,fleet drop,fleet lost";
 
 /// How often each thing occurred.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -31,9 +34,14 @@ impl Counts {
     }
 
     fn rows(&self) -> impl Iterator<Item = (&str, u64)> {
-        COUNTED
-            .split(',')
-            .map(|name| (name, self.0.get(name).copied().unwrap_or(0)))
+        let count = |name| self.0.get(name).copied();
+        // A scenario that did not run has no count at all.
+        let has_run = move |list: &&'static str| list.split(',').any(|name| count(name).is_some());
+        let names = [COUNTED, COUNTED_IN_FLEET]
+            .into_iter()
+            .filter(has_run)
+            .flat_map(|list| list.split(','));
+        names.map(move |name| (name, count(name).unwrap_or(0)))
     }
 
     pub fn gaps(&self) -> impl Iterator<Item = String> {

@@ -83,8 +83,10 @@ pub fn checks() -> Vec<Check> {
     for transport in TRANSPORTS {
         let name = format!("tools/two-processes/{transport}");
         let check = Check::new(name, move |cx| two_processes(cx, transport));
-        checks.push(check.prepare(|cx| cx.build.compile_example("two_processes")));
+        checks.push(check.prepare(|cx| cx.build.compile_example("uct", "two_processes")));
     }
+    let check = Check::new("tools/tokio-echo", tokio_echo);
+    checks.push(check.prepare(|cx| cx.build.compile_example("uct-lanes", "tokio_echo")));
     checks
 }
 
@@ -169,7 +171,9 @@ fn perftest(cx: &Context, link: &str, transport: &str, ends: Ends) -> Result<()>
 fn lanes(cx: &Context, transport: &str) -> Result<()> {
     let mut sizes = vec![(1, ROUND_TRIPS), (5000, ROUND_TRIPS), (300_001, 3)];
     sizes.extend((transport == "rc_mlx5").then_some((64 << 20, 1)));
-    for test in "tag_lat tag_bw ucp_am_lat ucp_am_bw ucp_put_bw ucp_get".split(' ') {
+    for test in
+        "tag_lat tag_bw tag_sync_bw stream_bw ucp_am_lat ucp_am_bw ucp_put_bw ucp_get".split(' ')
+    {
         for &(size, iterations) in &sizes {
             let arguments = format!("--verify -w 0 -t {test} -s {size} -n {iterations}");
             let pair = Pair::symmetric(ours(cx, transport).words(&arguments), PERFTEST_PORT);
@@ -263,6 +267,24 @@ fn two_processes(cx: &Context, transport: &str) -> Result<()> {
     output.server.expect("served 1000 requests")?;
     output.client.expect("1000 replies")?;
     stats.expect_at_least(&wqes(transport, "SEND"), 2000)
+}
+
+/// The example of that name, whose client compares every echo.
+fn tokio_echo(cx: &Context) -> Result<()> {
+    const PORT: u16 = 7472;
+    let side = |role| {
+        let example = Cmd::new(cx.build.product("examples/tokio_echo")).arg(role);
+        example
+            .arg(format!("127.0.0.1:{PORT}"))
+            .env("UCT_DEVICE", "mlx5_0:1")
+    };
+    let (output, stats) = cx.emu().run_pair(&Pair {
+        server: side("server"),
+        port: PORT,
+        client: side("client"),
+    })?;
+    output.client.expect("1 rendezvous")?;
+    stats.expect_at_least(&wqes("rc_mlx5", "RDMA_READ"), 2)
 }
 
 fn benchmarks(cx: &Context) -> Result<()> {

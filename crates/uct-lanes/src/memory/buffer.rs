@@ -4,38 +4,72 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use uct::{Access, Registration, SetupError};
+use uct::{Access, SetupError, Span};
 
-use super::raw::{DeviceMemory, Domains, Raw};
-use crate::Error;
+use super::raw::{DeviceMemory, Domains, Keys, Raw};
+use super::transfer_key::TransferKey;
+use crate::error::Error;
+use crate::wire::packet::RemoteMemory;
 
-/// Bytes that an operation owns until it completes. A buffer is registered when that first pays,
-/// and stays so: reuse it. No peer can write it, but one that fetched a message from it could read
-/// it again for as long as it is registered.
+/// Bytes that an operation owns until it completes. A buffer is registered once its copies have
+/// cost as much as that does, and stays so: reuse it. A peer can read it only while a send of it to
+/// that peer is under way, and can never write it.
 ///
-/// It dereferences to its bytes, or to none if they are on a device.
+/// It dereferences to its bytes, or to none if they are on a device or in pieces.
 pub struct Buffer(Box<Inner>);
 
 struct Inner {
-    // Dropped first: the adapters lose their keys before the memory goes.
-    registrations: Vec<Registration>,
+    /// By device.
+    registrations: Keys,
+    /// The peer's keys, while it is being sent.
+    transfer_key: TransferKey,
     /// The domains that registration was last tried with, or 0.
     tried: u64,
+    /// Bytes that were copied for want of a registration.
+    copied: usize,
     len: usize,
+    /// Whether it is one range of host memory.
+    is_plain: bool,
+    /// For a buffer of pieces, only the length counts.
     raw: Raw,
-    /// What `raw` points into, unless the user answers for that. It is not touched meanwhile.
-    owned: Option<Vec<u8>>,
+    storage: Storage,
+}
+
+impl Inner {
+    /// Whether no adapter can reach the memory any more.
+    fn release_for_good(&mut self) -> bool {
+        self.transfer_key.release_for_good() & self.registrations.release_for_good()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if !self.release_for_good() {
+            std::mem::forget(std::mem::replace(&mut self.storage, Storage::Borrowed));
+        }
+    }
+}
+
+enum Storage {
+    /// The user answers for the memory.
+    Borrowed,
+    /// What `raw` points into. It is not touched meanwhile.
+    Vector(Vec<u8>),
+    /// Buffers that are not in pieces themselves, each with the offset of its end.
+    Pieces(Vec<(Buffer, usize)>),
 }
 
 impl Buffer {
-    fn new(raw: Raw, owned: Option<Vec<u8>>) -> Buffer {
-        let (registrations, len) = (Vec::new(), raw.len);
+    fn new(raw: Raw, storage: Storage) -> Buffer {
         Buffer(Box::new(Inner {
-            registrations,
+            registrations: Keys::default(),
+            transfer_key: TransferKey::default(),
             tried: 0,
-            len,
+            copied: 0,
+            len: raw.len,
+            is_plain: raw.device.is_none() && !matches!(storage, Storage::Pieces(_)),
             raw,
-            owned,
+            storage,
         }))
     }
 
@@ -49,7 +83,7 @@ impl Buffer {
     /// # Safety
     /// The range must be initialised and writable, and this buffer's alone until that is dropped.
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Buffer {
-        Buffer::new(Raw::new(start, len, None), None)
+        Buffer::new(Raw::new(start, len, None), Storage::Borrowed)
     }
 
     /// Memory of a device, such as a GPU. The adapters reach it in place where they can, and `copy`
@@ -59,7 +93,35 @@ impl Buffer {
     /// The range must stay allocated until the buffer is dropped, and unused while an operation
     /// has the buffer.
     pub unsafe fn on_device(start: *mut u8, len: usize, copy: Arc<dyn DeviceMemory>) -> Buffer {
-        Buffer::new(Raw::new(start, len, Some(copy)), None)
+        Buffer::new(Raw::new(start, len, Some(copy)), Storage::Borrowed)
+    }
+
+    /// One buffer that is all of `pieces` in turn, each to its [`len`](Buffer::len). Any operation
+    /// takes it: a send or a put gathers the pieces, and a receive or a get scatters into them.
+    pub fn from_pieces(pieces: impl IntoIterator<Item = Buffer>) -> Buffer {
+        let (mut flat, mut end) = (Vec::new(), 0);
+        for piece in pieces.into_iter().flat_map(Buffer::into_pieces) {
+            end += piece.len();
+            flat.push((piece, end));
+        }
+        Buffer::new(
+            Raw::new(std::ptr::null_mut(), end, None),
+            Storage::Pieces(flat),
+        )
+    }
+
+    /// The buffers that it was made of, each cut to its part of [`len`](Buffer::len). One that is
+    /// not in pieces gives itself.
+    pub fn into_pieces(mut self) -> Vec<Buffer> {
+        let len = self.len();
+        let Storage::Pieces(pieces) = &mut self.0.storage else {
+            return vec![self];
+        };
+        let cut = |(mut piece, end): (Buffer, usize)| {
+            piece.0.len = piece.len().saturating_sub(end.saturating_sub(len));
+            piece
+        };
+        pieces.drain(..).map(cut).collect()
     }
 
     /// The bytes that a send, a put or a get transfers.
@@ -88,19 +150,32 @@ impl Buffer {
 
     /// Its bytes, without a copy if it was made from a vector.
     pub fn into_vec(mut self) -> Vec<u8> {
-        self.unpin();
-        let Some(mut owned) = self.0.owned.take() else {
-            let mut bytes = vec![0; self.len()];
-            self.read(0, &mut bytes);
-            return bytes;
+        let (len, is_released) = (self.len(), self.0.release_for_good());
+        let (Storage::Vector(owned), true) = (&mut self.0.storage, is_released) else {
+            return self.copy_out();
         };
-        owned.truncate(self.len());
-        owned
+        owned.truncate(len);
+        std::mem::take(owned)
     }
 
+    pub(crate) fn copy_out(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
+    /// Copies in as much of `from` as fits.
+    pub(crate) fn copy_from(&mut self, from: &Buffer) {
+        match from.is_plain() {
+            true => self.write(0, from),
+            false => self.write(0, &from.copy_out()),
+        }
+    }
+
+    /// Whether it is one range of host memory, and so dereferences to its bytes.
     #[inline(always)]
-    pub(crate) fn is_on_device(&self) -> bool {
-        self.0.raw.device.is_some()
+    pub(crate) fn is_plain(&self) -> bool {
+        self.0.is_plain
     }
 
     /// Takes the length of as much of a message as fits, and says if that is not all.
@@ -114,10 +189,10 @@ impl Buffer {
         }
     }
 
-    /// Becomes a copy of `data`, unless it is too short or on a device.
+    /// Becomes a copy of `data`, unless it is too short or not plain.
     #[inline(always)]
     pub(crate) fn assign(&mut self, data: &[u8]) -> bool {
-        if data.len() > self.capacity() || self.is_on_device() {
+        if data.len() > self.capacity() || !self.is_plain() {
             return false;
         }
         self.0.len = data.len();
@@ -141,76 +216,189 @@ impl Buffer {
         true
     }
 
-    /// Copies in as much of `data` as fits at `offset`.
+    /// The piece that has the byte at `offset`, that byte's offset in it, and how many follow there.
+    fn piece_at(&self, offset: usize) -> Option<(&Buffer, usize, usize)> {
+        let Storage::Pieces(pieces) = &self.0.storage else {
+            let left = self.capacity().saturating_sub(offset);
+            return (left != 0).then_some((self, offset, left));
+        };
+        let (piece, end) = pieces.get(pieces.partition_point(|&(_, end)| end <= offset))?;
+        Some((piece, piece.len() - (end - offset), end - offset))
+    }
+
+    /// Calls `visit` with each stretch of memory in a range, as far as that is inside the buffer:
+    /// its start, its place in the range, and its device.
     #[inline(always)]
-    pub(crate) fn write(&mut self, offset: usize, data: &[u8]) {
-        let data = &data[..data.len().min(self.capacity().saturating_sub(offset))];
-        match (self.0.raw.at(offset, data.len()), &self.0.raw.device) {
-            // SAFETY: the range is inside the buffer, which is ours alone.
-            (Some(to), None) => unsafe { to.copy_from_nonoverlapping(data.as_ptr(), data.len()) },
-            // SAFETY: the range is inside the buffer.
-            (Some(to), Some(device)) if !data.is_empty() => unsafe { device.copy_in(to, data) },
-            _ => {}
-        }
-    }
-
-    /// Fills `to` from `offset`, unless that is out of range.
-    pub(crate) fn read(&self, offset: usize, to: &mut [u8]) {
-        match (self.0.raw.at(offset, to.len()), &self.0.raw.device) {
-            // SAFETY: the range is inside the buffer, which nothing writes while it is borrowed.
-            (Some(from), None) => unsafe { from.copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) },
-            // SAFETY: the range is inside the buffer.
-            (Some(from), Some(device)) if !to.is_empty() => unsafe { device.copy_out(from, to) },
-            _ => {}
-        }
-    }
-
-    pub(crate) fn is_pinned(&self, domains: &Domains) -> bool {
-        self.0.tried == domains.id && !self.0.registrations.is_empty()
-    }
-
-    pub(crate) fn pin(&mut self, domains: &Domains) -> Result<(), SetupError> {
-        self.unpin();
-        self.0.tried = domains.id;
-        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
-        // SAFETY: the registrations go before the memory, and let no peer write.
-        self.0.registrations = unsafe { domains.register(0, &self.0.raw, access) }?;
-        Ok(())
-    }
-
-    /// Whether it is registered, after trying once. Without that its bytes are copied.
-    pub(crate) fn try_pin(&mut self, domains: &Domains) -> bool {
-        let device = self.0.raw.device.as_ref();
-        if self.0.tried != domains.id
-            && device.is_none_or(|device| device.is_reachable())
-            && let Err(error) = self.pin(domains)
+    fn visit(
+        &self,
+        offset: usize,
+        len: usize,
+        mut visit: impl FnMut(*mut u8, std::ops::Range<usize>, Option<&dyn DeviceMemory>),
+    ) {
+        let mut done = 0;
+        while done < len
+            && let Some((piece, at, left)) = self.piece_at(offset.saturating_add(done))
+            && let count = left.min(len - done)
+            && let Some(start) = piece.0.raw.at(at, count)
         {
-            uct_support::log::debug!(%error, "a buffer cannot be registered, and will be copied");
+            visit(start, done..done + count, piece.0.raw.device.as_deref());
+            done += count;
         }
-        self.is_pinned(domains)
     }
 
-    /// Revokes its keys.
-    pub(crate) fn unpin(&mut self) {
-        self.0.registrations.clear();
-        self.0.tried = 0;
+    /// Copies in as much of `data` as fits at `offset`.
+    pub(crate) fn write(&mut self, offset: usize, data: &[u8]) {
+        self.visit(offset, data.len(), |to, range, device| {
+            match (&data[range], device) {
+                // SAFETY: the stretch is inside the buffer, which is ours alone.
+                (from, None) => unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) },
+                // SAFETY: the stretch is inside the buffer.
+                (from, Some(device)) => unsafe { device.copy_in(to, from) },
+            }
+        });
     }
 
-    /// It must be pinned.
-    pub(crate) fn registration(&self, device: u8) -> &Registration {
-        &self.0.registrations[usize::from(device)]
+    /// Fills `to` from `offset`, as far as the buffer goes.
+    pub(crate) fn read(&self, offset: usize, to: &mut [u8]) {
+        self.visit(offset, to.len(), |from, range, device| {
+            match (&mut to[range], device) {
+                // SAFETY: the stretch is inside the buffer, which nothing writes while it is borrowed.
+                (to, None) => unsafe { from.copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) },
+                // SAFETY: the stretch is inside the buffer.
+                (to, Some(device)) => unsafe { device.copy_out(from, to) },
+            }
+        });
+    }
+
+    /// Registers it with every device that is not lost. No peer gets a right to it.
+    pub(crate) fn register(&mut self, domains: &Domains) -> Result<(), SetupError> {
+        let inner = &mut *self.0;
+        inner.tried = domains.id();
+        inner.registrations.release()?;
+        // SAFETY: the registrations are released before the memory goes, and let no peer write.
+        unsafe {
+            domains.register(
+                &mut inner.registrations,
+                &inner.raw,
+                Access::LOCAL_WRITE,
+                None,
+            )
+        }
+    }
+
+    /// Whether the adapters are to move `len` of its bytes in place. They do so from `zcopy` bytes
+    /// on, if it is registered. It is registered, once, when the bytes that were copied for want of
+    /// that reach `break_even`.
+    pub(crate) fn prepare_zcopy(
+        &mut self,
+        domains: &Domains,
+        len: usize,
+        zcopy: usize,
+        break_even: usize,
+    ) -> bool {
+        if let Storage::Pieces(pieces) = &mut self.0.storage {
+            // Each piece is a work request of its own, so all must be long enough for one.
+            let mut all = len >= zcopy;
+            for (piece, _) in pieces.iter_mut().filter(|(piece, _)| !piece.is_empty()) {
+                all &= piece.prepare_zcopy(domains, piece.len(), zcopy, break_even);
+            }
+            return all;
+        }
+        if len < zcopy {
+            return false;
+        }
+        if self.0.tried != domains.id() {
+            self.0.copied = self.0.copied.saturating_add(len);
+            let device = self.0.raw.device.as_ref();
+            if !device.map_or(self.0.copied >= break_even, |device| device.is_reachable()) {
+                return false;
+            }
+            if let Err(error) = self.register(domains) {
+                uct_support::log::debug!(%error, "a buffer cannot be registered, and will be copied");
+            }
+        }
+        !self.0.registrations.is_empty()
+    }
+
+    /// Whether gets may bring `len` bytes into it in place. The CPU would have to copy a reply that
+    /// is short enough to come in its completion, which it cannot do into a device's memory.
+    pub(crate) fn takes_gets(&self, len: usize) -> bool {
+        match &self.0.storage {
+            Storage::Pieces(pieces) => pieces.iter().all(|(piece, _)| piece.is_plain()),
+            _ => self.is_plain() || len > 64,
+        }
+    }
+
+    /// Starts the count towards registration again, for a buffer that seldom lives long.
+    pub(crate) fn forget_copies(&mut self) {
+        self.0.copied = 0;
+    }
+
+    /// Up to `len` bytes at `offset` as `device` reaches them, if it does: fewer, where a piece ends.
+    pub(crate) fn span(
+        &self,
+        domains: &Domains,
+        device: u8,
+        offset: usize,
+        len: usize,
+    ) -> Option<Span> {
+        let (piece, at, left) = self.piece_at(offset)?;
+        let registrations =
+            Some(&piece.0.registrations).filter(|_| piece.0.tried == domains.id())?;
+        registrations
+            .get(device.into())?
+            .span(at, len.min(left))
+            .ok()
+    }
+
+    /// Lets a peer read its [`len`](Buffer::len) bytes over these `(rail, device)` pairs, if they are one
+    /// range that rail 0 can reach, until [`revoke`](Buffer::revoke).
+    pub(crate) fn expose(
+        &mut self,
+        domains: &Domains,
+        rails: impl Iterator<Item = (u8, u8)>,
+    ) -> Option<RemoteMemory> {
+        let raw = Raw {
+            len: self.len(),
+            ..self.0.raw.clone()
+        };
+        let is_reachable = raw
+            .device
+            .as_ref()
+            .is_none_or(|device| device.is_reachable());
+        if raw.len == 0 || !is_reachable || matches!(self.0.storage, Storage::Pieces(_)) {
+            return None;
+        }
+        // SAFETY: the key is released before the memory goes.
+        unsafe { self.0.transfer_key.bind(&raw, domains, rails) }
+    }
+
+    /// Ends the peer's right to read it. If the adapter will not end that, a buffer that owns its memory
+    /// leaks it and moves to new memory. Any other can only say so.
+    #[inline]
+    pub(crate) fn revoke(&mut self) -> Result<(), SetupError> {
+        self.0.transfer_key.revoke().or_else(|error| {
+            let Storage::Vector(_) = self.0.storage else {
+                return Err(error);
+            };
+            let len = std::mem::replace(&mut self.0.len, self.0.raw.len);
+            *self = self.copy_out().into();
+            self.0.len = len;
+            Ok(())
+        })
     }
 
     #[inline(always)]
     fn host_bytes(&self) -> (*mut u8, usize) {
         let start = std::ptr::with_exposed_provenance_mut(self.0.raw.addr);
-        (start, if self.is_on_device() { 0 } else { self.0.len })
+        (start, if self.is_plain() { self.0.len } else { 0 })
     }
 }
 
 impl From<Vec<u8>> for Buffer {
     fn from(mut bytes: Vec<u8>) -> Buffer {
-        Buffer::new(Raw::new(bytes.as_mut_ptr(), bytes.len(), None), Some(bytes))
+        let raw = Raw::new(bytes.as_mut_ptr(), bytes.len(), None);
+        Buffer::new(raw, Storage::Vector(bytes))
     }
 }
 
@@ -227,7 +415,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         let (start, len) = self.host_bytes();
         // SAFETY: the bytes are initialised and this buffer's, and an adapter writes them only
-        // during a get, whose request makes no reference to them.
+        // during a get or an offloaded receive, which make no reference to them.
         unsafe { slice::from_raw_parts(start, len) }
     }
 }
@@ -248,4 +436,28 @@ impl fmt::Debug for Buffer {
             .field("capacity", &self.capacity())
             .finish()
     }
+}
+
+/// A refused operation, with the buffer that it was given. Nothing was sent.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct Refused {
+    /// Why it was refused.
+    pub error: Error,
+    /// The buffer, unchanged.
+    pub buffer: Buffer,
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Error {
+        refused.error
+    }
+}
+
+/// An empty vector with room for `len` bytes, or an error in place of an abort.
+pub(crate) fn try_vec(len: usize) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    let reserved = bytes.try_reserve_exact(len);
+    reserved.map_err(|error| Error::io(format_args!("allocate {len} bytes"), error))?;
+    Ok(bytes)
 }

@@ -1,11 +1,7 @@
 //! Memory that operations move data from and to.
 
-mod buffer;
-mod raw;
-mod region;
-
-pub use buffer::Buffer;
-pub use raw::DeviceMemory;
-pub(crate) use raw::Domains;
-pub(crate) use region::{Exposed, Regions};
-pub use region::{Region, RegionKey};
+pub(crate) mod buffer;
+pub(crate) mod raw;
+pub(crate) mod region;
+pub(crate) mod spares;
+pub(crate) mod transfer_key;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use uct::{Access, Device, Domain, Registration, SetupError};
+use rustix::io::Errno;
+use uct::{Access, Device, Domain, Registration, SetupError, Window};
 
 /// How to move bytes to and from memory that the CPU cannot touch, such as a GPU's. The copies are
 /// made on the thread that polls the worker, and must be complete when they return.
@@ -48,13 +49,26 @@ impl Raw {
         (offset.checked_add(len)? <= self.len)
             .then(|| std::ptr::with_exposed_provenance_mut(self.addr + offset))
     }
+
+    /// # Safety
+    /// As for [`Domain::register`].
+    pub(super) unsafe fn register(
+        &self,
+        domain: &Domain,
+        mut access: Access,
+    ) -> Result<Registration, SetupError> {
+        access.set(Access::DEVICE_MEMORY, self.device.is_some());
+        let start = std::ptr::with_exposed_provenance_mut(self.addr);
+        // SAFETY: the caller's promise.
+        unsafe { domain.register(start, self.len, access) }
+    }
 }
 
 /// The memory domains of a worker, by device.
 pub(crate) struct Domains {
     /// Unique in the process.
-    pub(super) id: u64,
-    pub(super) all: Vec<Domain>,
+    id: u64,
+    all: Vec<Domain>,
 }
 
 impl Domains {
@@ -69,20 +83,109 @@ impl Domains {
         }
     }
 
-    /// Registers `raw` with each domain from the `first` on.
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Zeroed memory of the first device that works, which peers may use as `access` says.
+    pub(super) fn window(&self, len: usize, access: Access) -> Result<(usize, Window), SetupError> {
+        let mut device = 0;
+        loop {
+            match self.all[device].window_with(len, access) {
+                Err(error) if is_lost(&error) && device + 1 < self.all.len() => device += 1,
+                other => return Ok((device, other?)),
+            }
+        }
+    }
+
+    /// It takes two system calls.
+    pub(crate) fn has_lost(&self, device: u8) -> bool {
+        self.of_device(device)
+            .alloc(1)
+            .is_err_and(|error| is_lost(&error))
+    }
+
+    pub(super) fn of_device(&self, device: u8) -> &Domain {
+        &self.all[usize::from(device)]
+    }
+
+    /// Adds to `keys` a registration of `raw` with each device, but `except` and those that are lost.
+    /// It is an error if that leaves none, and there is no `except`.
     ///
     /// # Safety
-    /// As for [`Domain::register`].
+    /// As for [`Domain::register`], until `keys` is released.
     pub(super) unsafe fn register(
         &self,
-        first: usize,
+        keys: &mut Keys,
         raw: &Raw,
-        mut access: Access,
-    ) -> Result<Vec<Registration>, SetupError> {
-        access.set(Access::DEVICE_MEMORY, raw.device.is_some());
-        let start = std::ptr::with_exposed_provenance_mut(raw.addr);
-        // SAFETY: the caller's promise.
-        let register = |domain: &Domain| unsafe { domain.register(start, raw.len, access) };
-        self.all[first..].iter().map(register).collect()
+        access: Access,
+        except: Option<usize>,
+    ) -> Result<(), SetupError> {
+        let mut lost = None;
+        for (device, domain) in self
+            .all
+            .iter()
+            .enumerate()
+            .filter(|(device, _)| except != Some(*device))
+        {
+            // SAFETY: the caller's promise.
+            match unsafe { raw.register(domain, access) } {
+                Ok(registration) => keys.insert(device, registration),
+                Err(error) if is_lost(&error) => lost = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        lost.filter(|_| except.is_none() && keys.is_empty())
+            .map_or(Ok(()), Err)
     }
+}
+
+/// Registrations of one range of memory, by number. Its owner must [`release`](Keys::release) them,
+/// and leak the memory if that fails.
+#[derive(Default)]
+pub(super) struct Keys {
+    registrations: Vec<Option<Registration>>,
+    /// Whether a deregistration has failed, so that a key works for as long as the process runs.
+    is_stuck: bool,
+}
+
+impl Keys {
+    pub(super) fn insert(&mut self, at: usize, registration: Registration) {
+        self.registrations
+            .resize_with(self.registrations.len().max(at + 1), || None);
+        self.registrations[at] = Some(registration);
+    }
+
+    pub(super) fn get(&self, at: usize) -> Option<&Registration> {
+        self.registrations.get(at)?.as_ref()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.registrations.is_empty()
+    }
+
+    /// Ends them all. The error is that of one which has failed just now.
+    pub(super) fn release(&mut self) -> Result<(), SetupError> {
+        let all = self.registrations.drain(..).flatten();
+        let result = all.map(Registration::deregister).fold(Ok(()), Result::and);
+        self.is_stuck |= result.is_err();
+        result
+    }
+
+    /// Ends them all, and returns whether no adapter can reach the memory through any that it ever had.
+    pub(super) fn release_for_good(&mut self) -> bool {
+        self.release().is_ok() && !self.is_stuck
+    }
+}
+
+/// Whether a call failed because its adapter is dead or removed, which must not stop the others.
+fn is_lost(error: &SetupError) -> bool {
+    let SetupError::Driver { source, .. } = error else {
+        return false;
+    };
+    matches!(Errno::from_io_error(source), Some(Errno::IO | Errno::NODEV))
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use uct::{Access, Registration, SetupError, Window};
+use uct::{Access, Registration, Remote, RemoteKey, SetupError, Window};
 
-use super::raw::{DeviceMemory, Raw};
+use super::raw::{DeviceMemory, Domains, Keys, Raw};
 use crate::config::MAX_DEVICES;
-use crate::plan::Lane;
-use crate::wire::{Amo, Source, frame};
-use crate::{Error, Worker};
+use crate::error::Error;
+use crate::wire::amo::Amo;
+use crate::wire::frame;
 
 /// A region as the CPU reaches it, for lanes without RMA. It is empty once the region is dropped.
 #[derive(Clone)]
@@ -107,33 +107,24 @@ impl Exposed {
     }
 }
 
-/// A worker's regions, by their random ids.
-#[derive(Default)]
-pub(crate) struct Regions {
-    all: BTreeMap<u64, Exposed>,
-    sweep_at: usize,
+/// A region's registrations by device, and its pages if the library made them.
+struct Memory {
+    keys: Keys,
+    window: Option<Window>,
 }
 
-impl Regions {
-    pub(crate) fn get(&self, id: u64) -> Option<&Exposed> {
-        self.all.get(&id)
-    }
-
-    fn add(&mut self, id: u64, exposed: Exposed) {
-        if self.all.len() >= self.sweep_at {
-            self.all.retain(|_, exposed| exposed.covers(0, 0));
-            self.sweep_at = 2 * self.all.len() + 16;
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if !self.keys.release_for_good() {
+            std::mem::forget(self.window.take());
         }
-        self.all.insert(id, exposed);
     }
 }
 
 /// Memory that peers may read and write at any time, and so is reached only by copy. Dropping it
 /// revokes its key, and an endpoint that uses the key afterwards fails.
 pub struct Region {
-    // Dropped before the window's pages.
-    _registrations: Vec<Registration>,
-    _window: Option<Window>,
+    _memory: Memory,
     exposed: Exposed,
     key: RegionKey,
 }
@@ -183,8 +174,8 @@ struct Key {
     region: u64,
     addr: u64,
     size: usize,
-    /// By device.
-    keys: Vec<[u8; 8]>,
+    /// By device. One that was lost has none.
+    keys: Vec<Option<[u8; 8]>>,
 }
 
 /// The right to reach a peer's [`Region`], by any of its devices.
@@ -204,13 +195,13 @@ impl RegionKey {
 
     /// The key as bytes.
     pub fn pack(&self) -> Vec<u8> {
-        frame::seal(&*self.0)
+        frame::encode(&*self.0)
     }
 
     /// Reads what [`RegionKey::pack`] wrote.
     pub fn unpack(bytes: &[u8]) -> Result<RegionKey, Error> {
         let malformed = |problem| SetupError::malformed("region key", problem);
-        let key: Key = frame::open(bytes).map_err(malformed)?;
+        let key: Key = frame::decode(bytes).map_err(malformed)?;
         if !(1..=MAX_DEVICES).contains(&key.keys.len()) {
             return Err(malformed(format!("it is for {} devices", key.keys.len())).into());
         }
@@ -229,63 +220,91 @@ impl RegionKey {
         self.0.addr.wrapping_add(offset as u64)
     }
 
-    /// The byte at `offset` as `lanes` reach it, if the key is for all their devices.
-    pub(crate) fn source(&self, offset: usize, lanes: &[Lane]) -> Option<Source> {
-        let mut source = Source {
-            addr: self.addr(offset),
-            keys: [0; _],
-        };
-        for (key, lane) in source.keys.iter_mut().zip(lanes) {
-            *key = u64::from_le_bytes(*self.0.keys.get(usize::from(lane.remote_device))?);
-        }
-        Some(source)
+    /// The byte at `offset` as the peer's `device` reaches it, if that does.
+    pub(crate) fn remote(&self, device: u8, offset: usize) -> Option<Remote> {
+        let key = self.0.keys.get(usize::from(device))?.as_ref()?;
+        Some(Remote::new(self.addr(offset), RemoteKey::unpack(key).ok()?))
     }
 }
 
-impl Worker {
-    /// `size` zero bytes, page-aligned, that peers may put to, get from and apply atomics to.
-    pub fn region(&mut self, size: usize) -> Result<Region, Error> {
-        let window = self.core.domains.all[0].window(size)?;
-        let start = window.registration().span(0, size)?.as_ptr();
-        // SAFETY: the region keeps the window, and never lends it.
-        unsafe { self.expose(Raw::new(start, size, None), Some(window)) }
+/// A worker's regions, by their random ids.
+pub(crate) struct Regions {
+    worker: u64,
+    random: fastrand::Rng,
+    all: BTreeMap<u64, Exposed>,
+    /// The size of `all` at which the regions that have been dropped are removed from it.
+    sweep_at: usize,
+}
+
+impl Regions {
+    pub(crate) fn new(worker: u64, random: fastrand::Rng) -> Regions {
+        Regions {
+            worker,
+            random,
+            all: BTreeMap::new(),
+            sweep_at: 0,
+        }
     }
 
-    /// A region in memory that the caller manages: a device's if `copy` is given, else the host's.
-    ///
+    pub(crate) fn get(&self, id: u64) -> Option<&Exposed> {
+        self.all.get(&id)
+    }
+
+    pub(crate) fn allocate(&mut self, domains: &Domains, size: usize) -> Result<Region, Error> {
+        let (device, window) = domains.window(size, Access::REMOTE)?;
+        let raw = Raw::new(window.registration().span(0, size)?.as_ptr(), size, None);
+        // SAFETY: the region keeps the window, and never lends it.
+        unsafe { self.expose(domains, raw, Some((device, window))) }
+    }
+
     /// # Safety
-    /// The range must stay mapped until the region is dropped. Peers may write it at any time until
-    /// then, so no reference to it may exist, other than to atomics.
-    pub unsafe fn region_from_raw(
+    /// As for [`Worker::region_from_raw`](crate::Worker::region_from_raw).
+    pub(crate) unsafe fn adopt(
         &mut self,
+        domains: &Domains,
         start: *mut u8,
         size: usize,
         copy: Option<Arc<dyn DeviceMemory>>,
     ) -> Result<Region, Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.expose(Raw::new(start, size, copy), None) }
+        unsafe { self.expose(domains, Raw::new(start, size, copy), None) }
     }
 
-    unsafe fn expose(&mut self, raw: Raw, window: Option<Window>) -> Result<Region, Error> {
-        let (core, first) = (&mut self.core, usize::from(window.is_some()));
+    unsafe fn expose(
+        &mut self,
+        domains: &Domains,
+        raw: Raw,
+        window: Option<(usize, Window)>,
+    ) -> Result<Region, Error> {
+        let (home, window) = window.unzip();
+        let mut memory = Memory {
+            keys: Keys::default(),
+            window,
+        };
         // SAFETY: the callers see to it, and the registrations go with the region.
-        let registrations = unsafe { core.domains.register(first, &raw, Access::REMOTE) }?;
-        let all = window
-            .iter()
-            .map(Window::registration)
-            .chain(&registrations);
+        unsafe { domains.register(&mut memory.keys, &raw, Access::REMOTE, home) }?;
+        let key_of = |device| {
+            let own = memory.window.as_ref().filter(|_| home == Some(device));
+            let remote = own
+                .map(Window::remote)
+                .or(memory.keys.get(device).map(Registration::remote));
+            remote.map(|remote| remote.key().pack())
+        };
         let key = Key {
-            worker: core.card.uid,
-            region: core.random.u64(..),
+            worker: self.worker,
+            region: self.random.u64(..),
             addr: raw.addr as u64,
             size: raw.len,
-            keys: all.map(|each| each.remote().key().pack()).collect(),
+            keys: (0..domains.len()).map(key_of).collect(),
         };
         let exposed = Exposed(Arc::new(Mutex::new(Some(raw))));
-        core.regions.add(key.region, exposed.clone());
+        if self.all.len() >= self.sweep_at {
+            self.all.retain(|_, exposed| exposed.covers(0, 0));
+            self.sweep_at = 2 * self.all.len() + 16;
+        }
+        self.all.insert(key.region, exposed.clone());
         Ok(Region {
-            _registrations: registrations,
-            _window: window,
+            _memory: memory,
             exposed,
             key: RegionKey(Arc::new(key)),
         })

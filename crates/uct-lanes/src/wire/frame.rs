@@ -1,13 +1,13 @@
-//! The envelope of addresses, keys and wire-up letters: a mark, the version, a length and a body.
+//! The envelope of addresses, keys and wire-up messages: a mark, the version, a length and a body.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MARK: [u8; 4] = *b"UCTL";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const HEADER: usize = 7;
 
-pub(crate) fn seal(body: &impl Serialize) -> Vec<u8> {
+pub(crate) fn encode(body: &impl Serialize) -> Vec<u8> {
     // Our types always serialise, and their bounds keep them far below 64 KiB.
     let body = postcard::to_allocvec(body).unwrap_or_default();
     let len = (body.len() as u16).to_le_bytes();
@@ -36,7 +36,7 @@ pub(crate) fn missing(bytes: &[u8]) -> Result<usize, String> {
     }
 }
 
-pub(crate) fn open<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     if missing(bytes)? != 0 {
         return Err(format!("it breaks off after {} bytes", bytes.len()));
     }

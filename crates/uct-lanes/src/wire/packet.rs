@@ -1,47 +1,71 @@
-//! The active messages of a connected endpoint. The id gives the kind; the head is little-endian
-//! words, the first of which is the receiver's endpoint id; any payload follows.
+//! The active messages of a connected endpoint. The id gives the kind. The head is the four bytes
+//! of the receiver's wire id and then words of eight, all little-endian. Any payload follows.
 //!
-//! On a tag lane, a tagged message is its bytes with that id as the immediate, or a rendezvous
-//! request whose header is the head of an offer.
+//! On a tag lane, a tagged message is its bytes with the wire id as the immediate, or a rendezvous
+//! request whose header is the head of an RTS.
 
 use uct::{AmId, Remote, RemoteKey};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Amo;
-use crate::config::MAX_LANES;
+use super::amo::Amo;
+use crate::config::MAX_RAILS;
 
 const TAG: u8 = 0;
 const AM: u8 = 1;
-const FIRST: u8 = 2;
-const MORE: u8 = 3;
-const OFFER: u8 = 4;
-const PULL: u8 = 5;
-const DATA: u8 = 6;
-const DONE: u8 = 7;
-const DECLINE: u8 = 8;
-const CREDIT: u8 = 9;
+const STREAM: u8 = 2;
+const FIRST: u8 = 3;
+const MIDDLE: u8 = 4;
+const RTS: u8 = 5;
+const RTR: u8 = 6;
+const DATA: u8 = 7;
+const ATS: u8 = 8;
+const DECLINE: u8 = 9;
 const PUT: u8 = 10;
 const GET: u8 = 11;
 const ATOMIC: u8 = 12;
-const SYNC: u8 = 13;
-const READY: u8 = 14;
-const CLOSING: u8 = 15;
-const BYE: u8 = 16;
-const PING: u8 = 17;
-const BACKLOG: u8 = 18;
-/// A wire-up letter, which has no head.
-pub(crate) const LETTER: AmId = AmId::from_low_bits(31);
+const FLUSH: u8 = 13;
+const REPLY: u8 = 14;
+const CREDIT: u8 = 15;
+const CREDIT_REQUEST: u8 = 16;
+const CREDIT_RECALL: u8 = 17;
+const CREDIT_RETURN: u8 = 18;
+const CREDIT_DENIED: u8 = 19;
+const READY: u8 = 20;
+const LANE_FAILED: u8 = 21;
+const KEEPALIVE: u8 = 22;
+const CLOSING: u8 = 23;
+const DISCONNECT: u8 = 24;
+/// A fragment of a wire-up message, which has a head of its own.
+pub(crate) const WIREUP: AmId = AmId::from_low_bits(31);
 
-const MAX_WORDS: usize = 6 + MAX_LANES;
-pub(crate) const MAX_HEAD: usize = 8 * MAX_WORDS;
-/// The head of a message that is one packet.
-pub(crate) const WHOLE_HEAD: usize = 16;
+const MAX_WORDS: usize = 5 + MAX_RAILS;
+pub(crate) const MAX_HEAD: usize = 4 + 8 * MAX_WORDS;
+/// The head of a message that is one packet. With 8 bytes of payload, it fills one WQE block on UD.
+pub(crate) const EAGER_HEAD: usize = size_of::<EagerHead>();
+/// The longest head of a packet with a payload.
+pub(crate) const MAX_DATA_HEAD: usize = 28;
+/// The tag of the empty packet that ends a stream.
+pub(crate) const END_OF_STREAM: u64 = 1;
 
+/// The credit that a message of `len` bytes takes: those, and the record that it waits in.
+#[inline(always)]
+pub(crate) const fn charge(len: usize) -> usize {
+    len.saturating_add(160)
+}
+
+/// [`charge`] for bytes in memory, which are too few to overflow it.
+#[inline(always)]
+pub(crate) const fn charge_of(data: &[u8]) -> usize {
+    data.len() + charge(0)
+}
+
+/// How a message finds its receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Class {
     Tag = TAG,
     Am = AM,
+    Stream = STREAM,
 }
 
 impl Class {
@@ -52,57 +76,89 @@ impl Class {
     }
 
     fn parse(word: u64) -> Option<Class> {
-        [Class::Tag, Class::Am]
-            .into_iter()
-            .find(|&class| class as u64 == word)
+        [Class::Tag, Class::Am, Class::Stream]
+            .get(word as usize)
+            .copied()
     }
 }
 
-/// Memory that each lane's adapter may reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Source {
-    pub(crate) addr: u64,
-    /// Packed, by lane.
-    pub(crate) keys: [u64; MAX_LANES],
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub(crate) struct EagerHead {
+    pub(crate) to: u32,
+    pub(crate) tag: u64,
 }
 
-impl Source {
-    pub(crate) fn remote(&self, lane: usize) -> Option<Remote> {
-        let key = RemoteKey::unpack(&self.keys[lane].to_le_bytes()).ok()?;
-        Some(Remote::new(self.addr, key))
+/// A peer's memory, as each rail reaches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RemoteMemory {
+    addr: u64,
+    keys: [u64; MAX_RAILS],
+}
+
+const NO_KEY: u64 = u64::MAX;
+
+impl RemoteMemory {
+    /// No rail reaches it yet.
+    pub(crate) fn new(addr: u64) -> RemoteMemory {
+        RemoteMemory {
+            addr,
+            keys: [NO_KEY; _],
+        }
+    }
+
+    pub(crate) fn set_key(&mut self, rail: u8, key: RemoteKey) {
+        self.keys[usize::from(rail)] = u64::from_le_bytes(key.pack());
+    }
+
+    pub(crate) fn on_rail(&self, rail: u8) -> Option<Remote> {
+        let key = Some(self.keys[usize::from(rail)]).filter(|&key| key != NO_KEY)?;
+        Some(Remote::new(
+            self.addr,
+            RemoteKey::unpack(&key.to_le_bytes()).ok()?,
+        ))
     }
 }
 
-/// A message that waits with its sender.
+/// "Ready to send": a message that waits with its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Offer {
+pub(crate) struct Rts {
     pub(crate) len: usize,
     pub(crate) request: u64,
-    /// Its address is 0 if the receiver has to ask for the bytes.
-    pub(crate) source: Source,
+    /// Without a key for rail 0, the receiver has to ask for the bytes.
+    pub(crate) source: RemoteMemory,
+}
+
+/// The message for which a sender lacks credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Demand {
+    pub(crate) charge: usize,
+    pub(crate) class: Class,
+    pub(crate) tag: u64,
 }
 
 /// A `request` is the id of a request at the side that began the exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Packet {
-    Whole {
+    /// A whole message.
+    Eager {
         class: Class,
         tag: u64,
     },
-    /// The start of a message, whose other bytes follow in `More`.
+    /// The start of a message, whose other bytes follow in `Middle`.
     First {
         class: Class,
         tag: u64,
         len: usize,
     },
-    More,
-    Offer {
+    Middle,
+    Rts {
         class: Class,
         tag: u64,
-        offer: Offer,
+        rts: Rts,
     },
-    /// Asks for the first `len` bytes of an offer, as `Data` for `reply_to`.
-    Pull {
+    /// "Ready to receive": asks for the first `len` bytes, as `Data` for `reply_to`.
+    Rtr {
         request: u64,
         reply_to: u64,
         len: usize,
@@ -111,15 +167,14 @@ pub(crate) enum Packet {
         request: u64,
         offset: usize,
     },
-    /// Answers an offer that was received, a `Sync`, or an atomic with the word that it found.
-    Done {
+    /// "Acknowledge to sender": the receiver is done with the message of an RTS.
+    Ats {
         request: u64,
-        value: u64,
     },
+    /// The receiver will not fetch it.
     Decline {
         request: u64,
     },
-    Credit(usize),
     Put {
         region: u64,
         offset: usize,
@@ -130,50 +185,74 @@ pub(crate) enum Packet {
         offset: usize,
         len: usize,
     },
-    /// With `request` 0 it has no answer.
+    /// With `request` 0 it has no reply.
     Atomic {
         request: u64,
         region: u64,
         offset: usize,
         op: Amo,
     },
-    /// Asks for `Done` after the answers to all before it.
-    Sync {
+    /// Asks for a reply after the replies to all before it.
+    Flush {
         request: u64,
     },
-    /// The side that chose the lanes has connected them.
-    Ready,
+    /// Answers a `Flush`, or an `Atomic` with the word that it found.
+    Reply {
+        request: u64,
+        value: u64,
+    },
+    /// If it `answers` a request, it is enough for that request's message.
+    Credit {
+        bytes: usize,
+        answers: bool,
+    },
+    /// Gives back the sender's credit, which is too little, and asks for enough.
+    CreditRequest {
+        unused: usize,
+        demand: Demand,
+    },
+    /// Asks for unused credit back.
+    CreditRecall,
+    CreditReturn(usize),
+    /// The receiver is closing, and has no room.
+    CreditDenied,
+    /// The first packet each way, which proves lane 0 of this offer.
+    Ready {
+        attempt: u32,
+    },
+    /// The sender has given up a lane other than lane 0.
+    LaneFailed {
+        lane: usize,
+    },
+    Keepalive,
     /// The sender's user has closed the endpoint.
     Closing,
-    /// It has done so with messages left unreceived, so credit may never come.
-    Backlog,
     /// All of the sender's operations have ended, and it will begin no more.
-    Bye,
-    /// A probe, whose payload is the address to answer to if the receiver's endpoint is gone.
-    Ping {
-        from: u64,
-    },
+    Disconnect,
 }
 
 pub(crate) struct Head {
     pub(crate) id: AmId,
-    words: [u64; MAX_WORDS],
+    /// The wire id is in the high half of the first.
+    words: [u64; 1 + MAX_WORDS],
     count: usize,
 }
 
 impl Head {
-    fn new(kind: u8, to: u64, fields: &[u64]) -> Head {
-        let mut words = [to; MAX_WORDS];
-        words[1..=fields.len()].copy_from_slice(fields);
+    #[inline(always)]
+    fn new<const N: usize>(kind: u8, to: u32, fields: [u64; N]) -> Head {
+        let mut words = [0; _];
+        words[0] = u64::from(to) << 32;
+        words[1..=N].copy_from_slice(&fields);
         Head {
             id: AmId::from_low_bits(kind),
             words,
-            count: 1 + fields.len(),
+            count: 1 + N,
         }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        self.words[..self.count].as_bytes()
+        &self.words[..self.count].as_bytes()[4..]
     }
 }
 
@@ -185,39 +264,40 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u64; N]> {
 }
 
 impl Packet {
-    pub(crate) fn head(&self, to: u64) -> Head {
-        let head = |kind, fields: &[u64]| Head::new(kind, to, fields);
+    pub(crate) fn head(&self, to: u32) -> Head {
         match *self {
-            Packet::Whole { class, tag } => head(class as u8, &[tag]),
-            Packet::First { class, tag, len } => head(FIRST, &[class as u64, tag, len as u64]),
-            Packet::More => head(MORE, &[]),
-            Packet::Offer { class, tag, offer } => {
-                let Source {
+            Packet::Eager { class, tag } => Head::new(class as u8, to, [tag]),
+            Packet::First { class, tag, len } => {
+                Head::new(FIRST, to, [class as u64, tag, len as u64])
+            }
+            Packet::Middle => Head::new(MIDDLE, to, []),
+            Packet::Rts { class, tag, rts } => {
+                let RemoteMemory {
                     addr,
                     keys: [a, b, c, d],
-                } = offer.source;
-                let len = offer.len as u64;
-                head(
-                    OFFER,
-                    &[class as u64, tag, len, offer.request, addr, a, b, c, d],
+                } = rts.source;
+                let len = rts.len as u64;
+                Head::new(
+                    RTS,
+                    to,
+                    [class as u64, tag, len, rts.request, addr, a, b, c, d],
                 )
             }
-            Packet::Pull {
+            Packet::Rtr {
                 request,
                 reply_to,
                 len,
-            } => head(PULL, &[request, reply_to, len as u64]),
-            Packet::Data { request, offset } => head(DATA, &[request, offset as u64]),
-            Packet::Done { request, value } => head(DONE, &[request, value]),
-            Packet::Decline { request } => head(DECLINE, &[request]),
-            Packet::Credit(bytes) => head(CREDIT, &[bytes as u64]),
-            Packet::Put { region, offset } => head(PUT, &[region, offset as u64]),
+            } => Head::new(RTR, to, [request, reply_to, len as u64]),
+            Packet::Data { request, offset } => Head::new(DATA, to, [request, offset as u64]),
+            Packet::Ats { request } => Head::new(ATS, to, [request]),
+            Packet::Decline { request } => Head::new(DECLINE, to, [request]),
+            Packet::Put { region, offset } => Head::new(PUT, to, [region, offset as u64]),
             Packet::Get {
                 request,
                 region,
                 offset,
                 len,
-            } => head(GET, &[request, region, offset as u64, len as u64]),
+            } => Head::new(GET, to, [request, region, offset as u64, len as u64]),
             Packet::Atomic {
                 request,
                 region,
@@ -225,47 +305,59 @@ impl Packet {
                 op,
             } => {
                 let [code, operand, compare] = op.words();
-                head(
+                Head::new(
                     ATOMIC,
-                    &[request, region, offset as u64, code, operand, compare],
+                    to,
+                    [request, region, offset as u64, code, operand, compare],
                 )
             }
-            Packet::Sync { request } => head(SYNC, &[request]),
-            Packet::Ready => head(READY, &[]),
-            Packet::Closing => head(CLOSING, &[]),
-            Packet::Backlog => head(BACKLOG, &[]),
-            Packet::Bye => head(BYE, &[]),
-            Packet::Ping { from } => head(PING, &[from]),
+            Packet::Flush { request } => Head::new(FLUSH, to, [request]),
+            Packet::Reply { request, value } => Head::new(REPLY, to, [request, value]),
+            Packet::Credit { bytes, answers } => {
+                Head::new(CREDIT, to, [bytes as u64, answers.into()])
+            }
+            Packet::CreditRequest { unused, demand } => {
+                let Demand { charge, class, tag } = demand;
+                Head::new(
+                    CREDIT_REQUEST,
+                    to,
+                    [unused as u64, charge as u64, class as u64, tag],
+                )
+            }
+            Packet::CreditRecall => Head::new(CREDIT_RECALL, to, []),
+            Packet::CreditReturn(bytes) => Head::new(CREDIT_RETURN, to, [bytes as u64]),
+            Packet::CreditDenied => Head::new(CREDIT_DENIED, to, []),
+            Packet::Ready { attempt } => Head::new(READY, to, [attempt.into()]),
+            Packet::LaneFailed { lane } => Head::new(LANE_FAILED, to, [lane as u64]),
+            Packet::Keepalive => Head::new(KEEPALIVE, to, []),
+            Packet::Closing => Head::new(CLOSING, to, []),
+            Packet::Disconnect => Head::new(DISCONNECT, to, []),
         }
     }
 
-    /// The receiver's endpoint id, the tag and the payload of a `Whole`.
-    #[inline(always)]
-    pub(crate) fn parse_whole(mut bytes: &[u8]) -> Option<(u64, u64, &[u8])> {
-        take(&mut bytes).map(|[to, tag]| (to, tag, bytes))
+    /// The receiver's wire id, and the rest.
+    pub(crate) fn addressee(bytes: &[u8]) -> Option<(u32, &[u8])> {
+        u32::read_from_prefix(bytes).ok()
     }
 
-    /// The receiver's endpoint id, and the rest.
-    pub(crate) fn addressee(mut bytes: &[u8]) -> Option<(u64, &[u8])> {
-        take(&mut bytes).map(|[to]| (to, bytes))
-    }
-
-    /// The receiver's endpoint id and the offer, from the whole head of one.
-    pub(crate) fn parse_offer(bytes: &[u8]) -> Option<(u64, Offer)> {
+    /// The receiver's wire id and the RTS, from the whole head of one.
+    pub(crate) fn parse_rts(bytes: &[u8]) -> Option<(u32, Rts)> {
         let (to, rest) = Packet::addressee(bytes)?;
-        match Packet::parse(AmId::from_low_bits(OFFER), rest)? {
-            (Packet::Offer { offer, .. }, _) => Some((to, offer)),
+        match Packet::parse(AmId::from_low_bits(RTS), rest)? {
+            (Packet::Rts { rts, .. }, _) => Some((to, rts)),
             _ => None,
         }
     }
 
-    /// Reads what follows the addressee, and returns the payload too.
+    /// Reads what follows the wire id, and returns the payload too.
     pub(crate) fn parse(id: AmId, mut bytes: &[u8]) -> Option<(Packet, &[u8])> {
         let rest = &mut bytes;
+        // A stream has only whole packets.
+        let long_class = |word| Class::parse(word).filter(|&class| class != Class::Stream);
         let packet = match id.get() {
-            kind @ (TAG | AM) => {
+            kind @ (TAG | AM | STREAM) => {
                 let [tag] = take(rest)?;
-                Packet::Whole {
+                Packet::Eager {
                     class: Class::parse(kind.into())?,
                     tag,
                 }
@@ -273,32 +365,32 @@ impl Packet {
             FIRST => {
                 let [class, tag, len] = take(rest)?;
                 Packet::First {
-                    class: Class::parse(class)?,
+                    class: long_class(class)?,
                     tag,
                     len: len as usize,
                 }
             }
-            MORE => Packet::More,
-            OFFER => {
+            MIDDLE => Packet::Middle,
+            RTS => {
                 let [class, tag, len, request, addr] = take(rest)?;
-                let source = Source {
+                let source = RemoteMemory {
                     addr,
                     keys: take(rest)?,
                 };
-                let offer = Offer {
+                let rts = Rts {
                     len: len as usize,
                     request,
                     source,
                 };
-                Packet::Offer {
-                    class: Class::parse(class)?,
+                Packet::Rts {
+                    class: long_class(class)?,
                     tag,
-                    offer,
+                    rts,
                 }
             }
-            PULL => {
+            RTR => {
                 let [request, reply_to, len] = take(rest)?;
-                Packet::Pull {
+                Packet::Rtr {
                     request,
                     reply_to,
                     len: len as usize,
@@ -311,9 +403,8 @@ impl Packet {
                     offset: offset as usize,
                 }
             }
-            DONE => take(rest).map(|[request, value]| Packet::Done { request, value })?,
+            ATS => take(rest).map(|[request]| Packet::Ats { request })?,
             DECLINE => take(rest).map(|[request]| Packet::Decline { request })?,
-            CREDIT => take(rest).map(|[bytes]| Packet::Credit(bytes as usize))?,
             PUT => {
                 let [region, offset] = take(rest)?;
                 Packet::Put {
@@ -340,14 +431,45 @@ impl Packet {
                     op,
                 }
             }
-            SYNC => take(rest).map(|[request]| Packet::Sync { request })?,
-            READY => Packet::Ready,
+            FLUSH => take(rest).map(|[request]| Packet::Flush { request })?,
+            REPLY => take(rest).map(|[request, value]| Packet::Reply { request, value })?,
+            CREDIT => take(rest).map(|[bytes, answers]| Packet::Credit {
+                bytes: bytes as usize,
+                answers: answers != 0,
+            })?,
+            CREDIT_REQUEST => {
+                let [unused, charge, class, tag] = take(rest)?;
+                let demand = Demand {
+                    charge: charge as usize,
+                    class: Class::parse(class)?,
+                    tag,
+                };
+                Packet::CreditRequest {
+                    unused: unused as usize,
+                    demand,
+                }
+            }
+            CREDIT_RECALL => Packet::CreditRecall,
+            CREDIT_RETURN => take(rest).map(|[bytes]| Packet::CreditReturn(bytes as usize))?,
+            CREDIT_DENIED => Packet::CreditDenied,
+            READY => take(rest).map(|[attempt]| Packet::Ready {
+                attempt: attempt as u32,
+            })?,
+            LANE_FAILED => take(rest).map(|[lane]| Packet::LaneFailed {
+                lane: lane as usize,
+            })?,
+            KEEPALIVE => Packet::Keepalive,
             CLOSING => Packet::Closing,
-            BACKLOG => Packet::Backlog,
-            BYE => Packet::Bye,
-            PING => take(rest).map(|[from]| Packet::Ping { from })?,
+            DISCONNECT => Packet::Disconnect,
             _ => return None,
         };
         Some((packet, bytes))
     }
 }
+
+/// A packet that a correct peer does not send, in words that follow "the peer broke the protocol".
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Violation(pub(crate) &'static str);
+
+pub(crate) const UNASKED: Violation =
+    Violation("it answered a request that does not wait for that");

@@ -61,29 +61,17 @@ fn crossing_connects_give_one_endpoint_however_they_are_timed() {
 }
 
 #[test]
-fn the_loser_of_a_crossing_keeps_the_lanes_that_the_winner_chose_too() {
+fn crossing_connects_with_different_settings_agree_on_their_lanes() {
     for more in [0, 1] {
         let mut net = Net::new(2, 2, |n, config| {
             config.max_rails = 1 + usize::from(n == more)
         });
         let eps = [net.connect(0, 1), net.connect(1, 0)];
-        let queue_pairs = |net: &Net, n: usize| {
-            let rc = net.workers[n]
-                .interfaces()
-                .filter(|(offer, _)| offer.transport == "rc_mlx5");
-            rc.flat_map(|(_, state)| state.endpoints)
-                .map(|ep| ep.id)
-                .collect::<Vec<_>>()
-        };
-        let before = [0, 1].map(|n| queue_pairs(&net, n));
-        assert_eq!((before[more].len(), before[1 - more].len()), (2, 1));
         net.workers[0]
             .send_tag(eps[0], 0, &bytes(0, 1 << 20))
             .unwrap();
         net.expect(1, 0, &bytes(0, 1 << 20));
-        let after = [0, 1].map(|n| queue_pairs(&net, n));
-        assert_eq!(after[0].len(), after[1].len());
-        assert_eq!([after[0][0], after[1][0]], [before[0][0], before[1][0]]);
+        assert_eq!(transports(&net, 0, eps[0]), transports(&net, 1, eps[1]));
     }
 }
 
@@ -191,19 +179,20 @@ fn a_full_or_silent_peer_fails_the_wire_up() {
 }
 
 #[test]
-fn a_damaged_or_newer_address_is_refused() {
+fn a_damaged_address_or_one_of_another_version_is_refused() {
     let net = Net::pair(Transport::Rc);
     let mut packed = net.workers[0].address().pack();
     assert_eq!(Address::unpack(&packed).unwrap(), net.workers[0].address());
     assert!((0..packed.len()).all(|len| Address::unpack(&packed[..len]).is_err()));
     assert!(Address::unpack(&[&packed[..], &[0]].concat()).is_err());
-    packed[4] = 2;
-    assert!(
-        Address::unpack(&packed)
-            .unwrap_err()
-            .to_string()
-            .contains("version 2")
-    );
+    for version in [1, 3] {
+        packed[4] = version;
+        let error = Address::unpack(&packed).unwrap_err().to_string();
+        assert!(
+            error.contains(&format!("version {version} ")) && error.contains("version 2"),
+            "{error}"
+        );
+    }
 }
 
 #[test]

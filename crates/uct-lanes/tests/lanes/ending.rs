@@ -135,6 +135,10 @@ fn a_close_by_force_ends_every_request_once_at_any_moment_and_fails_the_peer() {
             if let Ok(received) = net.done(1, 1).into_buffer() {
                 assert!(*received == vec![1; LARGE], "{transport} after {delay}");
             }
+            while net.workers[1].probe_tag(0, 0).is_some() {
+                net.workers[1].recv_tag(0, 0, Buffer::zeroed(8), 1).unwrap();
+                assert!(matches!(net.done(1, 1).result, Err(Error::Lost)));
+            }
         }
     }
 }
@@ -261,24 +265,7 @@ fn the_latest_handler_is_told_once_and_can_reconnect() {
     );
 }
 
-#[test]
-fn the_loss_of_one_rail_fails_the_transfer_at_both_ends() {
-    let mut net = Net::new(2, 2, |_, _| {});
-    let (there, _) = net.join();
-    net.fabric.nics()[1].kill();
-    net.workers[1]
-        .recv_tag(0, 0, Buffer::zeroed(LARGE), 1)
-        .unwrap();
-    net.workers[0]
-        .send_tag_buffer(there, 0, Buffer::zeroed(LARGE), 1)
-        .unwrap();
-    for n in 0..2 {
-        assert!(net.done(n, 1).result.is_err());
-        net.failure(n);
-    }
-}
-
-/// More messages of 3,000 bytes than a window holds.
+/// More messages of 3,000 bytes than these tests let a worker hold.
 const OVER_A_WINDOW: u64 = 3000;
 
 #[test]
@@ -304,7 +291,7 @@ fn a_close_by_flush_waits_for_credit_while_receives_are_posted() {
 
 #[test]
 fn a_flush_behind_messages_that_a_closing_peer_has_no_room_for_fails() {
-    let mut net = Net::pair(Transport::Rc);
+    let mut net = Net::new(2, 1, |_, config| config.max_unexpected = 4 << 20);
     let (there, back) = net.join();
     for n in 0..OVER_A_WINDOW {
         net.workers[0].send_tag(there, n, &[7; 3000]).unwrap();

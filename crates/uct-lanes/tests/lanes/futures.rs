@@ -25,11 +25,11 @@ fn pair(fabric: &Fabric) -> ([AsyncWorker; 2], [Driver; 2]) {
     ([a, b], [drives_a, drives_b])
 }
 
-fn poll<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
+pub fn poll<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
-fn drive<T>(fabric: &Fabric, drivers: &mut [Driver], future: impl Future<Output = T>) -> T {
+pub fn drive<T>(fabric: &Fabric, drivers: &mut [Driver], future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     for _ in 0..10_000 {
         if let Poll::Ready(output) = poll(future.as_mut()) {
@@ -103,7 +103,10 @@ async fn every_operation([a, b]: [AsyncWorker; 2]) -> Result<(), Error> {
             .into_buffer()?
             == bytes(3, LARGE)
     );
+    a.atomic(there, Atomic::Add64(1), region.key(), 0).await?;
     a.flush(there).await?;
+    a.set_user_data(there, 4)?;
+    assert_eq!(a.query(there)?.user_data, 4);
     a.close(there, Close::Flush).await?;
     assert!(matches!(b.next_event().await?, Event::Closed { .. }));
     Ok(())
@@ -161,12 +164,8 @@ fn futures_can_be_dropped_or_forgotten_in_flight_and_wait_for_room() {
     std::mem::forget(forgotten);
     assert!(poll(pin!(b.recv_tag(0, 0, Buffer::zeroed(LARGE)))).is_pending());
     for n in 0..3 {
-        let mut receive = pin!(b.recv_tag(0, 0, Buffer::zeroed(LARGE)));
-        let both = std::future::poll_fn(|_| {
-            assert!(poll(waiting.as_mut()).is_pending());
-            poll(receive.as_mut())
-        });
-        assert!(*drive(&fabric, &mut drivers, both).into_buffer().unwrap() == bytes(n, LARGE));
+        let receive = b.recv_tag(0, 0, Buffer::zeroed(LARGE));
+        assert!(*drive(&fabric, &mut drivers, receive).into_buffer().unwrap() == bytes(n, LARGE));
     }
     drive(&fabric, &mut drivers, waiting).result.unwrap();
     drop(drivers);

@@ -215,7 +215,7 @@ fn unexpected_messages_stay_inside_their_bound_and_hold_the_senders_back() {
                 net.workers[n].send_tag(ep, 0, &[0; 1000]),
                 Err(Error::NoResource("max_copied"))
             ));
-            assert!((100..200).contains(sent), "{sent}");
+            assert!((100..100 + BOUND / 1160).contains(sent), "{sent}");
         }
         assert!((20_000..=BOUND).contains(&net.workers[0].usage().unexpected_bytes));
         for (n, &count) in sent.iter().enumerate() {

@@ -18,6 +18,8 @@ pub struct Net {
     pub workers: Vec<Worker>,
     pub events: Vec<Vec<Event>>,
     pub fabric: Fabric,
+    /// Workers that are not polled.
+    pub paused: Vec<usize>,
     turns: usize,
 }
 
@@ -74,6 +76,7 @@ impl Net {
             events: workers.iter().map(|_| Vec::new()).collect(),
             workers,
             fabric,
+            paused: Vec::new(),
             turns: 0,
         }
     }
@@ -91,10 +94,67 @@ impl Net {
         (there, self.accepted(1))
     }
 
+    /// Connects by socket, and returns the client's endpoint and the server's.
+    pub fn dial(&mut self, client: usize, server: usize) -> (EndpointId, EndpointId) {
+        let at = self.workers[server]
+            .listen("127.0.0.1:0".parse().unwrap())
+            .unwrap();
+        let there = self.workers[client]
+            .connect_socket(at, &Options::default())
+            .unwrap();
+        let Event::Request(request) = self.take(server, |event| matches!(event, Event::Request(_)))
+        else {
+            unreachable!()
+        };
+        self.workers[server].stop_listening(at);
+        (
+            there,
+            self.workers[server]
+                .accept(request, &Options::default())
+                .unwrap(),
+        )
+    }
+
+    /// Sends a message of `len` bytes, and has it received.
+    #[track_caller]
+    pub fn deliver(&mut self, from: usize, ep: EndpointId, to: usize, len: usize) {
+        self.workers[from]
+            .send_tag(ep, 0, &bytes(len, len))
+            .unwrap();
+        self.expect(to, 0, &bytes(len, len));
+    }
+
+    #[track_caller]
+    pub fn flush(&mut self, worker: usize, ep: EndpointId) -> Result<(), uct_lanes::Error> {
+        self.workers[worker].flush(ep, u64::MAX)?;
+        self.done(worker, u64::MAX).result
+    }
+
+    /// Replaces a worker that has one device with a new one, which gets the same queue numbers.
+    pub fn restart(&mut self, n: usize, config: &Config) {
+        drop(self.workers.remove(n));
+        let nic = &self.fabric.nics()[n];
+        nic.replace(|_| {}).unwrap();
+        self.workers.insert(
+            n,
+            Worker::open(&[Device::emulated(nic).unwrap()], config).unwrap(),
+        );
+        self.events[n].clear();
+    }
+
+    /// Ends a test that leaves work unfinished on purpose.
+    pub fn abandon(mut self) {
+        self.workers.clear();
+        self.events.clear();
+    }
+
     /// Gives everyone a turn, and returns whether anything happened.
     pub fn turn(&mut self) -> bool {
         let mut busy = false;
-        for (worker, events) in self.workers.iter_mut().zip(&mut self.events) {
+        for (n, (worker, events)) in self.workers.iter_mut().zip(&mut self.events).enumerate() {
+            if self.paused.contains(&n) {
+                continue;
+            }
             busy |= worker.progress() != 0;
             events.extend(std::iter::from_fn(|| worker.next_event()));
         }
@@ -109,14 +169,20 @@ impl Net {
             return;
         }
         let mut nap = most;
-        for worker in &mut self.workers {
+        let running = self
+            .workers
+            .iter_mut()
+            .enumerate()
+            .filter(|(n, _)| !self.paused.contains(n));
+        let mut running = Vec::from_iter(running.map(|(_, worker)| worker));
+        for worker in &mut running {
             match worker.arm().unwrap() {
                 Armed::Busy => return,
                 Armed::Sleep { timeout } => nap = nap.min(timeout.unwrap_or(most)),
             }
         }
         self.fabric.run_until_idle();
-        let fds = Vec::from_iter(self.workers.iter().map(Worker::event_fd));
+        let fds = Vec::from_iter(running.iter().map(|worker| worker.event_fd()));
         let mut fds = Vec::from_iter(fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
         if poll(&mut fds, Some(&Timespec::default())) == Ok(0) {
             self.fabric
@@ -218,6 +284,7 @@ impl Drop for Net {
         if std::thread::panicking() {
             return;
         }
+        self.paused.clear();
         self.settle();
         assert!(self.events.iter().all(Vec::is_empty), "{:?}", self.events);
         for usage in self.workers.drain(..).map(|worker| worker.usage()) {

@@ -125,9 +125,9 @@ fn garbage_and_other_versions_are_refused_with_a_cause() {
     let server = listen(&mut net);
     for (sent, words) in [
         (&b"GET / HTTP/1.1\r\n\r\n"[..], "starts with \"GET \""),
-        (b"UCTL\x09\x00\x00", "version 9"),
-        (b"UCTL\x01\x03\x00\xff\xff\xff", "damaged"),
-        (b"UCTL\x01\x03\x00\x03\x00\x00", "who it is"),
+        (b"UCTL\x01\x00\x00", "version 1"),
+        (b"UCTL\x02\x03\x00\xff\xff\xff", "damaged"),
+        (b"UCTL\x02\x05\x00\x03\x00\x00\x00\x00", "who it is"),
     ] {
         let mut stream = TcpStream::connect(server).unwrap();
         stream.write_all(sent).unwrap();
@@ -146,7 +146,7 @@ fn slow_clients_block_nobody_and_are_turned_away() {
     let mut net = Net::new(2, 1, |_, config| config.max_callers = 2);
     let server = listen(&mut net);
     let mut slow = [(); 3].map(|()| TcpStream::connect(server).unwrap());
-    slow[2].write_all(b"UCTL\x01\x40").unwrap();
+    slow[2].write_all(b"UCTL\x02\x40").unwrap();
     is_served(&mut net, server);
     assert!(refusal(&mut net, &slow[0]).contains("max_callers"));
     assert!(net.fabric.now() < Duration::from_secs(10));

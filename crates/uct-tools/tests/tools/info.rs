@@ -55,17 +55,17 @@ fn variables_change_the_limits() {
 
 #[test]
 fn config_gives_each_value_with_its_origin_and_lists_what_is_ignored() {
-    let vars = [("UCX_IB_SL", " 3"), ("UCX_RNDV_THRESH", "8k")];
+    let vars = [("UCX_IB_SL", " 3"), ("UCX_RNDV_FRAG_SIZE", "8k")];
     let page = succeed(tool(INFO, "--config").envs(vars));
     for lines in [
         "UCX_IB_SL\nUCX_RC_MLX5_SL=3\n",
         "default\nUCX_TLS=all\n",
-        "# ignored: UCX_RNDV_THRESH\n",
+        "# ignored: UCX_RNDV_FRAG_SIZE\n",
     ] {
         assert!(page.contains(lines), "no {lines:?} in {page}");
     }
     let config = json(tool(INFO, "--config").envs(vars));
-    assert_eq!(config["ignored"], serde_json::json!(["UCX_RNDV_THRESH"]));
+    assert_eq!(config["ignored"], serde_json::json!(["UCX_RNDV_FRAG_SIZE"]));
     let assignments = page.lines().filter(|line| line.starts_with("UCX_"));
     assert_eq!(
         config["settings"].as_array().unwrap().len(),

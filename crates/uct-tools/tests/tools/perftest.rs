@@ -56,9 +56,11 @@ fn every_layout_verifies_up_to_its_limit_and_is_refused_beyond() {
     }
 }
 
-const ON_LANES: [&str; 6] = [
+const ON_LANES: [&str; 8] = [
     "tag_lat",
     "tag_bw",
+    "tag_sync_bw",
+    "stream_bw",
     "ucp_am_lat",
     "ucp_am_bw",
     "ucp_put_bw",

@@ -5,6 +5,7 @@
 //! the most specific prefix to the least, and notes which variables it used. Whatever is left over is
 //! reported as ignored, so that a misspelt name does not go unseen.
 
+mod protocols;
 mod reader;
 mod report;
 mod selection;
@@ -14,13 +15,14 @@ mod variables;
 use std::ffi::OsStr;
 
 use crate::{Config, Device, SetupError, Transport, devices};
+pub use protocols::ProtocolSettings;
 use reader::Reader;
 pub use report::{BadVariable, Setting};
 use selection::{Names, Selection};
 
 /// The settings that a site has made for UCX: `UCX_NET_DEVICES`, `UCX_TLS`, and `UCX_IB_*`,
-/// `UCX_RC_*`, `UCX_DC_*` and `UCX_UD_*` with their `_MLX5_` forms. Nothing else in the library
-/// looks at them.
+/// `UCX_RC_*`, `UCX_DC_*` and `UCX_UD_*` with their `_MLX5_` forms, and the
+/// [`ProtocolSettings`]. Nothing else in the library looks at them.
 ///
 /// As in UCX, the longest prefix wins:
 ///
@@ -28,15 +30,16 @@ use selection::{Names, Selection};
 /// let environment = uct::Environment::from_vars([
 ///     ("UCX_IB_SEG_SIZE", "4k"),
 ///     ("UCX_RC_MLX5_SEG_SIZE", "16k"),
-///     ("UCX_RNDV_THRESH", "1m"),
+///     ("UCX_RNDV_SCHEME", "put_zcopy"),
 /// ])?;
 /// assert_eq!(environment.config().rc.queues.segment_size, 16384);
-/// assert_eq!(environment.ignored(), ["UCX_RNDV_THRESH"]);
+/// assert_eq!(environment.ignored(), ["UCX_RNDV_SCHEME"]);
 /// # Ok::<(), uct::BadVariable>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Environment {
     config: Config,
+    protocols: ProtocolSettings,
     devices: Selection,
     transports: Vec<Transport>,
     settings: Vec<Setting>,
@@ -71,10 +74,12 @@ impl Environment {
         );
         let mut config = Config::default();
         variables::read_all(&mut reader, &mut config);
+        let protocols = ProtocolSettings::read(&mut reader);
         let (settings, ignored) = reader.finish()?;
         let allowed = |transport: &Transport| transports.allows_transport(*transport);
         Ok(Environment {
             config,
+            protocols,
             devices,
             transports: Transport::ALL.iter().copied().filter(allowed).collect(),
             settings,
@@ -85,6 +90,11 @@ impl Environment {
     /// The settings of every transport, for [`AnyIface::open`](crate::AnyIface::open).
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// The settings for a layer that chooses protocols, such as `uct-lanes`.
+    pub fn protocols(&self) -> &ProtocolSettings {
+        &self.protocols
     }
 
     /// The transports that `UCX_TLS` allows, in the order of [`Transport::ALL`].

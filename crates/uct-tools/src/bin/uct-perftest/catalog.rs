@@ -35,6 +35,10 @@ pub enum Test {
     TagLat,
     /// Tagged message bandwidth and rate, on uct-lanes
     TagBw,
+    /// Synchronous tagged message bandwidth and rate, on uct-lanes
+    TagSyncBw,
+    /// Byte stream bandwidth, on uct-lanes
+    StreamBw,
     /// Active message latency, on uct-lanes
     UcpAmLat,
     /// Active message bandwidth and rate, on uct-lanes
@@ -73,6 +77,7 @@ impl Test {
         match self {
             Test::AmLat | Test::AmBw => Operation::Am,
             Test::TagLat | Test::TagBw | Test::UcpAmLat | Test::UcpAmBw => Operation::Am,
+            Test::TagSyncBw | Test::StreamBw => Operation::Am,
             Test::PutLat | Test::PutBw | Test::UcpPutBw => Operation::Put,
             Test::Get | Test::GetBw | Test::UcpGet => Operation::Get,
             Test::AddLat | Test::AddMr => Operation::Add,
@@ -90,6 +95,7 @@ impl Test {
             Test::Get | Test::Fadd | Test::Swap | Test::Cswap | Test::UcpGet => Pace::RoundTrip,
             Test::AmBw | Test::PutBw | Test::GetBw | Test::AddMr => Pace::Stream,
             Test::TagBw | Test::UcpAmBw | Test::UcpPutBw => Pace::Stream,
+            Test::TagSyncBw | Test::StreamBw => Pace::Stream,
         }
     }
 
@@ -98,13 +104,14 @@ impl Test {
         use Test::*;
         matches!(
             self,
-            TagLat | TagBw | UcpAmLat | UcpAmBw | UcpPutBw | UcpGet
+            TagLat | TagBw | TagSyncBw | StreamBw | UcpAmLat | UcpAmBw | UcpPutBw | UcpGet
         )
     }
 
     pub fn default_outstanding(self) -> u32 {
         match self {
             Test::PutBw | Test::GetBw | Test::TagBw | Test::UcpAmBw | Test::UcpPutBw => 32,
+            Test::TagSyncBw | Test::StreamBw => 32,
             _ => 1,
         }
     }

@@ -132,7 +132,9 @@ impl LanesTest {
         }
         let buffer = done.into_buffer()?;
         if let Some(index) = token.checked_sub(RECEIVED) {
-            check_word("the tag", index, tag, index)?;
+            if self.spec.test != Test::StreamBw {
+                check_word("the tag", index, tag, index)?;
+            }
             self.check(index, &buffer)?;
             self.run.received += 1;
             self.incoming.push(buffer);
@@ -177,13 +179,19 @@ impl LanesTest {
     }
 
     fn post_receives(&mut self) -> Result<()> {
-        let tagged = matches!(self.spec.test, Test::TagLat | Test::TagBw);
+        let (test, from) = (self.spec.test, self.endpoint()?);
+        let posts_ahead = !matches!(test, Test::UcpAmLat | Test::UcpAmBw);
         while self.run.posted < self.run.expected
-            && let Some(buffer) = self.incoming.pop_if(|_| tagged || !self.offers.is_empty())
+            && let Some(buffer) = self
+                .incoming
+                .pop_if(|_| posts_ahead || !self.offers.is_empty())
         {
             let token = RECEIVED + self.run.posted;
             match self.offers.pop_front() {
                 Some(message) => self.worker.receive(message, buffer, token),
+                None if test == Test::StreamBw => {
+                    self.worker.recv_stream_exact(from, buffer, token)?
+                }
                 None => self.worker.recv_tag(0, 0, buffer, token)?,
             }
             self.run.posted += 1;
@@ -261,6 +269,8 @@ impl LanesTest {
         let offset = |slots| (index % slots) as usize * self.spec.size;
         match self.spec.test {
             Test::TagLat | Test::TagBw => self.worker.send_tag_buffer(*ep, index, buffer, token),
+            Test::TagSyncBw => self.worker.send_tag_sync(*ep, index, buffer, token),
+            Test::StreamBw => self.worker.send_stream_buffer(*ep, buffer, token),
             Test::UcpPutBw => self
                 .worker
                 .put_buffer(*ep, buffer, key, offset(self.slots), token),

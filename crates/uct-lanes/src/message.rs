@@ -1,0 +1,142 @@
+//! A message that has arrived and is not received yet.
+
+use std::fmt;
+
+use uct::RecvBuf;
+
+use crate::id::EndpointId;
+use crate::signal::Signal;
+use crate::wire::packet::{EAGER_HEAD, Rts};
+
+/// The bytes of an eager message.
+pub(crate) enum Payload {
+    /// The packet, head and all, where the adapter put it.
+    Kept(RecvBuf),
+    Copied(Vec<u8>),
+}
+
+impl Payload {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Payload::Kept(packet) => &packet[EAGER_HEAD..],
+            Payload::Copied(bytes) => bytes,
+        }
+    }
+}
+
+/// Where a message's bytes are.
+pub(crate) enum Body {
+    Eager(Payload),
+    /// With its sender.
+    Rts(Rts),
+    /// In, or on their way to, the buffer of this fetch of an async receive.
+    Fetch {
+        fetch: usize,
+        len: usize,
+    },
+    /// Nowhere: it was declined. It keeps its place, so that its receive fails and gets no later one.
+    Declined {
+        len: usize,
+    },
+}
+
+impl Body {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Body::Eager(payload) => payload.bytes().len(),
+            Body::Rts(Rts { len, .. }) | Body::Fetch { len, .. } | Body::Declined { len } => *len,
+        }
+    }
+}
+
+pub(crate) struct Arrival {
+    pub(crate) endpoint: EndpointId,
+    /// Its tag, or its header.
+    pub(crate) tag: u64,
+    pub(crate) body: Body,
+    /// What it holds of the worker's credit, until that is released.
+    pub(crate) charge: usize,
+    /// Its place in the order in which tagged messages arrived.
+    pub(crate) serial: u64,
+}
+
+/// A tagged message that waits for a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub len: usize,
+    /// The endpoint that it came by.
+    pub endpoint: EndpointId,
+}
+
+/// An active message. A long one is still with its sender: fetch it with
+/// [`Worker::receive`](crate::Worker::receive), or drop it to decline.
+pub struct Message {
+    arrival: Arrival,
+    /// Where to decline a long one.
+    signal: Option<Signal>,
+}
+
+#[allow(clippy::len_without_is_empty)]
+impl Message {
+    pub(crate) fn new(arrival: Arrival, signal: &Signal) -> Message {
+        let signal = matches!(arrival.body, Body::Rts(_)).then(|| signal.clone());
+        Message { arrival, signal }
+    }
+
+    /// The endpoint that it came by, on which to reply.
+    pub fn endpoint(&self) -> EndpointId {
+        self.arrival.endpoint
+    }
+
+    /// The word that the sender gave it, to say what it is.
+    pub fn header(&self) -> u64 {
+        self.arrival.tag
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.arrival.body.len()
+    }
+
+    /// Its bytes, if they came with it.
+    pub fn data(&self) -> Option<&[u8]> {
+        match &self.arrival.body {
+            Body::Eager(payload) => Some(payload.bytes()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn take_charge(&mut self) -> usize {
+        std::mem::take(&mut self.arrival.charge)
+    }
+
+    pub(crate) fn into_arrival(mut self) -> Arrival {
+        let body = std::mem::replace(&mut self.arrival.body, Body::Declined { len: 0 });
+        Arrival {
+            body,
+            ..self.arrival
+        }
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if let (Some(signal), Body::Rts(rts)) = (&self.signal, &self.arrival.body) {
+            signal.decline(self.endpoint(), rts.request);
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("endpoint", &self.endpoint())
+            .field("header", &self.header())
+            .field("len", &self.len())
+            .finish()
+    }
+}

@@ -1,0 +1,135 @@
+//! The eager protocol: a message goes at once, on lane 0, into the peer's receive buffers.
+//!
+//! One that fits a packet is `Eager`. A longer one is `First` and then `Middle`s, with nothing of the
+//! user's between them. On a tag lane a tagged message is always one packet.
+
+use uct::{Ep, Sender};
+
+use super::step::Step;
+use crate::ep::config::Protocol;
+use crate::ep::lanes::Stop;
+use crate::event::Receive;
+use crate::wire::packet::{Class, Packet, Violation};
+
+pub(crate) enum EagerSend {
+    AwaitCredit {
+        class: Class,
+        tag: u64,
+    },
+    SendFirst {
+        class: Class,
+        tag: u64,
+        in_place: bool,
+    },
+    SendMiddle {
+        sent: usize,
+        in_place: bool,
+    },
+    Done,
+}
+
+impl EagerSend {
+    pub(crate) fn post(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        let len = step.request.len();
+        loop {
+            *self = match *self {
+                EagerSend::AwaitCredit { class, tag } => {
+                    match step.spend_credit(class, tag, len)? {
+                        true => EagerSend::SendFirst {
+                            class,
+                            tag,
+                            in_place: step.prepare_zcopy(len),
+                        },
+                        false => EagerSend::Done,
+                    }
+                }
+                EagerSend::SendFirst {
+                    class,
+                    tag,
+                    in_place,
+                } => {
+                    let config = step.lanes.config();
+                    let (sent, protocol) = if config.is_on_tag_lane(class) {
+                        (len, send_tagged(step, tag, in_place)?)
+                    } else if config.is_one_packet(class, len) {
+                        step.send_bytes(0, Packet::Eager { class, tag }, 0..len, in_place)?
+                    } else {
+                        step.send_bytes(0, Packet::First { class, tag, len }, 0..len, in_place)?
+                    };
+                    step.counts.count(protocol);
+                    EagerSend::SendMiddle { sent, in_place }
+                }
+                EagerSend::SendMiddle { sent, .. } if sent == len => EagerSend::Done,
+                EagerSend::SendMiddle { sent, in_place } => {
+                    let (more, _) = step.send_bytes(0, Packet::Middle, sent..len, in_place)?;
+                    EagerSend::SendMiddle {
+                        sent: sent + more,
+                        in_place,
+                    }
+                }
+                EagerSend::Done => return Ok(()),
+            };
+        }
+    }
+}
+
+/// Sends a whole message on a tag lane.
+fn send_tagged(step: &mut Step<'_>, tag: u64, in_place: bool) -> Result<Protocol, Stop> {
+    let len = step.request.len();
+    let Some(span) = step
+        .span(0, 0..len)
+        .filter(|span| in_place && span.len() == len)
+    else {
+        let buffer = step.request.buffer.as_ref();
+        let fill = |to: &mut [u8]| _ = buffer.inspect(|buffer| buffer.read(0, to));
+        step.lanes.pack_tagged(step.ifaces, tag, len, fill)?;
+        return Ok(Protocol::Bcopy);
+    };
+    let (to, token) = (step.lanes.peer_wire_id().into(), step.token(0));
+    let (iface, ep) = step.lanes.lane(step.ifaces, 0)?;
+    #[allow(unsafe_code)]
+    // SAFETY: the request keeps its buffer, registered and unwritten, until `in_flight` is 0, and
+    // the worker drops its interfaces before its requests.
+    unsafe { iface.ep(ep)?.tag_eager_zcopy_raw(tag, to, &[span], token) }?;
+    step.posted();
+    Ok(Protocol::Zcopy)
+}
+
+/// A message whose packets are still coming.
+pub(crate) struct Reassembly {
+    pub(crate) tag: u64,
+    pub(crate) len: usize,
+    filled: usize,
+    pub(crate) sink: Sink,
+}
+
+pub(crate) enum Sink {
+    Matched(Receive),
+    Unmatched(Class, Vec<u8>),
+}
+
+impl Reassembly {
+    pub(crate) fn new(tag: u64, len: usize, sink: Sink) -> Reassembly {
+        Reassembly {
+            tag,
+            len,
+            filled: 0,
+            sink,
+        }
+    }
+
+    /// Adds a packet's bytes to the message in `slot`, and takes that out if it is whole now.
+    pub(crate) fn add(
+        slot: &mut Option<Reassembly>,
+        data: &[u8],
+    ) -> Result<Option<Reassembly>, Violation> {
+        let message = slot.as_mut().filter(|it| data.len() <= it.len - it.filled);
+        let message = message.ok_or(Violation("it sent bytes past the end of a message"))?;
+        match &mut message.sink {
+            Sink::Matched(receive) => receive.buffer.write(message.filled, data),
+            Sink::Unmatched(_, bytes) => bytes.extend_from_slice(data),
+        }
+        message.filled += data.len();
+        Ok(slot.take_if(|it| it.filled == it.len))
+    }
+}

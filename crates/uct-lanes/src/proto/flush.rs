@@ -1,0 +1,119 @@
+//! Flushes and fences.
+//!
+//! Work on other lanes than lane 0 ends only once it has arrived, so a flush waits for that to end,
+//! and then has only lane 0 to ask. On DC it also reads the peer's liveness word, since there an
+//! acknowledgement does not show that the peer's *endpoint* has the messages. If the peer's CPU has
+//! had work, a `Flush` packet asks that too.
+//!
+//! A fence is a flush that stays first in the queue until it has ended. With one lane and no work for
+//! the peer's CPU, the adapter's own fence does instead.
+
+use uct::{Ep, Sender};
+
+use super::step::Step;
+use super::transfer::flush_lane;
+use crate::ep::lanes::Stop;
+use crate::wire::packet::{Packet, UNASKED, Violation};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The user's flush.
+    Flush,
+    Fence,
+    /// Ahead of a close's `Disconnect`.
+    Close,
+    /// After that, when the peer's endpoint may have ended in good order.
+    Disconnect,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    FlushLane,
+    ReadLiveness,
+    AskPeer,
+    AwaitReply,
+    Done,
+}
+
+pub(crate) struct Flush {
+    purpose: Purpose,
+    state: State,
+}
+
+impl Flush {
+    pub(crate) fn new(purpose: Purpose) -> Flush {
+        Flush {
+            purpose,
+            state: State::FlushLane,
+        }
+    }
+
+    pub(crate) fn post(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        let is_fence = self.purpose == Purpose::Fence;
+        loop {
+            self.state = match self.state {
+                State::FlushLane if step.outstanding.off_lane != 0 => return Err(Stop::Waiting),
+                State::FlushLane
+                    if is_fence
+                        && step.lanes.live().count() == 1
+                        && !step.outstanding.uses_peer_cpu =>
+                {
+                    let (iface, ep) = step.lanes.lane(step.ifaces, 0)?;
+                    iface.ep(ep)?.fence();
+                    State::Done
+                }
+                State::FlushLane => {
+                    flush_lane(step, 0, step.outstanding.unflushed_puts)?;
+                    step.outstanding.unflushed_puts = false;
+                    if self.purpose == Purpose::Flush {
+                        step.request.result =
+                            step.outstanding.unreported.take().map_or(Ok(()), Err);
+                    }
+                    State::ReadLiveness
+                }
+                State::ReadLiveness => {
+                    if let Some(word) = step
+                        .lanes
+                        .peer_liveness()
+                        .filter(|_| matches!(self.purpose, Purpose::Flush | Purpose::Close))
+                    {
+                        let token = step.token(0);
+                        let (iface, ep) = step.lanes.lane(step.ifaces, 0)?;
+                        iface.ep(ep)?.get_bcopy(8, word, token)?;
+                        step.posted();
+                    }
+                    State::AskPeer
+                }
+                State::AskPeer
+                    if step.outstanding.uses_peer_cpu && self.purpose != Purpose::Disconnect =>
+                {
+                    step.ask(Packet::Flush {
+                        request: step.request.id,
+                    })?;
+                    State::AwaitReply
+                }
+                State::AskPeer => State::Done,
+                State::AwaitReply | State::Done => {
+                    let has_ended =
+                        self.is_done() && step.request.in_flight == 0 && !step.request.broken;
+                    return if is_fence && !has_ended {
+                        Err(Stop::Waiting)
+                    } else {
+                        Ok(())
+                    };
+                }
+            };
+        }
+    }
+
+    pub(crate) fn on_reply(&mut self) -> Result<(), Violation> {
+        match std::mem::replace(&mut self.state, State::Done) {
+            State::AwaitReply => Ok(()),
+            _ => Err(UNASKED),
+        }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+}

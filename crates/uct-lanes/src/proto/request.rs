@@ -1,0 +1,217 @@
+//! An operation that could not end at once, from its acceptance to its one completion.
+
+use uct::{Atomic, Output};
+
+use super::amo::AmoSend;
+use super::eager::EagerSend;
+use super::flush::{Flush, Purpose};
+use super::rma::{GetReply, Rma};
+use super::rndv::{RndvRecv, RndvSend};
+use super::step::{Common, Step};
+use super::stream::StreamSend;
+use super::transfer::Transfer;
+use crate::ep::lanes::Stop;
+use crate::error::Error;
+use crate::id::EndpointId;
+use crate::memory::region::RegionKey;
+use crate::wire::packet::{Class, Packet, UNASKED, Violation};
+
+/// What a user asks of an endpoint, apart from the buffer.
+#[derive(Clone)]
+pub(crate) enum Operation {
+    Send { class: Class, tag: u64 },
+    SendSync { tag: u64 },
+    Put(RegionKey, usize),
+    Get(RegionKey, usize),
+    Atomic(RegionKey, usize, Atomic),
+    Flush,
+    Fence,
+}
+
+pub(crate) enum Proto {
+    /// A message whose protocol is chosen on its first turn, when the lanes are known.
+    Send {
+        class: Class,
+        tag: u64,
+    },
+    Eager(EagerSend),
+    Stream(StreamSend),
+    RndvSend(RndvSend),
+    /// With the sender's request, unless the ATS is left to an async receive.
+    RndvRecv(RndvRecv, Option<u64>),
+    Rma(Rma),
+    Amo(AmoSend),
+    Flush(Flush),
+    GetReply(GetReply),
+    /// Answers the peer's `Flush` or `Atomic`.
+    Reply {
+        request: u64,
+        value: u64,
+    },
+    /// The endpoint has ended. Only completions are left to wait for.
+    Aborted,
+}
+
+impl From<Operation> for Proto {
+    fn from(operation: Operation) -> Proto {
+        match operation {
+            Operation::Send {
+                class: Class::Stream,
+                tag,
+            } => Proto::Stream(StreamSend::Start { tag }),
+            Operation::Send { class, tag } => Proto::Send { class, tag },
+            Operation::SendSync { tag } => Proto::RndvSend(RndvSend::AwaitCredit {
+                class: Class::Tag,
+                tag,
+                sync: true,
+            }),
+            Operation::Put(key, offset) => Proto::Rma(Rma::StartPut(key, offset)),
+            Operation::Get(key, offset) => Proto::Rma(Rma::StartGet(key, offset)),
+            Operation::Atomic(key, offset, op) => Proto::Amo(AmoSend::Start { key, offset, op }),
+            Operation::Flush => Proto::Flush(Flush::new(Purpose::Flush)),
+            Operation::Fence => Proto::Flush(Flush::new(Purpose::Fence)),
+        }
+    }
+}
+
+/// Who a request is for, which says what bounds it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It counts against `max_requests`.
+    User,
+    /// A reply. The peer may be owed only so many.
+    Peer,
+    /// The fetch for a receive, or a flush for a close.
+    Worker,
+}
+
+pub(crate) struct Request {
+    pub(crate) proto: Proto,
+    pub(crate) common: Common,
+    pub(crate) endpoint: EndpointId,
+    pub(crate) origin: Origin,
+    /// Its index in the endpoint's list of requests.
+    pub(crate) place: usize,
+    /// Whether it is in one of the endpoint's queues.
+    pub(crate) queued: bool,
+}
+
+impl Proto {
+    /// Succeeds when there is nothing more to post for now.
+    pub(crate) fn post(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        match self {
+            &mut Proto::Send { class, tag } => {
+                *self = match step.request.len() < step.lanes.config().thresholds.rendezvous {
+                    true => Proto::Eager(EagerSend::AwaitCredit { class, tag }),
+                    false => Proto::RndvSend(RndvSend::AwaitCredit {
+                        class,
+                        tag,
+                        sync: false,
+                    }),
+                };
+                self.post(step)
+            }
+            Proto::Eager(send) => send.post(step),
+            Proto::Stream(send) => send.post(step),
+            Proto::RndvSend(send) => send.post(step),
+            Proto::RndvRecv(receive, _) => receive.post(step),
+            Proto::Rma(rma) => rma.post(step),
+            Proto::Amo(amo) => amo.post(step),
+            Proto::Flush(flush) => flush.post(step),
+            Proto::GetReply(reply) => reply.post(step),
+            &mut Proto::Reply { request, value } => {
+                step.send_control(Packet::Reply { request, value })
+            }
+            Proto::Aborted => Ok(()),
+        }
+    }
+
+    fn transfer(&mut self) -> Option<&mut Transfer> {
+        match self {
+            Proto::RndvSend(send) => send.transfer(),
+            Proto::RndvRecv(RndvRecv::Get(transfer), _) | Proto::Rma(Rma::ByAdapter(transfer)) => {
+                Some(transfer)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Request {
+    /// Whether it has something to post again, though it has left its queue.
+    pub(crate) fn wants_to_post(&mut self) -> bool {
+        let has_rtr = matches!(&self.proto, Proto::RndvSend(send) if send.has_rtr());
+        !self.common.broken
+            && (has_rtr
+                || self
+                    .proto
+                    .transfer()
+                    .is_some_and(|it| it.wants_to_post(&self.common)))
+    }
+
+    /// Whether it has nothing left to post or to wait for.
+    pub(crate) fn is_done(&self) -> bool {
+        let proto_is_done = match &self.proto {
+            Proto::RndvSend(send) => send.is_done(),
+            Proto::RndvRecv(receive, _) => receive.is_done(),
+            Proto::Rma(rma) => rma.is_done(),
+            Proto::Amo(amo) => matches!(amo, AmoSend::Done),
+            Proto::Flush(flush) => flush.is_done(),
+            _ => true,
+        };
+        proto_is_done && !self.queued && !self.common.broken && self.common.in_flight == 0
+    }
+
+    /// A lane other than lane 0 has failed.
+    pub(crate) fn on_lane_failure(&mut self, lane: usize) {
+        if let Some(transfer) = self.proto.transfer() {
+            transfer.on_lane_failure(lane);
+        }
+    }
+
+    /// One of its operations on `lane` has completed.
+    pub(crate) fn on_complete(&mut self, lane: usize, done: &uct::Completion<'_>) {
+        self.common.in_flight -= 1;
+        match (&mut self.proto, done.result, &done.output) {
+            (Proto::Aborted, ..) => {}
+            // The lane's report follows, and says more than this completion does.
+            (_, Err(_), _) if lane == 0 => self.common.broken = true,
+            (Proto::Amo(_), Err(_), _) => self.common.result = Err(Error::RailFailed),
+            (_, Err(_), _) => self.on_lane_failure(lane),
+            (_, Ok(()), &Output::Value(value)) => self.common.value = value,
+            (proto, Ok(()), Output::Bytes(bytes)) => {
+                if let Some(transfer) = proto.transfer() {
+                    transfer.on_bytes(&mut self.common, bytes);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// A packet of the peer's names it.
+    pub(crate) fn on_packet(&mut self, packet: Packet, data: &[u8]) -> Result<(), Violation> {
+        let common = &mut self.common;
+        match (&mut self.proto, packet) {
+            (Proto::RndvSend(send), Packet::Rtr { reply_to, len, .. }) => {
+                send.on_rtr(common, reply_to, len)
+            }
+            (Proto::RndvSend(send), Packet::Ats { .. }) => send.on_verdict(common, Ok(())),
+            (Proto::RndvSend(send), Packet::Decline { .. }) => {
+                send.on_verdict(common, Err(Error::Declined))
+            }
+            (Proto::RndvRecv(receive, _), Packet::Data { offset, .. }) => {
+                receive.on_data(common, offset, data)
+            }
+            (Proto::Rma(rma), Packet::Data { offset, .. }) => rma.on_data(common, offset, data),
+            (Proto::Amo(amo), Packet::Reply { value, .. }) => amo.on_reply(common, value),
+            (Proto::Flush(flush), Packet::Reply { .. }) => flush.on_reply(),
+            _ => Err(UNASKED),
+        }
+    }
+
+    /// Its endpoint has ended.
+    pub(crate) fn abort(&mut self, error: Error) {
+        (self.proto, self.queued) = (Proto::Aborted, false);
+        (self.common.broken, self.common.result) = (false, Err(error));
+    }
+}

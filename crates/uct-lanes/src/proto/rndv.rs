@@ -1,0 +1,205 @@
+//! The rendezvous protocol: a message waits with its sender until it has a receive.
+//!
+//! ```text
+//! sender                      receiver
+//!   RTS, with keys   ----->   waits for a receive
+//!                    <=====   gets the bytes, over all rails
+//!                    <-----   ATS                    or: Decline
+//! ```
+//!
+//! If the RTS has no keys, because the lanes cannot get or the buffer is not registered, the receiver
+//! answers with an RTR, and the sender sends `Data`. A synchronous send is a rendezvous of any size.
+
+use super::step::{Common, Step};
+use super::transfer::{Arrived, Kind, Transfer};
+use crate::ep::lanes::Stop;
+use crate::error::Error;
+use crate::wire::packet::{Class, Packet, RemoteMemory, Rts, UNASKED, Violation};
+
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum RndvSend {
+    AwaitCredit {
+        class: Class,
+        tag: u64,
+        sync: bool,
+    },
+    SendRts {
+        class: Class,
+        tag: u64,
+        source: RemoteMemory,
+    },
+    AwaitAts,
+    /// An RTR has come.
+    PlanData {
+        request: u64,
+        len: usize,
+    },
+    /// It too ends with the ATS.
+    SendData(Transfer),
+    Done,
+}
+
+impl RndvSend {
+    pub(crate) fn post(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        loop {
+            *self = match *self {
+                RndvSend::AwaitCredit { class, tag, sync } => {
+                    if !step.spend_credit(class, tag, 0)? {
+                        *self = RndvSend::Done;
+                        return Ok(());
+                    }
+                    *if sync {
+                        &mut step.counts.synchronous
+                    } else {
+                        &mut step.counts.rendezvous
+                    } += 1;
+                    RndvSend::SendRts {
+                        class,
+                        tag,
+                        source: expose(step).unwrap_or(RemoteMemory::new(0)),
+                    }
+                }
+                RndvSend::SendRts { class, tag, source } => {
+                    let rts = Rts {
+                        len: step.request.len(),
+                        request: step.request.id,
+                        source,
+                    };
+                    step.lanes.send_rts(step.ifaces, class, tag, rts)?;
+                    RndvSend::AwaitAts
+                }
+                RndvSend::PlanData { request, len } => {
+                    RndvSend::SendData(Transfer::new(Kind::Data { request }, len, step))
+                }
+                RndvSend::SendData(ref mut transfer) => return transfer.post(step),
+                RndvSend::AwaitAts | RndvSend::Done => return Ok(()),
+            };
+        }
+    }
+
+    fn check_announced(&self) -> Result<(), Violation> {
+        match *self {
+            RndvSend::AwaitAts | RndvSend::PlanData { .. } | RndvSend::SendData(_) => Ok(()),
+            _ => Err(UNASKED),
+        }
+    }
+
+    /// A second RTR may follow the first, if the receive that asked was too short and was dropped.
+    pub(crate) fn on_rtr(
+        &mut self,
+        request: &Common,
+        reply_to: u64,
+        len: usize,
+    ) -> Result<(), Violation> {
+        self.check_announced()?;
+        if len > request.len() {
+            return Err(Violation("it asked for more than was announced"));
+        }
+        *self = RndvSend::PlanData {
+            request: reply_to,
+            len,
+        };
+        Ok(())
+    }
+
+    /// The ATS has come, or with an error the `Decline`.
+    pub(crate) fn on_verdict(
+        &mut self,
+        request: &mut Common,
+        result: Result<(), Error>,
+    ) -> Result<(), Violation> {
+        self.check_announced()?;
+        (*self, request.result) = (RndvSend::Done, result);
+        Ok(())
+    }
+
+    pub(crate) fn has_rtr(&self) -> bool {
+        matches!(*self, RndvSend::PlanData { .. })
+    }
+
+    pub(crate) fn transfer(&mut self) -> Option<&mut Transfer> {
+        match self {
+            RndvSend::SendData(transfer) => Some(transfer),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        matches!(*self, RndvSend::Done)
+    }
+}
+
+/// The keys by which the peer gets the buffer, if it is to. They are revoked when the request ends.
+fn expose(step: &mut Step<'_>) -> Option<RemoteMemory> {
+    let (len, config) = (step.request.len(), step.lanes.config());
+    // The worker's own copy is sent only once, so a registration for later sends would be wasted.
+    let (has_rma, is_long) = (config.rma, len >= config.thresholds.register);
+    let is_long_copy = has_rma && is_long && step.request.token.is_none();
+    if !(is_long_copy || step.prepare_zcopy(len)) || !has_rma {
+        return None;
+    }
+    let rails = step
+        .lanes
+        .live()
+        .filter_map(|(_, lane)| Some((lane.rail?, lane.device)));
+    step.request.buffer.as_mut()?.expose(step.domains, rails)
+}
+
+/// Fetches as much of a message as the request's buffer is long.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum RndvRecv {
+    Start(Rts),
+    Get(Transfer),
+    AwaitData(Arrived),
+    Done,
+}
+
+impl RndvRecv {
+    pub(crate) fn post(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        let len = step.request.len();
+        loop {
+            *self = match self {
+                RndvRecv::Start(_) if len == 0 => RndvRecv::Done,
+                RndvRecv::Start(rts)
+                    if step.lanes.config().rma && rts.source.on_rail(0).is_some() =>
+                {
+                    RndvRecv::Get(Transfer::new(Kind::Get(rts.source), len, step))
+                }
+                RndvRecv::Start(rts) => {
+                    step.send_control(Packet::Rtr {
+                        request: rts.request,
+                        reply_to: step.request.id,
+                        len,
+                    })?;
+                    RndvRecv::AwaitData(Arrived::default())
+                }
+                RndvRecv::Get(transfer) => return transfer.post(step),
+                RndvRecv::AwaitData(_) | RndvRecv::Done => return Ok(()),
+            };
+        }
+    }
+
+    pub(crate) fn on_data(
+        &mut self,
+        request: &mut Common,
+        offset: usize,
+        data: &[u8],
+    ) -> Result<(), Violation> {
+        match self {
+            RndvRecv::AwaitData(arrived) => {
+                if arrived.add(request, offset, data)? {
+                    *self = RndvRecv::Done;
+                }
+                Ok(())
+            }
+            _ => Err(UNASKED),
+        }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        match self {
+            RndvRecv::Get(transfer) => transfer.is_posted(),
+            other => matches!(other, RndvRecv::Done),
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Matching tagged messages with receives.
+//!
+//! A message takes the oldest receive that matches it, and a receive the oldest message. The cost of
+//! either depends on the number of different masks in use, and not on how many are waiting.
+
+pub(crate) mod expected;
+pub(crate) mod offload;
+pub(crate) mod unexpected;

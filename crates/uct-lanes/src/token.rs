@@ -1,0 +1,45 @@
+//! What the token of a transport's operation stands for.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    /// An operation of the request with this key, on this lane.
+    Request {
+        key: usize,
+        lane: usize,
+    },
+    /// A keepalive of the endpoint with this wire id.
+    Keepalive(u32),
+    /// The flush after the wire-up message with this number, or the wait for a turn to send it.
+    Wireup(u32),
+    Ignored,
+}
+
+const KEEPALIVE: u32 = 0x100;
+const WIREUP: u32 = 0x101;
+const IGNORED: u32 = 0x102;
+
+impl Token {
+    #[inline(always)]
+    pub(crate) fn bits(self) -> u64 {
+        let (kind, number) = match self {
+            Token::Request { key, lane } => (lane as u32, key as u32),
+            Token::Keepalive(wire_id) => (KEEPALIVE, wire_id),
+            Token::Wireup(message) => (WIREUP, message),
+            Token::Ignored => (IGNORED, 0),
+        };
+        u64::from(kind) << 32 | u64::from(number)
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_bits(bits: u64) -> Token {
+        match ((bits >> 32) as u32, bits as u32) {
+            (lane @ ..KEEPALIVE, key) => Token::Request {
+                key: key as usize,
+                lane: lane as usize,
+            },
+            (KEEPALIVE, wire_id) => Token::Keepalive(wire_id),
+            (WIREUP, message) => Token::Wireup(message),
+            _ => Token::Ignored,
+        }
+    }
+}

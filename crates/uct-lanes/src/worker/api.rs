@@ -1,0 +1,1175 @@
+//! The worker as its user sees it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use uct::{AnyIface, Armed, Atomic, Device, Ep, EpId, Features, Iface, Sender, Snapshot, Wake};
+use zerocopy::IntoBytes;
+
+use super::context::{Context, Deferred};
+use super::dispatch::poll;
+use super::query::{EndpointInfo, Usage};
+use super::ticker::Ticker;
+use super::{send, teardown};
+use crate::config::{Config, Options};
+use crate::ep::close::Close;
+use crate::ep::endpoint::State;
+use crate::error::{Cause, Error, Failure};
+use crate::event::{Completion, Event, Receive, Success};
+use crate::id::EndpointId;
+use crate::ifaces::Interfaces;
+use crate::memory::buffer::{Buffer, Refused, try_vec};
+use crate::memory::raw::DeviceMemory;
+use crate::memory::region::{Region, RegionKey};
+use crate::message::{Body, Message, Probed};
+use crate::poller::{Poller, sleep};
+use crate::proto::request::{Operation, Origin};
+use crate::signal::Signal;
+use crate::tag::expected::Pattern;
+use crate::wire::address::{Address, AddressEntry, WorkerAddress};
+use crate::wire::packet::{Class, END_OF_STREAM, EagerHead, Packet, charge, charge_of};
+use crate::wireup::handshake::{Connector, Wireup};
+use crate::wireup::tcp::{ConnectionRequest, Sockets};
+
+/// Endpoints or timers of each kind that one `progress` call serves.
+const TURNS: usize = 64;
+
+/// Is told of an endpoint's failure, in place of [`Event::Failed`].
+pub type ErrorHandler = Box<dyn FnOnce(&mut Worker, EndpointId, &Failure) + Send>;
+
+/// Interfaces on one or more devices, and the endpoints over them. It is for one thread at a time,
+/// and does its work only when it is polled or waited on.
+///
+/// A call that returns an error has sent nothing. An accepted call that takes a `token` ends in
+/// exactly one [`Event::Done`]. Dropping the worker ends everything, without events.
+pub struct Worker {
+    // First, so that the queues stop before the buffers of their operations are freed.
+    ifaces: Interfaces,
+    context: Context,
+    wireup: Wireup,
+    poller: Arc<Poller>,
+    ticker: Ticker,
+    handlers: HashMap<EndpointId, ErrorHandler>,
+    /// Room for the endpoints that have had their turn.
+    served: Vec<EndpointId>,
+    /// Where [`next_event`](Worker::next_event) finds an event that is not a plain success.
+    surfaced: Option<Event>,
+}
+
+fn random_seed() -> Result<u64, Error> {
+    let mut bytes = [0; 8];
+    let drawn = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    drawn.map_err(|error| Error::io("draw the worker's identity", error))?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+#[inline(always)]
+fn am_short(iface: &mut impl Sender, ep: EpId, class: Class, head: EagerHead, data: &[u8]) -> bool {
+    match iface.ep(ep) {
+        Ok(mut lane) => lane
+            .am_short_iov(class.id(), &[head.as_bytes(), data])
+            .is_ok(),
+        Err(_) => false,
+    }
+}
+
+/// Opening, polling and sleeping.
+impl Worker {
+    /// Opens the configured transports on each of `devices`.
+    pub fn open(devices: &[Device], config: &Config) -> Result<Worker, Error> {
+        config.validate(devices.len())?;
+        let (ifaces, entries) = Interfaces::open(devices, config)?;
+        let mut random = fastrand::Rng::with_seed(config.seed.map_or_else(random_seed, Ok)?);
+        let has_atomics = |entry: &AddressEntry| {
+            entry.device == 0 && entry.features().contains(Features::ATOMIC_64)
+        };
+        let address = WorkerAddress {
+            uid: random.u64(1..),
+            name: config.name.clone(),
+            expected_peers: config.expected_peers as u32,
+            cpu_atomics: config.cpu_atomics || !entries.iter().any(has_atomics),
+            entries,
+        };
+        let no_descriptor = |error| Error::io("make the worker's descriptor", error);
+        let signal = Signal::new().map_err(no_descriptor)?;
+        let sources = ifaces.iter().map(Iface::event_fd).chain([signal.fd()]);
+        let poller = Arc::new(Poller::new(sources).map_err(no_descriptor)?);
+        Ok(Worker {
+            ifaces,
+            context: Context::new(devices, config, &address, signal, random),
+            wireup: Wireup::new(address, Sockets::new(Arc::clone(&poller), config)),
+            poller,
+            ticker: Ticker::new(),
+            handlers: HashMap::default(),
+            served: Vec::new(),
+            surfaced: None,
+        })
+    }
+
+    /// Does a bounded amount of work, and returns 0 if it found none. What comes of it waits for
+    /// [`next_event`](Worker::next_event).
+    pub fn progress(&mut self) -> usize {
+        let (awaits_wireup, context) = (self.context.ud.is_busy(), &mut self.context);
+        let mut count = self
+            .ifaces
+            .poll_in_use(awaits_wireup, |iface, n| poll(iface, n, context));
+        if self.ticker.is_due() {
+            count += self.ifaces.poll_idle(|iface, n| poll(iface, n, context));
+            count += self.tick();
+        }
+        if self.has_deferred_work() {
+            count += self.do_deferred_work(TURNS);
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn has_deferred_work(&self) -> bool {
+        let [blocked, ready] = self.context.endpoints.scheduled();
+        blocked | ready | self.context.deferred.len() | self.context.credits.to_retry() != 0
+    }
+
+    fn connector(&mut self) -> Connector<'_> {
+        Connector {
+            wireup: &mut self.wireup,
+            context: &mut self.context,
+            ifaces: &mut self.ifaces,
+        }
+    }
+
+    /// Does what the callbacks of the interfaces have left to do.
+    #[inline(never)]
+    fn do_deferred_work(&mut self, most: usize) -> usize {
+        let mut count = self.run_deferred();
+        count += send::serve_scheduled(&mut self.context, &mut self.ifaces, most, &mut self.served);
+        count + self.run_deferred()
+    }
+
+    /// Works off what is deferred now. Draining an interface can add more, which waits.
+    fn run_deferred(&mut self) -> usize {
+        let (count, mut ending) = (self.context.deferred.len(), Vec::new());
+        for _ in 0..count {
+            match self.context.deferred.pop_front() {
+                Some(Deferred::Wireup(via, message)) => self.connector().on_message(via, message),
+                Some(Deferred::Opened(id)) => self.connector().on_open(id),
+                Some(Deferred::Unproven(id, attempt, failure)) => {
+                    self.connector().on_unproven(id, attempt, &failure)
+                }
+                Some(Deferred::End(id)) => ending.push(id),
+                Some(Deferred::Recall) => self.context.tags.offload.recall(&mut self.ifaces),
+                None => {}
+            }
+        }
+        if !ending.is_empty() {
+            teardown::discard(&mut self.connector(), &ending);
+        }
+        count
+    }
+
+    /// Runs the timers, and looks at the sockets.
+    #[cold]
+    fn tick(&mut self) -> usize {
+        let context = &mut self.context;
+        let now = context.clock.now();
+        for (id, request) in context.signal.take_declined() {
+            context
+                .endpoints
+                .send_control(id, Packet::Decline { request });
+        }
+        let mut count = 0;
+        while count < TURNS
+            && let Some(id) = context
+                .keepalive
+                .pop_due(now, |id| context.endpoints.is_open(id))
+        {
+            let ep = &mut context.endpoints[id];
+            ep.probe.begin(&ep.lanes);
+            context.endpoints.schedule(id);
+            context.keepalive.add(id, now);
+            count += 1;
+        }
+        count += context.ud.run_timers(&mut self.ifaces, now);
+        count += self.connector().tick(now);
+        self.ticker
+            .restart(now, count != 0 || self.wireup.is_busy());
+        count
+    }
+
+    /// The oldest event that has not been taken.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        if let Some(success) = self.context.events.pop_success() {
+            return Some(success.into());
+        }
+        if self.context.events.is_empty() {
+            return None;
+        }
+        self.surface_event();
+        self.surfaced.take()
+    }
+
+    /// [`next_event`](Worker::next_event), after [`progress`](Worker::progress) if none is waiting.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Event> {
+        if self.context.events.is_empty() {
+            self.progress();
+        }
+        self.next_event()
+    }
+
+    /// Leaves the next event in `surfaced`. If it were returned, the caller's would be in memory.
+    fn surface_event(&mut self) {
+        while self.surfaced.is_none()
+            && let Some(event) = self.context.events.pop()
+        {
+            self.surfaced = self.hand_over(event);
+        }
+    }
+
+    /// Frees what an event held while it waited. There is no event left if the user has been told.
+    pub(crate) fn hand_over(&mut self, mut event: Event) -> Option<Event> {
+        match &mut event {
+            Event::Done(_) | Event::Accepted(_) => {}
+            Event::Message(message) => self
+                .context
+                .release(message.endpoint(), message.take_charge()),
+            Event::Request(_) => self.wireup.sockets.request_taken(),
+            Event::Refused { .. } => self.wireup.sockets.refusal_taken(),
+            &mut Event::Closed { endpoint, .. } => {
+                self.context.endpoints.find(endpoint)?;
+                self.handlers.remove(&endpoint);
+                self.context.free(endpoint);
+            }
+            &mut Event::Failed {
+                endpoint,
+                ref failure,
+                ..
+            } => {
+                self.context.endpoints.find(endpoint)?;
+                let told = self
+                    .handlers
+                    .remove(&endpoint)
+                    .map(|handler| handler(self, endpoint, failure));
+                self.handlers.remove(&endpoint);
+                self.context.free(endpoint);
+                if told.is_some() {
+                    return None;
+                }
+            }
+        }
+        Some(event)
+    }
+
+    /// A descriptor that becomes readable, after [`arm`](Worker::arm), when the worker should be
+    /// polled. Do not read from it.
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.poller.fd()
+    }
+
+    /// What another thread needs to end this worker's sleep.
+    pub fn signal(&self) -> Signal {
+        self.context.signal.clone()
+    }
+
+    /// Prepares to sleep on [`event_fd`](Worker::event_fd). Call it before each sleep, after the
+    /// last operation.
+    pub fn arm(&mut self) -> Result<Armed, Error> {
+        let rung = self.context.signal.silence();
+        let work = self.tick();
+        self.ticker.tick_next();
+        if rung | (work != 0) | self.finish_deferred_work() {
+            return Ok(Armed::Busy);
+        }
+        let deadlines = [
+            self.wireup.deadline(),
+            self.context.ud.deadline(),
+            self.context.keepalive.deadline(),
+        ];
+        let first = deadlines.into_iter().flatten().min();
+        let mut timeout = first.map(|at| at.saturating_sub(self.context.clock.now()));
+        for iface in self.ifaces.iter_mut() {
+            match iface.arm(Wake::Any)? {
+                Armed::Busy => return Ok(Armed::Busy),
+                Armed::Sleep { timeout: its } => timeout = timeout.into_iter().chain(its).min(),
+            }
+        }
+        // Arming can free resources, for which no event will come.
+        Ok(if self.finish_deferred_work() {
+            Armed::Busy
+        } else {
+            Armed::Sleep { timeout }
+        })
+    }
+
+    /// Gives every scheduled endpoint a turn, and returns whether there is reason not to sleep.
+    fn finish_deferred_work(&mut self) -> bool {
+        self.do_deferred_work(usize::MAX) != 0 || self.has_work()
+    }
+
+    /// Whether something waits that no interface will signal.
+    pub(crate) fn has_work(&self) -> bool {
+        let context = &self.context;
+        let ([_, ready], to_retry) = (context.endpoints.scheduled(), context.credits.to_retry());
+        let claims = context
+            .tags
+            .claims
+            .as_ref()
+            .map_or(0, |claims| claims.len());
+        ready | to_retry | claims | context.deferred.len() != 0
+            || !context.events.is_empty()
+            || context.streams.has_readable()
+    }
+
+    /// The next event, after sleeping for it if need be. There is none if `timeout` passes first,
+    /// or the [`Signal`] is raised.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        loop {
+            let busy = self.context.events.is_empty() && self.progress() != 0;
+            if let Some(event) = self.next_event() {
+                return Ok(Some(event));
+            }
+            let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) || self.context.signal.take_raised() {
+                return Ok(None);
+            }
+            if !busy && let Armed::Sleep { timeout } = self.arm()? {
+                sleep(self.event_fd(), timeout.into_iter().chain(left).min())?;
+            }
+        }
+    }
+
+    /// The worker's parts, for an async worker.
+    pub(crate) fn context(&mut self) -> &mut Context {
+        &mut self.context
+    }
+
+    pub(crate) fn has_error_handler(&self) -> bool {
+        !self.handlers.is_empty()
+    }
+}
+
+/// Connecting and closing.
+impl Worker {
+    /// How peers find this worker.
+    pub fn address(&self) -> Address {
+        Address(self.wireup.address().clone())
+    }
+
+    /// The endpoint to the worker at `peer`. If there is one already, whichever side made it, this
+    /// is that one, with these options. Operations are queued, in order, until wire-up is over.
+    pub fn connect(&mut self, peer: &Address, options: &Options) -> Result<EndpointId, Error> {
+        self.ticker.tick_next();
+        self.connector().connect(&peer.0, options)
+    }
+
+    /// Listens for clients, which come as [`Event::Request`]. Returns the address in use, which
+    /// tells the port if that was 0. Nothing is authenticated: listen only where peers are trusted.
+    pub fn listen(&mut self, at: SocketAddr) -> Result<SocketAddr, Error> {
+        self.wireup.sockets.listen(at)
+    }
+
+    /// Closes the listener that [`listen`](Worker::listen) gave this address for, if there is one.
+    pub fn stop_listening(&mut self, at: SocketAddr) -> bool {
+        self.wireup.sockets.stop_listening(at)
+    }
+
+    /// A new endpoint to the worker that listens at `server`. It does not block: operations are
+    /// queued until the server has accepted, and the endpoint fails if it does not.
+    pub fn connect_socket(
+        &mut self,
+        server: SocketAddr,
+        options: &Options,
+    ) -> Result<EndpointId, Error> {
+        self.ticker.tick_next();
+        self.connector().connect_socket(server, options)
+    }
+
+    /// A new endpoint to a listener's client. If that fails, the client is told why.
+    pub fn accept(
+        &mut self,
+        request: ConnectionRequest,
+        options: &Options,
+    ) -> Result<EndpointId, Error> {
+        self.ticker.tick_next();
+        self.connector().accept(request, options)
+    }
+
+    /// Closes an endpoint. `token` completes after all its operations, and that ends its id; a
+    /// failure meanwhile is reported there and nowhere else. A close by force may follow one by flush.
+    /// Bytes of its stream that are unread by then are dropped, even if it had ended already.
+    pub fn close(&mut self, id: EndpointId, how: Close, token: u64) -> Result<(), Error> {
+        let context = &mut self.context;
+        if context.endpoints.find(id).is_none() && context.streams.contains(id) {
+            context.streams.add_user(id);
+            let released = context.streams.remove_user(id, true);
+            context.release(id, released);
+            context
+                .events
+                .complete(Completion::new(token, Ok(()), None, Some(id)));
+            return Ok(());
+        }
+        let ep = context.endpoints.get_mut(id)?;
+        ep.closing.on_user_close(how, token)?;
+        self.handlers.remove(&id);
+        if ep.state() == State::Ended {
+            // The event of its end is queued, and will now find nothing to report.
+            teardown::complete_closes(context, id);
+        } else if how == Close::Force {
+            context.abort(id, Cause::Aborted, "by this side's user");
+            self.run_deferred();
+        } else {
+            if !ep.closing.is_finished() {
+                context.endpoints.send_control(id, Packet::Closing);
+            }
+            for request in context.tags.unexpected.decline_all(id) {
+                context
+                    .endpoints
+                    .send_control(id, Packet::Decline { request });
+            }
+            context.on_closing(id);
+            send::serve(context, &mut self.ifaces, id);
+        }
+        Ok(())
+    }
+
+    /// Sets or removes the endpoint's handler, and returns the one before. The handler that it has
+    /// when its failure's turn comes among the events is called from [`next_event`](Worker::next_event).
+    pub fn set_error_handler(
+        &mut self,
+        id: EndpointId,
+        handler: Option<ErrorHandler>,
+    ) -> Result<Option<ErrorHandler>, Error> {
+        let is_closed = self.context.endpoints.get(id)?.closing.is_by_user();
+        // The failure of an endpoint that the user has closed is reported by the close.
+        Ok(match handler.filter(|_| !is_closed) {
+            Some(handler) => self.handlers.insert(id, handler),
+            None => self.handlers.remove(&id),
+        })
+    }
+}
+
+/// Messages and streams.
+impl Worker {
+    /// Sends a copy of `data`, of any length, to the first receive of the peer's that matches `tag`.
+    /// There is no completion: if the message is lost, the endpoint fails.
+    #[inline]
+    pub fn send_tag(&mut self, to: EndpointId, tag: u64, data: &[u8]) -> Result<(), Error> {
+        self.send_copy(to, Class::Tag, tag, data)
+    }
+
+    /// [`send_tag`](Worker::send_tag) of all `parts` in turn, as one message. Without the copy, use
+    /// [`Buffer::from_pieces`].
+    pub fn send_tag_vectored(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        parts: &[&[u8]],
+    ) -> Result<(), Error> {
+        self.send_parts(to, Class::Tag, tag, parts)
+    }
+
+    /// [`send_tag`](Worker::send_tag) without the copy. The completion gives `buffer` back; for a
+    /// long message, only once the peer has received it.
+    #[inline]
+    pub fn send_tag_buffer(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.send_buffer(to, Class::Tag, tag, buffer, token)
+    }
+
+    /// [`send_tag_buffer`](Worker::send_tag_buffer) that completes only once a receive has taken the
+    /// message, however short that is.
+    pub fn send_tag_sync(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.submit_buffer(to, Operation::SendSync { tag }, buffer, token)
+    }
+
+    /// Sends a copy of `data`, of any length, which the peer gets as [`Event::Message`] with `header`.
+    #[inline]
+    pub fn send_am(&mut self, to: EndpointId, header: u64, data: &[u8]) -> Result<(), Error> {
+        self.send_copy(to, Class::Am, header, data)
+    }
+
+    /// [`send_am`](Worker::send_am) of all `parts` in turn, as one message.
+    pub fn send_am_vectored(
+        &mut self,
+        to: EndpointId,
+        header: u64,
+        parts: &[&[u8]],
+    ) -> Result<(), Error> {
+        self.send_parts(to, Class::Am, header, parts)
+    }
+
+    /// [`send_am`](Worker::send_am) without the copy. The completion gives `buffer` back.
+    #[inline]
+    pub fn send_am_buffer(
+        &mut self,
+        to: EndpointId,
+        header: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.send_buffer(to, Class::Am, header, buffer, token)
+    }
+
+    /// Adds a copy of `data` to the endpoint's byte stream, which has no message boundaries.
+    pub fn send_stream(&mut self, to: EndpointId, data: &[u8]) -> Result<(), Error> {
+        match self.context.endpoints.get(to)?.info.stream_finished {
+            true => Err(Error::Closing),
+            false => self.send_slice(to, Class::Stream, 0, data),
+        }
+    }
+
+    /// [`send_stream`](Worker::send_stream) without the copy. The completion gives `buffer` back.
+    pub fn send_stream_buffer(
+        &mut self,
+        to: EndpointId,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.submit_buffer(
+            to,
+            Operation::Send {
+                class: Class::Stream,
+                tag: 0,
+            },
+            buffer,
+            token,
+        )
+    }
+
+    /// Ends the stream to the peer, after what has been sent. The stream from the peer goes on, and so
+    /// does all else. Further bytes are refused with [`Error::Closing`].
+    pub fn finish_stream(&mut self, to: EndpointId) -> Result<(), Error> {
+        self.submit(
+            to,
+            Operation::Send {
+                class: Class::Stream,
+                tag: END_OF_STREAM,
+            },
+            &mut None,
+            None,
+        )
+    }
+
+    /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `mask`. The
+    /// completion has the message's tag as its `value`. Bytes of the buffer past the message's end
+    /// may change.
+    #[inline(always)]
+    pub fn recv_tag(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        let (context, receive) = (&mut self.context, Receive { token, buffer });
+        if context.tags.unexpected.len() | context.credits.waiting() != 0
+            || !context.tags.expected.has_room()
+        {
+            return self.recv_slowly(tag, mask, receive);
+        }
+        context
+            .tags
+            .expected
+            .push_fast(Pattern { tag, mask }, receive);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn recv_slowly(&mut self, tag: u64, mask: u64, receive: Receive) -> Result<(), Refused> {
+        let (context, pattern) = (&mut self.context, Pattern { tag, mask });
+        // Taking a message that waits is how room is made, so that is never refused.
+        if let Some(arrival) = context.tags.unexpected.take(pattern) {
+            let fetches_from = matches!(arrival.body, Body::Rts(_)).then_some(arrival.endpoint);
+            context.on_match(receive, arrival);
+            self.start_fetch(fetches_from);
+            return Ok(());
+        }
+        // An async receive is bounded by its future, which takes it along when it is dropped.
+        if context.tags.claims.is_none()
+            && self.posted_receives() >= self.context.config.max_requests
+        {
+            return Err(Refused {
+                error: Error::NoResource("max_requests"),
+                buffer: receive.buffer,
+            });
+        }
+        self.context.credits.retry_waiting();
+        let tags = &mut self.context.tags;
+        let is_blocked = tags
+            .offload
+            .blocker()
+            .is_some_and(|id| self.context.endpoints.get(id).is_ok());
+        let left = match is_blocked || tags.claims.is_some() {
+            true => Some(receive),
+            false => tags.offload.post(
+                &mut self.ifaces,
+                &self.context.domains,
+                &mut tags.expected,
+                pattern,
+                receive,
+            ),
+        };
+        left.into_iter()
+            .for_each(|receive| tags.expected.push(pattern, receive));
+        Ok(())
+    }
+
+    fn posted_receives(&self) -> usize {
+        let context = &self.context;
+        context.tags.expected.len() + context.tags.offload.waiting() + context.streams.receives()
+    }
+
+    fn start_fetch(&mut self, from: Option<EndpointId>) {
+        if let Some(id) = from.filter(|&id| self.context.endpoints.is_open(id)) {
+            send::serve(&mut self.context, &mut self.ifaces, id);
+        }
+    }
+
+    /// The message that such a receive would take now.
+    pub fn probe_tag(&self, tag: u64, mask: u64) -> Option<Probed> {
+        let arrival = self.context.tags.unexpected.peek(Pattern { tag, mask })?;
+        Some(Probed {
+            tag: arrival.tag,
+            len: arrival.body.len(),
+            endpoint: arrival.endpoint,
+        })
+    }
+
+    /// Ends a receive that has this token with [`Error::Canceled`]. Returns false if there is none
+    /// that no message has matched. One that an adapter holds may still get a message instead. That of
+    /// a stream has the bytes that it had taken.
+    pub fn cancel_recv(&mut self, token: u64) -> bool {
+        let context = &mut self.context;
+        if let Some(receive) = context.tags.expected.cancel(token) {
+            context.events.complete(receive.fail(Error::Canceled, None));
+            return true;
+        }
+        if context.tags.offload.cancel(&mut self.ifaces, token) {
+            context.match_deferred();
+            return true;
+        }
+        context.streams.cancel(token, &mut context.events)
+    }
+
+    /// Moves an active message's bytes into `buffer`, from its sender if they did not come with it.
+    pub fn receive(&mut self, message: Message, buffer: Buffer, token: u64) {
+        let fetches_from = message.data().is_none().then_some(message.endpoint());
+        self.context
+            .receive(Receive { token, buffer }, message.into_arrival());
+        self.start_fetch(fetches_from);
+    }
+
+    /// Receives the next bytes of the endpoint's stream: at least one, and at most the buffer's
+    /// capacity. It completes with none when the peer has finished the stream, or closed by flush.
+    /// Bytes that have arrived can be received even after the endpoint's id has ended.
+    pub fn recv_stream(
+        &mut self,
+        from: EndpointId,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.post_stream_receive(from, Receive { token, buffer }, false)
+    }
+
+    /// [`recv_stream`](Worker::recv_stream) that waits until the buffer is full, or the stream ends.
+    pub fn recv_stream_exact(
+        &mut self,
+        from: EndpointId,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.post_stream_receive(from, Receive { token, buffer }, true)
+    }
+
+    fn post_stream_receive(
+        &mut self,
+        from: EndpointId,
+        receive: Receive,
+        exact: bool,
+    ) -> Result<(), Refused> {
+        let checked = match self.posted_receives() < self.context.config.max_requests {
+            true => self.context.open_stream(from),
+            false => Err(Error::NoResource("max_requests")),
+        };
+        if let Err(error) = checked {
+            return Err(Refused {
+                error,
+                buffer: receive.buffer,
+            });
+        }
+        let context = &mut self.context;
+        let released = context
+            .streams
+            .post(from, receive, exact, &mut context.events);
+        context.release(from, released);
+        context.credits.retry_waiting();
+        Ok(())
+    }
+
+    /// Copies out bytes of the endpoint's stream that have arrived, and returns how many. That is
+    /// `None` if there are none yet, and 0 at the end of the stream.
+    pub fn read_stream(&mut self, from: EndpointId, to: &mut [u8]) -> Result<Option<usize>, Error> {
+        let mut filled = 0;
+        self.read_stream_with(from, to.len(), |bytes| {
+            to[filled..][..bytes.len()].copy_from_slice(bytes);
+            filled += bytes.len();
+        })
+    }
+
+    pub(crate) fn read_stream_with(
+        &mut self,
+        from: EndpointId,
+        room: usize,
+        sink: impl FnMut(&[u8]),
+    ) -> Result<Option<usize>, Error> {
+        self.context.open_stream(from)?;
+        let (result, released) = self.context.streams.read(from, room, sink);
+        self.context.release(from, released);
+        result
+    }
+
+    /// Sends a short message, if nothing stands in its way.
+    #[inline(never)]
+    fn send_short(&mut self, to: EndpointId, class: Class, tag: u64, data: &[u8]) -> bool {
+        if let Some(ep) = self.context.endpoints.find(to)
+            && let Some(path) = ep.fast_path()
+            && data.len() < path.limit
+            && let Some(credit) = ep.send_credit.after(charge_of(data))
+            && let head = (EagerHead { to: ep.lanes.peer_wire_id(), tag })
+            // One dispatch, where `AnyIface` has one for the endpoint and one for the call.
+            && match self.ifaces.get_mut(path.iface) {
+                Some(AnyIface::Rc(iface)) => am_short(iface, path.ep, class, head, data),
+                Some(AnyIface::Dc(iface)) => am_short(iface, path.ep, class, head, data),
+                Some(AnyIface::Ud(iface)) => am_short(iface, path.ep, class, head, data),
+                _ => false,
+            }
+        {
+            ep.send_credit.set(credit);
+            ep.counts.short += 1;
+            return true;
+        }
+        false
+    }
+
+    /// Sends a message that is one packet, if nothing stands in its way.
+    fn send_at_once(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> bool {
+        if let Some(ep) = self.context.endpoints.find(to)
+            && ep.fast_path().is_some()
+            && ep.lanes.config().is_one_packet(class, len)
+            && let Some(credit) = ep.send_credit.after(charge(len))
+            && let Ok(protocol) = ep
+                .lanes
+                .send_eager(&mut self.ifaces, class, tag, parts, len)
+        {
+            ep.send_credit.set(credit);
+            if class != Class::Stream {
+                ep.counts.count(protocol);
+            }
+            return true;
+        }
+        false
+    }
+
+    #[inline(always)]
+    fn send_copy(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        match self.send_short(to, class, tag, data) {
+            true => Ok(()),
+            false => self.send_slice(to, class, tag, data),
+        }
+    }
+
+    /// Keeps the array of one part off the fast path's stack.
+    #[inline(never)]
+    fn send_slice(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        self.send_parts(to, class, tag, &[data])
+    }
+
+    fn send_parts(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        parts: &[&[u8]],
+    ) -> Result<(), Error> {
+        let len = parts
+            .iter()
+            .fold(0, |len: usize, part| len.saturating_add(part.len()));
+        if !self.send_at_once(to, class, tag, parts, len) {
+            self.context.admit(to)?;
+            let copy = self.context.copy(to, parts, len)?;
+            self.start(to, Operation::Send { class, tag }, Some(copy), None);
+        }
+        Ok(())
+    }
+
+    fn send_buffer(
+        &mut self,
+        to: EndpointId,
+        class: Class,
+        tag: u64,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        let context = &self.context;
+        if context
+            .endpoints
+            .get(to)
+            .is_ok_and(|ep| buffer.len() < ep.lanes.config().thresholds.zcopy)
+            && context.events.completions() < context.config.max_requests
+            && buffer.is_plain()
+            && (self.send_short(to, class, tag, &buffer)
+                || self.send_at_once(to, class, tag, &[&buffer], buffer.len()))
+        {
+            self.context.events.succeed(Success {
+                token,
+                buffer,
+                endpoint: to,
+                value: 0,
+            });
+            return Ok(());
+        }
+        self.submit_buffer(to, Operation::Send { class, tag }, buffer, token)
+    }
+
+    fn submit_buffer(
+        &mut self,
+        to: EndpointId,
+        operation: Operation,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused> {
+        let mut buffer = Some(buffer);
+        let submitted = self.submit(to, operation, &mut buffer, Some(token));
+        submitted.map_err(|error| Refused {
+            error,
+            buffer: buffer.unwrap_or_default(),
+        })
+    }
+
+    /// Begins an operation, and takes its buffer, unless it is refused.
+    pub(crate) fn submit(
+        &mut self,
+        to: EndpointId,
+        operation: Operation,
+        buffer: &mut Option<Buffer>,
+        token: Option<u64>,
+    ) -> Result<(), Error> {
+        self.check(to, &operation, buffer.as_ref().map_or(0, Buffer::len))?;
+        if let Operation::Send {
+            class: Class::Stream,
+            tag,
+        } = operation
+        {
+            self.context.endpoints[to].info.stream_finished = tag == END_OF_STREAM;
+        }
+        self.start(to, operation, buffer.take(), token);
+        Ok(())
+    }
+
+    /// Whether an operation on `len` bytes may begin now.
+    fn check(&self, id: EndpointId, operation: &Operation, len: usize) -> Result<(), Error> {
+        self.context.admit(id)?;
+        let ep = &self.context.endpoints[id];
+        let (key, offset, len) = match *operation {
+            Operation::Send {
+                class: Class::Stream,
+                ..
+            } if ep.info.stream_finished => return Err(Error::Closing),
+            Operation::Put(ref key, offset) | Operation::Get(ref key, offset) => (key, offset, len),
+            Operation::Atomic(ref key, offset, op) => (key, offset, op.size()),
+            _ => return Ok(()),
+        };
+        // A socket's client does not know its peer at first.
+        if ep.info.peer_uid != 0 && ep.info.peer_uid != key.worker() {
+            return Err(Error::ForeignKey);
+        }
+        Error::check_range(offset, len, key.len())?;
+        match *operation {
+            Operation::Atomic(..) if !key.addr(offset).is_multiple_of(len as u64) => {
+                Err(uct::Error::Misaligned {
+                    addr: key.addr(offset),
+                    size: len,
+                }
+                .into())
+            }
+            Operation::Atomic(_, _, op)
+                if ep.state() == State::Open && !ep.lanes.has_atomic(op) =>
+            {
+                Err(Error::NoAtomics)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues an operation that has been checked, and posts what it can of it.
+    fn start(
+        &mut self,
+        id: EndpointId,
+        operation: Operation,
+        buffer: Option<Buffer>,
+        token: Option<u64>,
+    ) {
+        self.context
+            .enqueue(id, Origin::User, operation.into(), buffer, token);
+        if self.context.endpoints[id].queues.user.len() == 1 {
+            send::serve(&mut self.context, &mut self.ifaces, id);
+        }
+    }
+}
+
+/// Memory, puts, gets and atomics, and what orders them.
+impl Worker {
+    /// A zeroed buffer that is registered already, so that its first operation is as fast as the rest.
+    pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
+        let mut bytes = try_vec(len)?;
+        bytes.resize(len, 0);
+        let mut buffer = Buffer::from(bytes);
+        buffer.register(&self.context.domains)?;
+        Ok(buffer)
+    }
+
+    /// `size` zero bytes, page-aligned, that peers may put to, get from and apply atomics to.
+    pub fn region(&mut self, size: usize) -> Result<Region, Error> {
+        self.context.regions.allocate(&self.context.domains, size)
+    }
+
+    /// A region in memory that the caller manages: a device's if `copy` is given, else the host's.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the region is dropped. Peers may write it at any time until
+    /// then, so no reference to it may exist, other than to atomics.
+    #[allow(unsafe_code)]
+    pub unsafe fn region_from_raw(
+        &mut self,
+        start: *mut u8,
+        size: usize,
+        copy: Option<Arc<dyn DeviceMemory>>,
+    ) -> Result<Region, Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.context
+                .regions
+                .adopt(&self.context.domains, start, size, copy)
+        }
+    }
+
+    /// Writes a copy of `data` at `offset` of the peer's region. A [`flush`](Worker::flush) tells
+    /// when it is there.
+    pub fn put(
+        &mut self,
+        to: EndpointId,
+        data: &[u8],
+        region: &RegionKey,
+        offset: usize,
+    ) -> Result<(), Error> {
+        if self.put_at_once(to, data, region, offset).is_none() {
+            let operation = Operation::Put(region.clone(), offset);
+            self.check(to, &operation, data.len())?;
+            let copy = self.context.copy(to, &[data], data.len())?;
+            self.start(to, operation, Some(copy), None);
+        }
+        Ok(())
+    }
+
+    /// Posts a put that is one operation of lane 0, if nothing stands in its way.
+    fn put_at_once(
+        &mut self,
+        to: EndpointId,
+        data: &[u8],
+        region: &RegionKey,
+        offset: usize,
+    ) -> Option<()> {
+        let ep = self
+            .context
+            .endpoints
+            .find(to)
+            .filter(|ep| ep.info.peer_uid == region.worker())?;
+        let (path, config) = (ep.fast_path()?, ep.lanes.config());
+        let iface = &mut self.ifaces[path.iface];
+        let (short, most) = (
+            iface.capabilities().max_put_short,
+            iface.capabilities().max_put_bcopy,
+        );
+        if !config.rma || data.len() > most || offset.checked_add(data.len())? > region.len() {
+            return None;
+        }
+        let remote = region.remote(config.lanes[0].remote_device, offset)?;
+        let fill = |to: &mut [u8]| {
+            to[..data.len()].copy_from_slice(data);
+            data.len()
+        };
+        ep.outstanding.unflushed_puts = true;
+        match data.len() <= short.min(config.thresholds.short) {
+            true => iface.ep(path.ep).ok()?.put_short(data, remote).ok(),
+            false => iface
+                .ep(path.ep)
+                .ok()?
+                .put_bcopy(fill, remote)
+                .ok()
+                .map(drop),
+        }
+    }
+
+    /// [`put`](Worker::put) without the copy. The completion gives `buffer` back, and does not say
+    /// that the bytes have arrived.
+    pub fn put_buffer(
+        &mut self,
+        to: EndpointId,
+        buffer: Buffer,
+        region: &RegionKey,
+        offset: usize,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.submit_buffer(to, Operation::Put(region.clone(), offset), buffer, token)
+    }
+
+    /// Fills `buffer`, to its length, from `offset` of the peer's region.
+    pub fn get(
+        &mut self,
+        from: EndpointId,
+        buffer: Buffer,
+        region: &RegionKey,
+        offset: usize,
+        token: u64,
+    ) -> Result<(), Refused> {
+        self.submit_buffer(from, Operation::Get(region.clone(), offset), buffer, token)
+    }
+
+    /// Applies `op` to the aligned word at `offset` of the peer's region.
+    pub fn atomic(
+        &mut self,
+        at: EndpointId,
+        op: Atomic,
+        region: &RegionKey,
+        offset: usize,
+    ) -> Result<(), Error> {
+        self.submit(
+            at,
+            Operation::Atomic(region.clone(), offset, op),
+            &mut None,
+            None,
+        )
+    }
+
+    /// [`atomic`](Worker::atomic), with a completion whose `value` is the word as it was.
+    pub fn fetch_atomic(
+        &mut self,
+        at: EndpointId,
+        op: Atomic,
+        region: &RegionKey,
+        offset: usize,
+        token: u64,
+    ) -> Result<(), Error> {
+        self.submit(
+            at,
+            Operation::Atomic(region.clone(), offset, op),
+            &mut None,
+            Some(token),
+        )
+    }
+
+    /// Makes the endpoint's later operations, messages included, take effect after its earlier
+    /// puts, gets and atomics. It does not block.
+    pub fn fence(&mut self, endpoint: EndpointId) -> Result<(), Error> {
+        self.submit(endpoint, Operation::Fence, &mut None, None)
+    }
+
+    /// Completes once wire-up is over, the endpoint's earlier puts, gets and atomics have taken
+    /// effect, and its messages have reached the peer's endpoint. It does not wait for the peer to fetch
+    /// long messages. It ends with the error of an earlier operation that had no token, if there is one.
+    pub fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<(), Error> {
+        self.submit(endpoint, Operation::Flush, &mut None, Some(token))
+    }
+}
+
+/// Queries.
+impl Worker {
+    /// Describes an endpoint.
+    pub fn query(&self, id: EndpointId) -> Result<EndpointInfo, Error> {
+        Ok(EndpointInfo::new(
+            self.context.endpoints.get(id)?,
+            &self.ifaces,
+        ))
+    }
+
+    /// Changes an endpoint's [`user_data`](crate::Options::user_data).
+    pub fn set_user_data(&mut self, id: EndpointId, user_data: u64) -> Result<(), Error> {
+        self.context.endpoints.get_mut(id)?.info.user_data = user_data;
+        Ok(())
+    }
+
+    /// The cost model's time from sending `len` bytes to their being received, if the endpoint has
+    /// lanes yet. It comes from nominal link rates and constants, and is not a measurement.
+    pub fn estimate(&self, id: EndpointId, len: usize) -> Result<Option<Duration>, Error> {
+        let config = self.context.endpoints.get(id)?.lanes.config();
+        let time = || Duration::try_from_secs_f64(config.estimate(len)).unwrap_or(Duration::MAX);
+        Ok((!config.lanes.is_empty()).then(time))
+    }
+
+    /// What the worker holds.
+    pub fn usage(&self) -> Usage {
+        let context = &self.context;
+        Usage {
+            endpoints: context.endpoints.len(),
+            configurations: self.wireup.configurations(),
+            requests: context.requests.len(),
+            posted_receives: self.posted_receives(),
+            offloaded_receives: context.tags.offload.waiting(),
+            offloaded_matches: context.tags.offload.matches(),
+            unexpected_bytes: context.credits.held(),
+            copied_bytes: context.requests.copied_bytes(),
+            sockets: self.wireup.sockets.streams(),
+        }
+    }
+
+    /// Each interface's capabilities, with its counters and queue state.
+    pub fn interfaces(&self) -> impl Iterator<Item = (&uct::Capabilities, Snapshot)> {
+        self.ifaces
+            .iter()
+            .map(|iface| (iface.capabilities(), iface.snapshot()))
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("name", &self.wireup.address().name)
+            .field("interfaces", &&self.ifaces[..])
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,520 @@
+//! What an interface delivers: packets, completions and failures.
+
+use uct::{AnyIface, Content, Iface, Output, Sender};
+use zerocopy::FromBytes;
+
+use super::context::{Context, Deferred};
+use crate::ep::endpoint::{Ready, State};
+use crate::error::{Cause, Error};
+use crate::event::Receive;
+use crate::id::EndpointId;
+use crate::message::{Body, Payload};
+use crate::proto::eager::{Reassembly, Sink};
+use crate::proto::request::{Origin, Proto};
+use crate::proto::rma::GetReply;
+use crate::proto::step::MAX_REPLIES;
+use crate::token::Token;
+use crate::wire::packet::{
+    Class, EAGER_HEAD, EagerHead, MAX_HEAD, Packet, UNASKED, Violation, WIREUP, charge, charge_of,
+};
+
+/// Enough to empty the longest receive queue, and a bound if other peers keep filling it.
+const DRAINING_BURSTS: usize = 4096;
+
+const PEER_GONE: &str = "its liveness word shows that its endpoint has ended";
+
+/// The one place from which an interface is polled, so that its code is there once.
+#[inline(never)]
+pub(crate) fn poll(iface: &mut AnyIface, index: usize, context: &mut Context) -> usize {
+    iface.progress(&mut Dispatcher {
+        context,
+        iface: index,
+    })
+}
+
+/// Takes all that an interface has now.
+pub(crate) fn drain(iface: &mut AnyIface, index: usize, context: &mut Context) {
+    (0..DRAINING_BURSTS).find(|_| poll(iface, index, context) == 0);
+}
+
+struct Dispatcher<'a> {
+    context: &'a mut Context,
+    iface: usize,
+}
+
+/// Why a packet ends its endpoint.
+enum Fault {
+    Violation(Violation),
+    Access,
+}
+
+impl From<Violation> for Fault {
+    fn from(violation: Violation) -> Fault {
+        Fault::Violation(violation)
+    }
+}
+
+impl uct::Handler for Dispatcher<'_> {
+    #[inline(always)]
+    fn on_am(&mut self, _: &mut impl Sender, packet: uct::Message<'_>) {
+        let context = &mut *self.context;
+        if packet.id() == Class::Tag.id()
+            && let Ok((EagerHead { to, tag }, data)) = EagerHead::read_from_prefix(packet.data())
+            && let Some(ep) = context.endpoints.addressee(to)
+            && let Some(receive) = context.tags.expected.take_first(tag)
+        {
+            let id = ep.id;
+            if ep.recv_credit.pass(charge_of(data)) {
+                context.endpoints.schedule(id);
+            }
+            return context.events.fill(receive, id, tag, data);
+        }
+        // As a new value, so that `packet` need not be in memory on the way above.
+        on_packet(context, (self.iface, packet));
+    }
+
+    fn on_complete(&mut self, _: &mut impl Sender, done: uct::Completion<'_>) {
+        match (Token::from_bits(done.token), done.ep) {
+            (Token::Request { key, lane }, _) => {
+                on_request_complete(self.context, key, lane, &done)
+            }
+            (Token::Keepalive(wire_id), _) => on_probe_complete(self.context, wire_id, &done),
+            (Token::Wireup(number), Some(ep)) if done.result.is_ok() => {
+                self.context.ud.on_acknowledged(self.iface, ep, number)
+            }
+            _ => {}
+        }
+    }
+
+    fn on_turn(&mut self, tx: &mut impl Sender, ep: uct::EpId, _: u64) -> uct::Turn {
+        self.context.ud.on_turn(tx, self.iface, ep)
+    }
+
+    fn on_tag_consumed(&mut self, _: &mut impl Sender, token: u64) {
+        self.context.tags.offload.on_consumed(token);
+        self.context.match_deferred();
+    }
+
+    fn on_tag_recv(
+        &mut self,
+        _: &mut impl Sender,
+        receive: uct::Receive,
+        result: uct::MatchResult,
+    ) {
+        on_offloaded_end(self.context, receive.token, result);
+    }
+
+    fn on_unexpected(&mut self, _: &mut impl Sender, message: uct::Unexpected<'_>) {
+        on_unmatched(self.context, &message);
+    }
+
+    fn on_error(&mut self, tx: &mut impl Sender, ep: uct::EpId, failure: uct::Failure) {
+        let context = &mut *self.context;
+        let Some(channel) = context
+            .ud
+            .on_error(tx, self.iface, ep, &failure, context.clock.now())
+        else {
+            return on_lane_error(context, self.iface, ep, failure);
+        };
+        // Any other failure of a route may pass. A worker that has been replaced never comes back.
+        let owner = EndpointId::from_bits(channel).and_then(|id| context.endpoints.find(id));
+        if let Some(id) = owner
+            .filter(|ep| ep.state() == State::Wireup && failure.cause == uct::Cause::PeerRestarted)
+            .map(|ep| ep.id)
+        {
+            context.fail_lane_0(id, &failure);
+        }
+    }
+}
+
+#[cold]
+fn on_lane_error(context: &mut Context, iface: usize, failed: uct::EpId, failure: uct::Failure) {
+    let Some(ep) = context
+        .owners
+        .get(iface, failed)
+        .and_then(|id| context.endpoints.find(id))
+    else {
+        return;
+    };
+    let id = ep.id;
+    match (ep.lanes.find(iface, failed), ep.state()) {
+        (None, _) => {}
+        (Some(0), State::Wireup | State::Proving(_)) => {
+            context
+                .deferred
+                .push_back(Deferred::Unproven(id, ep.info.attempt, Box::new(failure)));
+        }
+        (Some(0), _) => context.fail_lane_0(id, &failure),
+        (Some(lane), _) => {
+            ep.lanes.fail(lane);
+            context.endpoints.schedule(id);
+            uct_support::log::warn!(endpoint = %id, lane, %failure, "an endpoint goes on without a lane");
+        }
+    }
+}
+
+fn on_request_complete(context: &mut Context, key: usize, lane: usize, done: &uct::Completion<'_>) {
+    let request = &mut context.requests[key];
+    let id = request.endpoint;
+    request.on_complete(lane, done);
+    let lanes = &mut context.endpoints[id].lanes;
+    if done.result.is_err() && lane != 0 {
+        lanes.fail(lane);
+        context.endpoints.schedule(id);
+    } else if let (Proto::Flush(_), Output::Bytes(word)) = (&request.proto, &done.output)
+        && !lanes.shows_peer(word)
+    {
+        request.common.broken = true;
+        context.fail(id, Cause::Reset, PEER_GONE);
+    }
+    context.on_request_event(key);
+}
+
+#[cold]
+fn on_probe_complete(context: &mut Context, wire_id: u32, done: &uct::Completion<'_>) {
+    let Some(ep) = context
+        .endpoints
+        .with_wire_id(wire_id)
+        .filter(|ep| ep.state() != State::Ended)
+    else {
+        return;
+    };
+    let id = ep.id;
+    if done.result == Err(uct::Error::Failed(uct::Cause::PeerUnreachable)) {
+        context
+            .keepalive
+            .note_unreachable(ep.target(), context.clock.now());
+    }
+    match ep
+        .probe
+        .on_complete(done, &ep.lanes, context.config.keepalive_by_message)
+    {
+        Err(_) => context.fail(id, Cause::Reset, PEER_GONE),
+        Ok(()) if ep.probe.has_work() => context.endpoints.schedule(id),
+        Ok(()) => {}
+    }
+}
+
+#[inline(never)]
+fn on_packet(context: &mut Context, (iface, whole): (usize, uct::Message<'_>)) {
+    if whole.id() == WIREUP {
+        let message = context.ud.on_fragment(iface, whole.data());
+        return context
+            .deferred
+            .extend(message.map(|(via, message)| Deferred::Wireup(via, message)));
+    }
+    let Some((to, rest)) = Packet::addressee(whole.data()) else {
+        return;
+    };
+    let parsed = Packet::parse(whole.id(), rest);
+    let Some(id) = context.endpoints.addressee(to).map(|ep| ep.id) else {
+        if let Some((Packet::Ready { attempt }, _)) = parsed {
+            on_ready(context, to, attempt);
+        }
+        return;
+    };
+    let outcome = match parsed {
+        None => Err(Violation("it sent a packet that is cut short, or of no known kind").into()),
+        Some((Packet::Eager { class, tag }, data)) => {
+            let charge = charge_of(data);
+            if let Some(receive) = (class == Class::Tag)
+                .then(|| context.take_receive(tag))
+                .flatten()
+            {
+                context.pass(id, charge);
+                return context.events.fill(receive, id, tag, data);
+            }
+            context.hold(id, charge).map_err(Fault::from).map(|()| {
+                let payload = match whole.keep() {
+                    Ok(kept) => Payload::Kept(kept),
+                    Err(packet) => context.copy_payload(&packet.data()[EAGER_HEAD..]),
+                };
+                context.deliver(id, class, tag, Body::Eager(payload), charge);
+            })
+        }
+        Some((packet, data)) => act_on(context, id, packet, data),
+    };
+    match outcome {
+        Ok(()) => {}
+        Err(Fault::Violation(violation)) => context.on_violation(id, violation),
+        Err(Fault::Access) => context.refuse_access(id),
+    }
+}
+
+/// The `Ready` of an earlier offer is ignored.
+fn on_ready(context: &mut Context, to: u32, attempt: u32) {
+    if let Some(ep) = context
+        .endpoints
+        .with_wire_id(to)
+        .filter(|ep| ep.info.attempt == attempt)
+        && let State::Proving(ready) = ep.state()
+    {
+        if ready == Ready::ToEcho {
+            ep.queues.control.push_front(Packet::Ready { attempt });
+        }
+        let id = ep.id;
+        context.open(id);
+    }
+}
+
+fn act_on(context: &mut Context, id: EndpointId, packet: Packet, data: &[u8]) -> Result<(), Fault> {
+    let ep = &mut context.endpoints[id];
+    match packet {
+        Packet::Eager { .. } | Packet::Ready { .. } | Packet::Keepalive => {}
+        Packet::First { class, tag, len } => on_first(context, id, class, tag, len, data)?,
+        Packet::Middle => on_middle(context, id, data)?,
+        Packet::Rts { class, tag, rts } => {
+            context.hold(id, charge(0))?;
+            context.deliver(id, class, tag, Body::Rts(rts), charge(0));
+        }
+        Packet::Rtr { request, .. }
+        | Packet::Data { request, .. }
+        | Packet::Ats { request }
+        | Packet::Decline { request }
+        | Packet::Reply { request, .. } => match context.requests.named(id, request) {
+            Some(request) => {
+                request.on_packet(packet, data)?;
+                let key = request.common.key();
+                context.on_request_event(key);
+            }
+            // A stripe that went again may come after its request has all its bytes.
+            None if matches!(packet, Packet::Data { .. }) => {}
+            None => return Err(UNASKED.into()),
+        },
+        Packet::Put { region, offset } => {
+            let region = context.regions.get(region);
+            region
+                .and_then(|region| region.write(offset, data))
+                .ok_or(Fault::Access)?;
+        }
+        Packet::Get {
+            request,
+            region,
+            offset,
+            len,
+        } => {
+            let region = context
+                .regions
+                .get(region)
+                .filter(|region| region.covers(offset, len));
+            let reply = GetReply::new(region.ok_or(Fault::Access)?.clone(), request, offset, len);
+            owe(context, id, Proto::GetReply(reply))?;
+        }
+        Packet::Atomic {
+            request,
+            region,
+            offset,
+            op,
+        } => {
+            let region = context.regions.get(region).filter(|_| context.cpu_atomics);
+            let value = region
+                .and_then(|region| region.apply(offset, op))
+                .ok_or(Fault::Access)?;
+            if request != 0 {
+                owe(context, id, Proto::Reply { request, value })?;
+            }
+        }
+        Packet::Flush { request } => owe(context, id, Proto::Reply { request, value: 0 })?,
+        Packet::Credit { bytes, answers } => {
+            ep.send_credit.on_credit(bytes, answers);
+            if !ep.queues.user.is_empty() {
+                context.endpoints.schedule(id);
+            }
+        }
+        Packet::CreditRequest { unused, demand } => {
+            context
+                .credits
+                .take_back(id, &mut ep.recv_credit, unused, Some(demand))?;
+            context.endpoints.schedule(id);
+        }
+        Packet::CreditRecall => {
+            // With messages queued it is about to use its credit. One answer serves several recalls.
+            let unused = if ep.queues.user.is_empty() {
+                ep.send_credit.take_all()
+            } else {
+                0
+            };
+            if unused != 0 || ep.queues.control.is_empty() {
+                context
+                    .endpoints
+                    .send_control(id, Packet::CreditReturn(unused));
+            }
+        }
+        Packet::CreditReturn(unused) => {
+            context
+                .credits
+                .take_back(id, &mut ep.recv_credit, unused, None)?
+        }
+        Packet::CreditDenied => {
+            ep.send_credit.on_denied();
+            context.endpoints.schedule(id);
+        }
+        Packet::LaneFailed { lane } => {
+            ep.lanes.fail(lane);
+            context.endpoints.schedule(id);
+        }
+        Packet::Closing => {
+            ep.closing.on_closing();
+            context.on_closing(id);
+        }
+        Packet::Disconnect => {
+            ep.closing.on_disconnect();
+            context.on_closing(id);
+        }
+    }
+    Ok(())
+}
+
+/// Queues a reply.
+fn owe(context: &mut Context, id: EndpointId, reply: Proto) -> Result<(), Violation> {
+    if context.endpoints[id].outstanding.owed == MAX_REPLIES {
+        return Err(Violation(
+            "it has asked for more replies than it may wait for",
+        ));
+    }
+    context.enqueue(id, Origin::Peer, reply, None, None);
+    context.endpoints.schedule(id);
+    Ok(())
+}
+
+fn on_first(
+    context: &mut Context,
+    id: EndpointId,
+    class: Class,
+    tag: u64,
+    len: usize,
+    data: &[u8],
+) -> Result<(), Violation> {
+    if context.endpoints[id].reassembly.is_some() {
+        return Err(Violation("it began a message inside another"));
+    }
+    context.hold(id, charge(len))?;
+    let receive = (class == Class::Tag)
+        .then(|| context.take_receive(tag))
+        .flatten();
+    let sink = receive.map_or_else(
+        || Sink::Unmatched(class, context.spares.storage(len)),
+        Sink::Matched,
+    );
+    context.endpoints[id].reassembly = Some(Reassembly::new(tag, len, sink));
+    on_middle(context, id, data)
+}
+
+fn on_middle(context: &mut Context, id: EndpointId, data: &[u8]) -> Result<(), Violation> {
+    let Some(Reassembly { tag, len, sink, .. }) =
+        Reassembly::add(&mut context.endpoints[id].reassembly, data)?
+    else {
+        return Ok(());
+    };
+    match sink {
+        Sink::Matched(receive) => {
+            context.release(id, charge(len));
+            context.events.complete(receive.finish(id, tag, len));
+        }
+        Sink::Unmatched(class, bytes) => context.deliver(
+            id,
+            class,
+            tag,
+            Body::Eager(Payload::Copied(bytes)),
+            charge(len),
+        ),
+    }
+    Ok(())
+}
+
+/// The interface has ended a receive that its adapter held.
+fn on_offloaded_end(context: &mut Context, token: u64, result: uct::MatchResult) {
+    let Some((posted, was_waiting)) = context.tags.offload.remove(token) else {
+        return;
+    };
+    match result {
+        Ok(matched) => on_matched(context, posted.receive, matched),
+        Err(_) if was_waiting => context.tags.expected.insert(posted),
+        Err(uct::Error::Canceled) => context
+            .events
+            .complete(posted.receive.fail(Error::Canceled, None)),
+        Err(_) => on_stray(context, Some(posted.receive)),
+    }
+    context.match_deferred();
+}
+
+fn on_matched(context: &mut Context, receive: Receive, matched: uct::Matched) {
+    context.tags.offload.count_match();
+    if matched.is_request {
+        let header = &mut [0; MAX_HEAD][..matched.len.min(MAX_HEAD)];
+        receive.buffer.read(0, header);
+        return on_tag_lane_rts(context, matched.tag, header, Some(receive));
+    }
+    let Some(id) = sender_of(context, matched.immediate) else {
+        return on_stray(context, Some(receive));
+    };
+    context.pass(id, charge(matched.len));
+    context
+        .events
+        .complete(receive.finish(id, matched.tag, matched.len));
+}
+
+/// A message of a tag lane that the adapter has matched with nothing.
+fn on_unmatched(context: &mut Context, message: &uct::Unexpected<'_>) {
+    let late = message
+        .late
+        .as_ref()
+        .and_then(|it| context.tags.offload.remove(it.token));
+    let (tag, late) = (message.tag, late.map(|(posted, _)| posted.receive));
+    match message.content {
+        Content::Eager { data, immediate } => match sender_of(context, immediate) {
+            Some(id) => on_tag_lane_eager(context, id, tag, data, late),
+            None => on_stray(context, late),
+        },
+        Content::Request { header } => on_tag_lane_rts(context, tag, header, late),
+        // No worker uses the adapter's rendezvous, or multi-packet receive.
+        _ => on_stray(context, late),
+    }
+    context.match_deferred();
+}
+
+fn sender_of(context: &mut Context, immediate: u64) -> Option<EndpointId> {
+    Some(context.endpoints.addressee(immediate.try_into().ok()?)?.id)
+}
+
+fn on_tag_lane_eager(
+    context: &mut Context,
+    id: EndpointId,
+    tag: u64,
+    data: &[u8],
+    receive: Option<Receive>,
+) {
+    if let Some(receive) = receive.or_else(|| context.take_receive(tag)) {
+        context.pass(id, charge_of(data));
+        return context.events.fill(receive, id, tag, data);
+    }
+    let body = Body::Eager(context.copy_payload(data));
+    keep_tagged(context, id, tag, body, charge_of(data));
+}
+
+fn on_tag_lane_rts(context: &mut Context, tag: u64, header: &[u8], receive: Option<Receive>) {
+    let addressed =
+        Packet::parse_rts(header).and_then(|(to, rts)| Some((sender_of(context, to.into())?, rts)));
+    match (addressed, receive) {
+        (None, receive) => on_stray(context, receive),
+        (Some((id, rts)), None) => keep_tagged(context, id, tag, Body::Rts(rts), charge(0)),
+        (Some((id, rts)), Some(receive)) => {
+            context.pass(id, charge(0));
+            context.fetch(receive, id, tag, rts, true);
+        }
+    }
+}
+
+fn keep_tagged(context: &mut Context, id: EndpointId, tag: u64, body: Body, charge: usize) {
+    match context.hold(id, charge) {
+        Ok(()) => context.deliver(id, Class::Tag, tag, body, charge),
+        Err(violation) => context.on_violation(id, violation),
+    }
+}
+
+/// A message for no endpoint, which may have taken a receive.
+fn on_stray(context: &mut Context, receive: Option<Receive>) {
+    if let Some(receive) = receive {
+        context.events.complete(receive.fail(Error::Lost, None));
+    }
+}

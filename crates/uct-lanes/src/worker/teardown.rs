@@ -1,0 +1,138 @@
+//! Ending endpoints.
+//!
+//! 1. The peer's flush may have succeeded for packets that are still in a completion queue here. So
+//!    lane 0's interface is drained, before and after the lanes stop acknowledging.
+//! 2. Each request is aborted, and ends once its lanes have let go of its buffer.
+//! 3. When none is left, the user is told.
+//!
+//! Messages that have arrived stay. A long one that can no longer be fetched keeps its place, so that
+//! its receive fails, and does not get a later message instead.
+
+use std::collections::BTreeSet;
+
+use super::context::Context;
+use super::dispatch::drain;
+use crate::ep::close::Close;
+use crate::ep::endpoint::State;
+use crate::error::{Cause, Error};
+use crate::event::{Completion, Event};
+use crate::id::EndpointId;
+use crate::ifaces::Interfaces;
+use crate::proto::eager::Sink;
+use crate::wire::packet::charge;
+use crate::wireup::handshake::Connector;
+
+/// Takes the first two steps for endpoints in [`State::Ending`], with one drain for all.
+pub(crate) fn discard(connector: &mut Connector<'_>, ending: &[EndpointId]) {
+    let (context, ifaces) = (&mut *connector.context, &mut *connector.ifaces);
+    let failed = ending
+        .iter()
+        .map(|&id| &context.endpoints[id])
+        .filter(|ep| ep.info.failure.is_some());
+    let heard = failed.filter(|ep| ep.hears(ep.id.wire_id()));
+    let to_drain = BTreeSet::from_iter(heard.map(|ep| ep.lanes.config().lanes[0].iface));
+    to_drain
+        .iter()
+        .for_each(|&iface| drain(&mut ifaces[iface], iface, context));
+    for &id in ending {
+        let ep = &mut context.endpoints[id];
+        match ep.info.failure {
+            Some(_) => ep.lanes.discard_all(ifaces),
+            None => ep.lanes.close_all(ifaces),
+        }
+    }
+    to_drain
+        .iter()
+        .for_each(|&iface| drain(&mut ifaces[iface], iface, context));
+    for &id in ending {
+        let ep = &mut connector.context.endpoints[id];
+        // If both sides had finished, only the last acknowledgement is missing.
+        ep.info
+            .failure
+            .take_if(|failure| ep.closing.is_finished() && failure.cause != Cause::Aborted);
+        ep.set_state(State::Discarded);
+        connector.on_end(id);
+        abort_requests(connector.context, id);
+        if connector.context.endpoints[id].requests.is_empty() {
+            conclude(connector.context, connector.ifaces, id);
+        }
+    }
+}
+
+fn abort_requests(context: &mut Context, id: EndpointId) {
+    let ep = &mut context.endpoints[id];
+    context.credits.close(id, &mut ep.recv_credit);
+    let (error, end_of_stream, mut keys) = (ep.error(), ep.end_of_stream(), ep.requests.clone());
+    ep.queues = Default::default();
+    if let Some(message) = ep.reassembly.take() {
+        context.release(id, charge(message.len));
+        if let Sink::Matched(receive) = message.sink {
+            context
+                .events
+                .complete(receive.fail(error.clone(), Some((id, message.tag))));
+        }
+    }
+    keys.sort_by_key(|&key| context.requests[key].common.id);
+    for key in keys {
+        context.requests[key].abort(error.clone());
+        context.settle(key);
+    }
+    let released = context
+        .streams
+        .on_end(id, end_of_stream, &mut context.events);
+    context.release(id, released);
+}
+
+/// The last step, for a discarded endpoint without requests.
+pub(crate) fn conclude(context: &mut Context, ifaces: &mut Interfaces, id: EndpointId) {
+    let ep = &mut context.endpoints[id];
+    ep.set_state(State::Ended);
+    ifaces.count_lanes(ep.lanes.config(), -1);
+    if (ep.info.lost_message || ep.send_credit.has_given_up()) && ep.info.failure.is_none() {
+        ep.set_failure(
+            Cause::Reset,
+            "it closed without receiving all that was sent".into(),
+        );
+    }
+    if ep.closing.is_by_user() || !ep.info.known {
+        return complete_closes(context, id);
+    }
+    let (endpoint, user_data) = (id, ep.info.user_data);
+    context.events.push(match ep.info.failure.clone() {
+        Some(failure) => Event::Failed {
+            endpoint,
+            user_data,
+            failure,
+        },
+        None => Event::Closed {
+            endpoint,
+            user_data,
+        },
+    });
+}
+
+/// Reports the end of an endpoint through the user's closes, and frees it.
+pub(crate) fn complete_closes(context: &mut Context, id: EndpointId) {
+    let ep = &mut context.endpoints[id];
+    let error = ep
+        .info
+        .failure
+        .clone()
+        .map(Error::Failed)
+        .or(ep.outstanding.unreported.take());
+    for &(how, token) in ep.closing.closes() {
+        let result = error
+            .clone()
+            .filter(|_| how == Close::Flush)
+            .map_or(Ok(()), Err);
+        context
+            .events
+            .complete(Completion::new(token, result, None, Some(id)));
+    }
+    // The user has declined these. Those after the last short one leave no gap if they go.
+    let last_eager = ep.last_eager;
+    while let Some(declined) = context.tags.unexpected.take_long_after(id, last_eager) {
+        context.release(id, declined.charge);
+    }
+    context.free(id);
+}
