@@ -8,6 +8,8 @@ use uct_tests::{A, Act, B, C, Callback, Form, Net, Op};
 uct_tests::cases! {
     gets_posted_from_completions_do_not_starve_a_waiter: GET,
     stalled_peers_cannot_take_every_bounce_buffer: RELIABLE | ISOLATED | STEPPED,
+    hundreds_of_dead_peers_do_not_hold_up_a_live_one: RELIABLE | ISOLATED | STEPPED,
+    peers_that_die_awaiting_a_grant_do_not_hold_up_a_live_one: RELIABLE | STEPPED,
     steady_sending_does_not_put_off_the_timeout_of_a_dead_peer: STEPPED,
     a_busy_interface_hears_of_an_idle_endpoints_failure: RC | STEPPED,
 }
@@ -42,6 +44,46 @@ fn stalled_peers_cannot_take_every_bounce_buffer(net: &mut Net<impl Iface>) {
     net.expect(C, 0..100);
     assert!(net.bed.now() - start < net.settings.retry.timeout);
     assert_eq!(net.failure(stalled).cause, Cause::PeerUnreachable);
+}
+
+fn hundreds_of_dead_peers_do_not_hold_up_a_live_one(net: &mut Net<impl Iface>) {
+    net.allow_failures = true;
+    net.pair();
+    net.add();
+    let dead: Vec<_> = (0..150).map(|_| net.connect(A, B).0).collect();
+    let (live, _) = net.connect(A, C);
+    net.bed.isolate(B);
+    for &link in &dead {
+        (0..60).for_each(|number| _ = net.queue(link, Op::am(number)));
+    }
+    net.run_for(Duration::from_millis(1));
+    let start = net.bed.now();
+    (0..100).for_each(|number| _ = net.queue(live, Op::am(number)));
+    net.expect(C, 0..100);
+    let delay = net.bed.now() - start;
+    assert!(delay < Duration::from_secs(1), "{delay:?}");
+    for link in dead {
+        assert_eq!(net.failure(link).cause, Cause::PeerUnreachable);
+    }
+}
+
+fn peers_that_die_awaiting_a_grant_do_not_hold_up_a_live_one(net: &mut Net<impl Iface>) {
+    (net.allow_failures, net.settings.flow.window) = (true, 8);
+    let (_, live) = net.pair();
+    net[A].paused = true;
+    for _ in 0..10 {
+        let doomed = net.add();
+        let (link, _) = net.connect(doomed, A);
+        (0..8).for_each(|_| _ = net.post(link, Op::am(0)));
+        net.flush(link);
+        drop(net.remove(doomed));
+    }
+    net[A].paused = false;
+    let start = net.bed.now();
+    (0..20).for_each(|_| _ = net.queue(live, Op::am(0)));
+    net.expect(A, [0; 100]);
+    let delay = net.bed.now() - start;
+    assert!(delay < Duration::from_secs(1), "{delay:?}");
 }
 
 fn steady_sending_does_not_put_off_the_timeout_of_a_dead_peer(net: &mut Net<impl Iface>) {

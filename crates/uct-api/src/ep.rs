@@ -6,6 +6,9 @@ use std::ops::{Deref, DerefMut, Range};
 
 use crate::{AmId, Atomic, Buf, Error, Import, Remote, RendezvousId, Source, Span};
 
+/// Keeps applications from implementing the traits of an interface, so that those can grow.
+pub trait Sealed {}
+
 /// The answer of an interface that does not match tags.
 pub const NO_TAGS: Error =
     Error::Unsupported("tagged messages, which need RC or DC with the tag_matching setting");
@@ -23,7 +26,7 @@ pub const NO_PSN: Error = Error::Unsupported("next_psn, which needs RC with the 
 /// copied its data, and a later [`flush`](Ep::flush) tells when it has arrived.
 ///
 /// Operations that a transport lacks answer [`Error::Unsupported`].
-pub trait Ep: crate::transport::Sealed {
+pub trait Ep: Sealed {
     /// Sends `payload` inside the work request itself, or if it is too long for that, through the
     /// adapter's own memory.
     #[inline(always)]

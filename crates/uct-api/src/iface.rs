@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use crate::ep::NO_TAGS;
+use crate::ep::{NO_TAGS, Sealed};
 use crate::{
     Address, Buf, Capabilities, Domain, Ep, EpId, Error, Handler, ReceiveId, Refused, RendezvousId,
     SetupError, ShutdownError, Snapshot, Span, View,
@@ -16,7 +16,7 @@ pub const NO_CONNECT_TO_IFACE: Error =
     Error::Unsupported("connecting to an interface; use create_ep() and connect_ep()");
 
 /// The sending half of an interface: everything that a [`Handler`] may do from a callback.
-pub trait Sender: crate::transport::Sealed {
+pub trait Sender: Sealed {
     /// Borrows an endpoint to post operations on.
     fn ep(&mut self, id: EpId) -> Result<View<impl Ep>, Error>;
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-use crate::transport::Arena;
+use crate::memory::arena::Arena;
 use crate::{AmId, Domain, Gauge, SetupError};
 
 /// An active message, lent to [`Handler::on_am`](crate::Handler::on_am).

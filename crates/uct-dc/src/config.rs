@@ -84,8 +84,10 @@ pub struct DcConfig {
     pub flow_control: FlowConfig,
     /// How endpoints get a DCI.
     pub policy: DciPolicy,
-    /// The most DCIs in the pool of each path, up to 4096. They are created as they are needed.
+    /// The DCIs in the pool of each path, up to 4096. They are created as they are needed.
     pub dcis: usize,
+    /// How many more a pool may create while dead or stalled peers hold its DCIs, up to 4096.
+    pub spare_dcis: usize,
     /// Under `dcs_quota`, the 64-byte blocks that an endpoint may post before it makes way.
     pub quota: usize,
     /// Under `hw_dcs` and `dcs_hybrid`, the stream channels of the shared DCI. It is rounded up to
@@ -108,6 +110,7 @@ impl Default for DcConfig {
             flow_control: FlowConfig::default(),
             policy: DciPolicy::default(),
             dcis: 32,
+            spare_dcis: 1024,
             quota: 32,
             streams: 32,
             seed: 0,
@@ -119,6 +122,7 @@ impl Default for DcConfig {
 impl DcConfig {
     pub(crate) fn validate(&self) -> Result<(), SetupError> {
         SetupError::check_setting("dcis", self.dcis, 1..=4096)?;
+        SetupError::check_setting("spare_dcis", self.spare_dcis, 0..=4096)?;
         SetupError::check_setting("quota", self.quota, 1..=u32::MAX as usize)?;
         SetupError::check_setting("streams", self.streams, 1..=256)?;
         if self.request_timeout.is_zero() {

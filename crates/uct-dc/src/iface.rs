@@ -16,7 +16,7 @@ use crate::av::{self, AvTable};
 use crate::config::DcConfig;
 use crate::context::Context;
 use crate::dci::recovery;
-use crate::dci::set::{CHECK_DCI, DciSet};
+use crate::dci::set::{DciSet, GRANT_DCI};
 use crate::endpoint::Endpoint;
 use crate::fc::exchange;
 use crate::fc::state::FlowControl;
@@ -195,7 +195,7 @@ impl IfaceOps for DcOps {
 
     /// Grants are not the application's operations, so no flush waits for them.
     fn queue_indexes(&self) -> Range<u32> {
-        CHECK_DCI.into()..self.cx.dcis.len().into()
+        u32::from(GRANT_DCI + 1)..self.cx.dcis.len().into()
     }
 
     #[inline]
@@ -254,7 +254,7 @@ impl IfaceOps for DcOps {
                 recovery::run_close_timers(&mut self.cx, &self.endpoints, deadlines);
         }
         recovery::run_stop_timers(&mut self.cx, deadlines);
-        self.cx.dcis.uncap_pools();
+        self.cx.dcis.run_pool_timers(deadlines);
     }
 
     #[inline]

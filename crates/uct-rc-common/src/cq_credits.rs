@@ -7,6 +7,9 @@
 //! - Below a low-water mark every WQE is signalled, which frees the credits of its own queue.
 //! - If that keeps freeing nothing, or an operation is refused, the transport is told of a
 //!   shortage, and follows the tails of idle queues with a signalled NOP.
+//!
+//! Queues to dead or stalled peers keep their credits for seconds. So the last credits are only for
+//! queues that await no completion, and a few such peers cannot stop all the others.
 
 #![forbid(unsafe_code)]
 
@@ -42,6 +45,11 @@ impl CqCredits {
     #[inline(always)]
     pub(crate) fn is_low(&self) -> bool {
         self.spare <= 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_nearly_out(&self) -> bool {
+        self.is_low() && 2 * self.available() < self.low_water
     }
 
     #[inline(always)]

@@ -220,7 +220,8 @@ impl CommonIface {
     /// Refuses an operation of the endpoint at index `ep`, if it has one.
     #[inline]
     pub fn refuse(&mut self, ep: Option<u32>, blocked: Blocked) -> Error {
-        if blocked == Blocked::Iface && self.cq_credits.is_low() {
+        if blocked == Blocked::Iface && self.cq_credits.is_low() || self.cq_credits.is_nearly_out()
+        {
             self.note_shortage();
         }
         self.base.refuse(ep, blocked)

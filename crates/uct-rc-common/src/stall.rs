@@ -15,8 +15,8 @@ impl StallTimer {
     /// Whether the queue has had this `completed` position at each call for `timeout`.
     pub fn is_due(&mut self, completed: u16, timeout: Duration, deadlines: &mut Deadlines) -> bool {
         self.0.take_if(|(position, _)| *position != completed);
-        let (_, deadline) = *self.0.get_or_insert((completed, deadlines.after(timeout)));
-        self.0.take_if(|_| deadlines.is_due(deadline)).is_some()
+        let (_, since) = *self.0.get_or_insert((completed, deadlines.now()));
+        deadlines.is_due(since.saturating_add(timeout))
     }
 
     /// Forgets the time so far.

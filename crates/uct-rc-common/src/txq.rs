@@ -216,6 +216,12 @@ impl TxQueue {
         }
     }
 
+    /// Whether it should await its next completion, and leave the last credits of the CQ to others.
+    #[inline(always)]
+    pub fn must_leave_credits(&self, iface: &CommonIface) -> bool {
+        iface.cq_credits().is_nearly_out() && self.expects_completion()
+    }
+
     /// Takes room for a WQE, which must be posted next, and returns whether to signal it. With
     /// `opens_fast_path`, those after it may take the fast path.
     ///

@@ -285,6 +285,9 @@ impl Endpoint {
             self.start_timer(cx);
             return Err(Blocked::Endpoint);
         }
+        if self.queue.must_leave_credits(&cx.iface) {
+            return Err(Blocked::Endpoint);
+        }
         self.queue.check_room(&cx.iface, need.blocks)
     }
 
@@ -298,6 +301,7 @@ impl Endpoint {
         if self.state != EpState::Connected
             || !self.waiters.is_empty()
             || self.owes_pure_grant
+            || self.queue.must_leave_credits(&cx.iface)
             || (need.kind == Kind::Am && !self.window.has_fast_credit())
         {
             self.check_resources_slowly(cx, need)?;

@@ -3,7 +3,7 @@
 
 pub mod tag;
 
-pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS};
+pub use crate::ep::{NO_DMA, NO_PSN, NO_TAGS, Sealed};
 pub use crate::failure::shutdown_result;
 pub use crate::id::{ep_generation, ep_id};
 pub use crate::iface::{NO_CONNECT_TO_EP, NO_CONNECT_TO_IFACE};
@@ -13,6 +13,3 @@ pub use crate::memory::domain::{new_domain, write_for_peer};
 pub use crate::memory::registrar::{DmaBuf, ExportedKey, Guard, Pinned, Registrar};
 pub use crate::memory::span::DomainId;
 pub use crate::message::{Origin, RecvPool};
-
-/// Keeps applications from implementing the traits of an interface, so that those can grow.
-pub trait Sealed {}

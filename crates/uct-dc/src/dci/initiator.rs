@@ -74,6 +74,8 @@ pub(crate) struct Dci {
     failed_eps: Vec<FailedEp>,
     /// Runs while the oldest WQE is that of a closed endpoint.
     close_timer: StallTimer,
+    /// Runs while other endpoints want a DCI of its pool.
+    stall_timer: StallTimer,
     /// Endpoints that wait for room.
     wait_queue: WaitQueue<EpId>,
 }
@@ -97,6 +99,7 @@ impl Dci {
             state: DciState::Ready,
             failed_eps: Vec::new(),
             close_timer: StallTimer::default(),
+            stall_timer: StallTimer::default(),
             wait_queue: WaitQueue::default(),
         }
     }
@@ -232,6 +235,12 @@ impl Dci {
         self.queue.outstanding(iface, Some(ep), is_its)
     }
 
+    /// Whether an endpoint should await a completion before it adds to this DCI.
+    #[inline(always)]
+    pub(super) fn must_leave_credits(&self, iface: &CommonIface) -> bool {
+        self.queue.must_leave_credits(iface) && self.is_exclusive()
+    }
+
     // Completions.
 
     /// Whether it is exclusive, ready and busy.
@@ -359,6 +368,11 @@ impl Dci {
         closed.filter(|_| self.close_timer.is_due(first, timeout, deadlines))
     }
 
+    /// Whether it is lent, and has completed nothing for `timeout`.
+    pub(super) fn is_stalled(&mut self, timeout: Duration, deadlines: &mut Deadlines) -> bool {
+        self.is_lent() && (self.stall_timer).is_due(self.queue.completed(), timeout, deadlines)
+    }
+
     /// Ends what is in flight, now that the queues of its interface have `stopped` for `cause`.
     pub(super) fn abandon(&mut self, iface: &mut CommonIface, stopped: Stopped, cause: Cause) {
         let failed = &self.failed_eps;
@@ -370,6 +384,7 @@ impl Dci {
     pub(super) fn reset(&mut self) -> bool {
         self.failed_eps.clear();
         self.close_timer.stop();
+        self.stall_timer.stop();
         let reset = self.queue.reset();
         reset
             .inspect_err(|error| log::debug!(%error, "DCI reset failed"))

@@ -23,6 +23,8 @@ pub(crate) enum Choice {
 pub(crate) struct DciPool {
     exclusive: usize,
     max_exclusive: usize,
+    /// How many more it may have for now, since some are stalled.
+    spares: usize,
     shared: Vec<Option<u16>>,
     seed: u64,
     /// The adapter refused a DCI lately.
@@ -40,6 +42,7 @@ impl DciPool {
         DciPool {
             exclusive: 0,
             max_exclusive,
+            spares: 0,
             shared: vec![None; shared],
             seed,
             capped: false,
@@ -47,7 +50,7 @@ impl DciPool {
     }
 
     pub(crate) fn limit(&self) -> usize {
-        self.max_exclusive + self.shared.len()
+        self.max_exclusive.max(self.exclusive) + self.shared.len()
     }
 
     pub(crate) fn created(&self) -> usize {
@@ -61,7 +64,7 @@ impl DciPool {
             return Choice::Use(dci);
         }
         let may_create = !self.capped || self.created() == 0;
-        if may_create && self.exclusive < self.max_exclusive {
+        if may_create && self.exclusive < self.max_exclusive + self.spares {
             return Choice::Create(Slot::Exclusive);
         }
         let mut draws = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ u64::from(ep));
@@ -89,6 +92,10 @@ impl DciPool {
             Slot::Exclusive => self.exclusive -= 1,
             Slot::Shared(slot) => self.shared[usize::from(slot)] = None,
         }
+    }
+
+    pub(crate) fn allow_spares(&mut self, spares: usize) {
+        self.spares = spares;
     }
 
     /// Whether to make do with the DCIs that exist, if any do.

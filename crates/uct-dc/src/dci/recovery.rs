@@ -16,7 +16,7 @@ use uct_ib_mlx5::ring::{Cqe, CqeRun, describe_error};
 use uct_support::log;
 
 use super::initiator::{DciState, WqeKind};
-use super::set::{CHECK_DCI, GRANT_DCI};
+use super::set::GRANT_DCI;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 
@@ -25,9 +25,7 @@ use crate::endpoint::Endpoint;
 pub(crate) fn stop(cx: &mut Context, id: EpId, ep: &mut Endpoint, cause: Cause) -> Outstanding {
     let (cause, iface) = (ep.set_failure(cause), &mut cx.iface);
     let had_waits = iface.end_waits(id, ep.waiters_mut(), cause);
-    let had_checks = cx.dcis[CHECK_DCI]
-        .queue_mut()
-        .withdraw_checks(iface, id, cause);
+    let had_checks = cx.dcis.withdraw_checks(iface, id, cause);
     let mut outstanding = Outstanding::Nothing;
     if let Some(index) = cx.dcis.assigned(id, ep) {
         outstanding = cx.dcis[index].outstanding(iface, id);
@@ -102,20 +100,19 @@ pub(crate) fn on_completion(
 #[cold]
 fn on_first_error(cx: &mut Context, endpoints: &mut EpTable<Endpoint>, index: u16, cqe: Cqe<'_>) {
     let (cause, detail) = describe_error(cqe.as_error());
+    let is_for_checks = cx.dcis.is_for_checks(index);
     let dci = &mut cx.dcis[index];
     dci.set_state(DciState::Draining);
     if index == GRANT_DCI {
         log::debug!(detail, "a grant failed");
-        // Its next hop may have moved.
-        cx.fc.forget_requesters();
-        return cx.fc.grants().note_failed();
+        return cx.fc.note_grant_failed(cause.is_none());
     }
     if cause.is_some() {
         dci.queue_mut().complete_before(&mut cx.iface, cqe);
     }
     // Neither a send nor a check has a remote key, so what the peer refused is the DC access key.
-    let has_rkey = index != CHECK_DCI
-        && !matches!(cqe.as_error().wqe_opcode(), Opcode::SEND | Opcode::SEND_IMM);
+    let has_rkey =
+        !is_for_checks && !matches!(cqe.as_error().wqe_opcode(), Opcode::SEND | Opcode::SEND_IMM);
     let cause = match cause {
         Some(Cause::RemoteAccess) if !has_rkey => Some(Cause::PeerRestarted),
         cause => cause,
@@ -130,6 +127,9 @@ fn on_first_error(cx: &mut Context, endpoints: &mut EpTable<Endpoint>, index: u1
         // A lost request is sent again in any case.
         if blame.is_none() && kind == WqeKind::FcRequest {
             continue;
+        }
+        if blame.is_none() && is_for_checks {
+            cx.dcis.note_interrupted_check();
         }
         let ep = endpoints.get_mut(id).ok();
         fail_work(cx, ep.is_none(), index, id, cause, detail);

@@ -6,7 +6,7 @@ use uct_rc_common::{Kind, Need};
 
 use super::initiator::{DciState, WqeKind};
 use super::recovery;
-use super::set::{CHECK_DCI, DciSet};
+use super::set::DciSet;
 use super::wait_queue::WaitFor;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
@@ -61,9 +61,9 @@ pub(crate) fn find_check_dci(
     ep: &mut Endpoint,
     blocks: u16,
 ) -> Result<u16, NoDci> {
-    (cx.dcis.replace_if_broken(&mut cx.iface, CHECK_DCI))
+    let index = (cx.dcis.choose_for_check(&mut cx.iface, id))
         .map_err(|error| NoDci::Failed(recovery::fail_for_want_of_dci(cx, id, ep, &error)))?;
-    check_room(cx, id, CHECK_DCI, blocks, Precedence::InOrder)
+    check_room(cx, id, index, blocks, Precedence::InOrder)
 }
 
 fn check_room(
@@ -76,8 +76,9 @@ fn check_room(
     let dci = &cx.dcis[index];
     let is_next =
         dci.is_exclusive() || precedence == Precedence::First || dci.wait_queue().is_next(id);
+    let must_wait = precedence == Precedence::InOrder && dci.must_leave_credits(&cx.iface);
     match dci.queue().check_room(&cx.iface, blocks) {
-        Ok(()) if is_next && dci.state() == DciState::Ready => Ok(index),
+        Ok(()) if is_next && !must_wait && dci.state() == DciState::Ready => Ok(index),
         Err(Blocked::Iface) => Err(NoDci::NoCqCredits),
         _ => Err(NoDci::Wait(WaitFor::Dci(index))),
     }
@@ -149,7 +150,7 @@ pub(crate) fn place_on_held(
     let dci = cx
         .dcis
         .get_mut(ep.dci().into())
-        .filter(|dci| dci.is_held_by(id))?;
+        .filter(|dci| dci.is_held_by(id) && !dci.must_leave_credits(&cx.iface))?;
     dci.queue().check_room(&cx.iface, need.blocks).ok()?;
     dci.note_next(id, WqeKind::Data, need.blocks);
     if need.kind == Kind::Am {

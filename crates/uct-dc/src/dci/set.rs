@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
-use uct_api::{EpId, PoolSnapshot, SetupError};
-use uct_engine::EpTable;
+use uct_api::{Cause, EpId, PoolSnapshot, SetupError};
+use uct_engine::{Deadlines, EpTable};
 use uct_ib_mlx5::ring::{Cqe, CqeRun};
 use uct_ib_mlx5::{QpKind, RetryConfig};
 use uct_rc_common::{CommonIface, Need, Post, QpnMap, TxQueue};
@@ -19,8 +20,10 @@ use crate::endpoint::Endpoint;
 
 /// The DCI that carries only grants, so that none waits behind data.
 pub(crate) const GRANT_DCI: u16 = 0;
-/// The DCI that carries only keepalive checks.
-pub(crate) const CHECK_DCI: u16 = 1;
+/// The most DCIs that carry only keepalive checks. Each finds one dead peer in a retry budget.
+const MAX_CHECK_DCIS: usize = 64;
+/// A DCI that has completed nothing for this long no longer counts against its pool.
+const STALL_TIME: Duration = Duration::from_millis(100);
 
 /// Entries of the send CQ that only a grant may take: as many as one has blocks.
 const GRANT_HEADROOM: u16 = 2;
@@ -55,11 +58,15 @@ pub(crate) struct DciSet {
     is_deferred: Vec<bool>,
     /// The wait queues that may have endpoints in them.
     busy_queues: Vec<WaitFor>,
+    /// The DCIs for checks, and how many there may be: one more for each that was interrupted.
+    check_dcis: Vec<u16>,
+    max_check_dcis: usize,
     quota: Option<u32>,
     log_streams: u8,
     retry: RetryConfig,
     policy: DciPolicy,
     pool_size: usize,
+    max_spares: usize,
     seed: u64,
 }
 
@@ -93,14 +100,17 @@ impl DciSet {
             deferred: VecDeque::new(),
             is_deferred: Vec::new(),
             busy_queues: Vec::new(),
+            check_dcis: vec![GRANT_DCI + 1],
+            max_check_dcis: 1,
             quota: (config.policy == DciPolicy::DcsQuota).then_some(config.quota as u32),
             log_streams: (log_streams as u8).min(iface.port().limits().max_log_dci_streams),
             retry: config.retry,
             policy: config.policy,
             pool_size: config.dcis,
+            max_spares: config.spare_dcis,
             seed: config.seed,
         };
-        for index in [GRANT_DCI, CHECK_DCI] {
+        for index in [GRANT_DCI, set.check_dcis[0]] {
             set.create(iface, index, 0, None)?;
         }
         Ok(set)
@@ -261,7 +271,10 @@ impl DciSet {
             let slot = match self.choice(pool, ep) {
                 Choice::Use(dci) => return Ok(Some(dci)),
                 Choice::Wait => {
-                    self.idle.note_miss(pool);
+                    if !self.idle.is_missed(pool) {
+                        self.idle.note_miss(pool);
+                        iface.base_mut().start_timer();
+                    }
                     return Ok(None);
                 }
                 Choice::Create(slot) => slot,
@@ -275,6 +288,7 @@ impl DciSet {
             match self.create(iface, index, pool, Some(slot)) {
                 Ok(()) => {
                     self.pool(pool).add(slot, index);
+                    iface.base_mut().start_timer();
                     if slot == Slot::Exclusive {
                         self.idle.take_back(pool, index);
                     }
@@ -288,9 +302,68 @@ impl DciSet {
         }
     }
 
-    /// Lets the pools ask the adapter for more DCIs again.
-    pub(crate) fn uncap_pools(&mut self) {
-        self.pools.iter_mut().for_each(|pool| pool.pool.cap(false));
+    /// Lets the pools ask the adapter for more DCIs again, and for spares in place of stalled ones.
+    /// They get two for each, so that they soon outgrow any number of dead peers.
+    pub(crate) fn run_pool_timers(&mut self, deadlines: &mut Deadlines) {
+        for pool in (0..=u8::MAX).take(self.pools.len()) {
+            self.pool(pool).cap(false);
+            let mut stalled = 0;
+            if self.idle.is_missed(pool) || !self.wait_queue(WaitFor::Pool(pool)).is_empty() {
+                for dci in self.dcis.iter_mut().filter(|dci| dci.pool() == pool) {
+                    stalled += usize::from(dci.is_stalled(STALL_TIME, deadlines));
+                }
+            }
+            let spares = self.max_spares.min(2 * stalled);
+            self.pool(pool).allow_spares(spares);
+        }
+    }
+
+    // Keepalive checks.
+
+    /// The DCI for a check. All share one until a dead peer has interrupted others there. An
+    /// endpoint keeps to the DCI of its last check, so that they complete in order.
+    pub(super) fn choose_for_check(
+        &mut self,
+        iface: &mut CommonIface,
+        ep: EpId,
+    ) -> Result<u16, SetupError> {
+        let all = || self.check_dcis.iter().copied();
+        let has_own = |&index: &u16| self[index].owners().any(|(owner, _)| owner == ep);
+        let own = all().take_while(|_| self.max_check_dcis > 1).find(has_own);
+        let load = |&index: &u16| self[index].queue().in_flight();
+        let index = own.or_else(|| all().min_by_key(load)).unwrap_or_default();
+        if own.is_none() && load(&index) != 0 && self.check_dcis.len() < self.max_check_dcis {
+            let new = self.len();
+            if self.create(iface, new, 0, None).is_ok() {
+                self.check_dcis.push(new);
+                return Ok(new);
+            }
+            self.max_check_dcis = self.check_dcis.len();
+        }
+        self.replace_if_broken(iface, index).map(|()| index)
+    }
+
+    pub(super) fn is_for_checks(&self, index: u16) -> bool {
+        self.check_dcis.contains(&index)
+    }
+
+    pub(super) fn note_interrupted_check(&mut self) {
+        self.max_check_dcis = MAX_CHECK_DCIS.min(self.max_check_dcis + 1);
+    }
+
+    /// Ends the checks of `ep` now, and returns whether it had any.
+    pub(super) fn withdraw_checks(
+        &mut self,
+        iface: &mut CommonIface,
+        ep: EpId,
+        cause: Cause,
+    ) -> bool {
+        let mut had_any = false;
+        for &index in &self.check_dcis {
+            let queue = self.dcis[usize::from(index)].queue_mut();
+            had_any |= queue.withdraw_checks(iface, ep, cause);
+        }
+        had_any
     }
 
     /// Assigns an endpoint the DCI that was chosen for it, and returns its stream channel there.
@@ -347,7 +420,7 @@ impl DciSet {
         dci.queue().qp().connect_dci(&self.retry, path, max_reads)
     }
 
-    /// Replaces [`GRANT_DCI`] or [`CHECK_DCI`] if it is broken.
+    /// Replaces the DCI of grants, or one of checks, if it is broken.
     pub(crate) fn replace_if_broken(
         &mut self,
         iface: &mut CommonIface,
@@ -532,6 +605,7 @@ impl DciSet {
             WaitFor::Dci(index) => {
                 matches!(self[index].state(), DciState::Ready | DciState::Broken)
                     && self[index].queue().room() >= MOST_BLOCKS
+                    && !self[index].must_leave_credits(iface)
             }
         }
     }

@@ -15,6 +15,9 @@ use crate::address::Target;
 use crate::av;
 use crate::endpoint::Endpoint;
 
+/// How long an unacknowledged grant may hold up those that have not been tried yet.
+const GRANT_STALL_TIME: Duration = Duration::from_millis(10);
+
 /// An endpoint with an empty window.
 struct TimedRequest {
     ep: EpId,
@@ -122,13 +125,25 @@ impl FlowControl {
         position: Option<u16>,
         deadlines: &mut Deadlines,
     ) -> bool {
+        let timeout = match self.grants.has_first_tries_waiting() {
+            true => self.timeout.min(GRANT_STALL_TIME),
+            false => self.timeout,
+        };
         match position.filter(|_| self.grants.len() > 1) {
-            Some(position) => self.grant_timer.is_due(position, self.timeout, deadlines),
+            Some(position) => self.grant_timer.is_due(position, timeout, deadlines),
             None => {
                 self.grant_timer.stop();
                 false
             }
         }
+    }
+
+    /// The DCI of grants has failed, or `was_stopped` because its first grant was overdue.
+    pub(crate) fn note_grant_failed(&mut self, was_stopped: bool) {
+        // The next hop may have moved.
+        self.forget_requesters();
+        self.grant_timer.stop();
+        self.grants.note_failed(was_stopped);
     }
 
     /// Makes an endpoint's request overdue later, unless a grant comes. That also finds a peer that

@@ -17,7 +17,7 @@ pub const MINUTE: Duration = Duration::from_secs(60);
 
 pub fn config(policy: DciPolicy, dcis: usize) -> DcConfig {
     let mut config = DcConfig::default();
-    (config.policy, config.dcis) = (policy, dcis);
+    (config.policy, config.dcis, config.spare_dcis) = (policy, dcis, 0);
     let queues = &mut config.queues;
     (queues.segment_size, queues.recv_queue_len) = (256, 255);
     (queues.bounce_buffers, queues.max_kept) = (16, 0);

@@ -157,6 +157,26 @@ fn a_check_needs_no_dci_of_the_pool_and_blames_only_its_endpoint() {
 }
 
 #[test]
+fn checks_find_many_dead_peers_at_once() {
+    let (mut cluster, first, live) = with_a_dead_peer(DciPolicy::DcsQuota);
+    let mut unanswered: Vec<_> = (0..40).map(|_| cluster.connect(0, 1)).collect();
+    unanswered.extend([first, live]);
+    for _ in 0..2 {
+        let node = &mut cluster.nodes[0];
+        node.log.done.clear();
+        for &ep in &unanswered {
+            node.iface.ep(ep).unwrap().check(0).unwrap();
+        }
+        cluster.run_for(Duration::from_secs(10));
+        let failures = cluster.nodes[0].log.causes();
+        unanswered.retain(|&ep| !failures.contains(&(ep, Cause::PeerUnreachable)));
+    }
+    assert_eq!(unanswered, [live]);
+    assert!(cluster.nodes[0].log.done.contains(&(0, Ok(()))));
+    cluster.assert_at_rest();
+}
+
+#[test]
 fn cancel_does_not_wait_for_the_peer() {
     for &policy in DciPolicy::ALL {
         let (mut cluster, dead, live) = with_a_dead_peer(policy);
