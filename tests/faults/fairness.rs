@@ -84,6 +84,7 @@ fn peers_that_die_awaiting_a_grant_do_not_hold_up_a_live_one(net: &mut Net<impl 
     net.expect(A, [0; 100]);
     let delay = net.bed.now() - start;
     assert!(delay < Duration::from_secs(1), "{delay:?}");
+    net.run_for(Duration::from_secs(60));
 }
 
 fn steady_sending_does_not_put_off_the_timeout_of_a_dead_peer(net: &mut Net<impl Iface>) {

@@ -222,6 +222,13 @@ impl IfaceOps for DcOps {
         }
     }
 
+    #[cold]
+    fn on_send_error(&mut self, run: CqeRun<'_>) {
+        if let Some(index) = self.cx.dcis.find(run.qpn()) {
+            recovery::on_completion(&mut self.cx, &mut self.endpoints, index, run);
+        }
+    }
+
     fn on_fc_packet(&mut self, packet: FcPacket<'_>) -> bool {
         exchange::on_packet(&mut self.cx, &mut self.endpoints, &packet);
         false

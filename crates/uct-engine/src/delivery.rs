@@ -4,6 +4,8 @@
 //! interface flush passes through both queues, first that of completions and then that of events.
 //! So the handler has heard of all that it covers by the time that its result is decided.
 
+use std::mem::ManuallyDrop;
+
 use uct_api::{Cause, Completion, EpId, EpState, Error, Handler, Output, Turn};
 use uct_support::{Finally, likely};
 
@@ -59,12 +61,17 @@ pub fn deliver_completions<T: Transport>(tx: &mut T, handler: &mut impl Handler)
         if likely(op.ep.is_some()) {
             tx.0.complete(handler, record, op);
         } else {
-            tx.0.base_mut().push_event(Event::Flushed(op.token));
             // It holds nothing, and this spares the loop the code that would drop it.
-            std::mem::forget(op);
+            queue_flush(tx.0, ManuallyDrop::new(op).token);
         }
     }
     count
+}
+
+#[cold]
+#[inline(never)]
+fn queue_flush<T: Transport>(tx: &mut T, token: u64) {
+    tx.base_mut().push_event(Event::Flushed(token));
 }
 
 /// Callbacks must not take what has come back from the waiters that lack it.

@@ -65,6 +65,9 @@ pub(crate) struct Waiter {
     pub(crate) flush: u32,
 }
 
+/// No endpoint has this index.
+const NOBODY: u32 = u32::MAX;
+
 /// Decides whose turn it is. Endpoints are known by their index.
 pub(crate) struct PendingQueue {
     waiters: Pool<Waiter>,
@@ -77,7 +80,7 @@ pub(crate) struct PendingQueue {
     /// The last turn went to the first starved endpoint.
     serving_starved: bool,
     /// The endpoint that is in its turn, and why it was last refused.
-    turn: Option<u32>,
+    turn: u32,
     blocked: Blocked,
 }
 
@@ -93,21 +96,21 @@ impl PendingQueue {
             starved: VecDeque::new(),
             released: false,
             serving_starved: false,
-            turn: None,
+            turn: NOBODY,
             blocked: Blocked::Unknown,
         }
     }
 
     #[inline]
     pub(crate) fn is_turn_of(&self, ep: u32) -> bool {
-        self.turn == Some(ep)
+        self.turn == ep
     }
 
     /// Remembers why an operation of `ep` was refused, in case that happened in a turn.
     #[inline]
     pub(crate) fn note_refusal(&mut self, ep: Option<u32>, blocked: Blocked) {
         // Only an endpoint's own resources are sure to wake it.
-        let is_foreign = blocked == Blocked::Endpoint && self.turn != ep;
+        let is_foreign = blocked == Blocked::Endpoint && ep != Some(self.turn);
         self.blocked = if is_foreign {
             Blocked::Unknown
         } else {
@@ -200,14 +203,14 @@ impl PendingQueue {
     pub(crate) fn begin_turn(&mut self, ep: u32, waiters: &mut Waiters) -> Option<Waiter> {
         waiters.0 &= !SCHEDULED;
         let waiter = self.pop(waiters)?;
-        (self.turn, self.blocked) = (Some(ep), Blocked::Unknown);
+        (self.turn, self.blocked) = (ep, Blocked::Unknown);
         Some(waiter)
     }
 
     /// Returns the reason for the turn's last refusal. Follow with [`schedule`](Self::schedule) if
     /// its waiter is done, and otherwise with [`retry`](Self::retry).
     pub(crate) fn end_turn(&mut self) -> Blocked {
-        self.turn = None;
+        self.turn = NOBODY;
         self.blocked
     }
 

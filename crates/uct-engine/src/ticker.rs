@@ -24,6 +24,7 @@ const WITHOUT_TIMERS: Spacing = Spacing {
 
 /// Counts `progress` calls down to the next tick.
 pub(crate) struct Ticker {
+    /// The calls left before the next tick's. That makes it negative, which one instruction shows.
     countdown: i32,
     /// The calls from the last tick to the next.
     period: i32,
@@ -36,7 +37,7 @@ pub(crate) struct Ticker {
 impl Ticker {
     pub(crate) fn new(now: Duration) -> Ticker {
         Ticker {
-            countdown: 1,
+            countdown: 0,
             period: 1,
             periods: [1; 2],
             has_timers: false,
@@ -53,13 +54,13 @@ impl Ticker {
 
     #[inline(always)]
     pub(crate) fn is_due(&self) -> bool {
-        self.countdown <= 0
+        self.countdown < 0
     }
 
     /// Brings the next tick forward to where it would be with timers running.
     #[inline]
     pub(crate) fn start_timer(&mut self) {
-        let skipped = (self.countdown - self.periods[0]).max(0);
+        let skipped = (self.countdown + 1 - self.periods[0]).max(0);
         self.countdown -= skipped;
         self.period -= skipped;
         self.has_timers = true;
@@ -67,7 +68,7 @@ impl Ticker {
 
     /// Makes the next call a tick.
     pub(crate) fn expire(&mut self) {
-        self.period -= std::mem::replace(&mut self.countdown, 1) - 1;
+        self.period -= std::mem::take(&mut self.countdown);
     }
 
     pub(crate) fn set_has_timers(&mut self, has_timers: bool) {
@@ -79,7 +80,7 @@ impl Ticker {
 
     /// Starts the count to the next tick, and returns the calls since the last.
     pub(crate) fn tick(&mut self, now: Duration) -> u32 {
-        let calls = self.period.saturating_sub(self.countdown).max(1) as u32;
+        let calls = self.period.saturating_sub(self.countdown + 1).max(1) as u32;
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
         let each = (elapsed.as_nanos() as u64 / u64::from(calls)).max(1);
         for (period, spacing) in self.periods.iter_mut().zip([WITH_TIMERS, WITHOUT_TIMERS]) {
@@ -88,7 +89,7 @@ impl Ticker {
             *period = (affordable as i32).min(2 * *period);
         }
         self.period = self.periods[usize::from(!self.has_timers)];
-        self.countdown = self.period;
+        self.countdown = self.period - 1;
         calls
     }
 }

@@ -94,9 +94,12 @@ pub trait IfaceOps: Send + Sized {
         false
     }
 
-    /// Sends of one queue have completed, or one has failed. Nothing may be posted from here: the
-    /// entries of the CQ are not free yet.
+    /// Sends of one queue have succeeded. Nothing may be posted from here: the entries of the CQ are
+    /// not free yet.
     fn on_send_completion(&mut self, run: CqeRun<'_>);
+
+    /// The same for one that has failed, or was flushed.
+    fn on_send_error(&mut self, run: CqeRun<'_>);
 
     /// Takes flow-control bits, and returns whether the packet is also a message for the handler.
     fn on_fc_packet(&mut self, packet: FcPacket<'_>) -> bool;

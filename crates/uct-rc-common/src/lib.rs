@@ -28,6 +28,7 @@ mod psn;
 mod qpn_map;
 mod replies;
 mod rx;
+mod scatter;
 mod sender;
 mod stall;
 mod tm;

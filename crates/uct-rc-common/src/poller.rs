@@ -61,12 +61,16 @@ impl CommonPoller {
             && let Some(run) = self.send_cq.pop_run()
         {
             count += 1;
+            if likely(!run.is_error()) {
+                tx.ops().on_send_completion(run);
+                continue;
+            }
             // Only an event tells if the fault is this side's: its device, its address, or a
             // request that it refused as a responder.
-            if !likely(!run.is_error()) && !std::mem::replace(&mut has_read_events, true) {
+            if !std::mem::replace(&mut has_read_events, true) {
                 tx.poll_device_events();
             }
-            tx.ops().on_send_completion(run);
+            tx.ops().on_send_error(run);
         }
         self.send_cq.publish();
         tx.base_mut().release();

@@ -11,11 +11,12 @@ const NONE: u32 = u32::MAX;
 pub struct QpnMap(Vec<Option<Box<[u32; LEAF]>>>);
 
 impl QpnMap {
-    /// The queue index of `qpn`.
+    /// The queue index of `qpn`. An unknown one may get an index past the end of every table, which
+    /// the caller's bounds check then finds.
     #[inline(always)]
     pub fn get(&self, qpn: u32) -> Option<u32> {
         let leaf = self.0.get(qpn as usize / LEAF)?.as_ref()?;
-        Some(leaf[qpn as usize % LEAF]).filter(|&queue| queue != NONE)
+        Some(leaf[qpn as usize % LEAF])
     }
 
     /// Gives `qpn` a queue index.

@@ -52,14 +52,9 @@ impl ReplySlots {
         }
     }
 
-    /// A reply from a CQE, where it is always big-endian, as it would have reached its slot.
     #[inline(always)]
-    pub(crate) fn as_in_memory(&self, reply: [u8; 8], opmod: u8) -> [u8; 8] {
-        if self.fetch_64 == OpKind::Fetch && opmod != masked_atomic_opmod(4) {
-            u64::from_be_bytes(reply).to_ne_bytes()
-        } else {
-            reply
-        }
+    pub(crate) fn order(&self) -> ReplyOrder {
+        ReplyOrder(self.fetch_64)
     }
 
     /// The old value that a fetch of this `kind` found.
@@ -74,6 +69,22 @@ impl ReplySlots {
             OpKind::FetchBig32 => u64::from_be(word) >> 32,
             OpKind::FetchBig64 => u64::from_be(word),
             _ => word,
+        }
+    }
+}
+
+/// The byte order in which the adapter writes the replies of atomics.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplyOrder(OpKind);
+
+impl ReplyOrder {
+    /// A reply from a CQE, where it is always big-endian, as it would have reached its slot.
+    #[inline(always)]
+    pub(crate) fn as_in_memory(self, reply: [u8; 8], opmod: u8) -> [u8; 8] {
+        if self.0 == OpKind::Fetch && opmod != masked_atomic_opmod(4) {
+            u64::from_be_bytes(reply).to_ne_bytes()
+        } else {
+            reply
         }
     }
 }

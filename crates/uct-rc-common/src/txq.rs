@@ -17,7 +17,7 @@
 //! or a later WQE, or by [`TxQueue::abandon`], which takes proof that the QP has stopped.
 
 use mlx5_abi::wqe::SEG_SIZE;
-use mlx5_abi::{BaseAv, DataSeg, InlineSeg, Opcode};
+use mlx5_abi::{InlineSeg, Opcode};
 use uct_api::transport::Held;
 use uct_api::{Cause, EpId, SetupError};
 use uct_engine::{Blocked, List, Outstanding};
@@ -28,7 +28,7 @@ use uct_support::{likely, passes};
 use crate::iface::CommonIface;
 use crate::op::{Op, OpKind, new_op};
 use crate::psn::PsnCounter;
-use crate::replies::ReplySlots;
+use crate::scatter::{body_of, scatter};
 use crate::wire::{HARD_REQUEST, PURE_GRANT};
 
 /// A QP with its send ring.
@@ -340,17 +340,12 @@ impl TxQueue {
         self.ring.control(position).dci_stream_channel_id.get()
     }
 
-    /// The first segment of a WQE after its control segment and any address vector.
-    fn body_of(&self, position: u16) -> usize {
-        match self.is_dci {
-            true => 1 + self.ring.segment::<BaseAv>(position, 1).wqe_size() / SEG_SIZE,
-            false => 1,
-        }
-    }
-
     /// Whether a WQE does something for the application, unlike a NOP, a probe or flow control.
     fn carries_data(&self, position: u16) -> bool {
-        let (control, body) = (self.ring.control(position), self.body_of(position));
+        let (control, body) = (
+            self.ring.control(position),
+            body_of(&self.ring, self.is_dci, position),
+        );
         match control.opcode() {
             Opcode::NOP => false,
             Opcode::RDMA_WRITE => usize::from(control.ds()) > body + 1,
@@ -409,7 +404,7 @@ impl TxQueue {
     /// [`abandon`](TxQueue::abandon) does not.
     #[inline(always)]
     pub fn owns(&self, cqe: Cqe<'_>) -> bool {
-        cqe.qpn() == self.ring.qpn() && self.holds(cqe.wqe_counter.get())
+        self.ring.is_source_of(&cqe) && self.holds(cqe.wqe_counter.get())
     }
 
     /// Ends, as successes, the unsignalled WQEs before the failed one that `cqe` names.
@@ -433,7 +428,17 @@ impl TxQueue {
             return;
         }
         if run.scattered().is_some() && !run.is_error() {
-            self.scatter(run, iface.replies());
+            let in_flight = (self.completed, self.in_flight());
+            // SAFETY: those WQEs are in flight, so their operations still hold their buffers.
+            unsafe {
+                scatter(
+                    &self.ring,
+                    self.is_dci,
+                    in_flight,
+                    run,
+                    iface.replies().order(),
+                )
+            };
         }
         let count = self
             .end_of(run.wqe_counter.get())
@@ -445,71 +450,17 @@ impl TxQueue {
     /// nothing to give back or to report. Returns whether that was so.
     #[inline(always)]
     pub fn complete_lone(&mut self, iface: &mut CommonIface, cqe: Cqe<'_>) -> bool {
-        let is_lone = passes(cqe.wqe_counter.get().wrapping_add(1) == self.produced())
-            && passes(cqe.qpn() == self.ring.qpn())
+        let end = cqe.wqe_counter.get().wrapping_add(1);
+        let is_lone = passes(end == self.produced())
+            && passes(self.ring.is_source_of(&cqe))
             && passes(self.ops.is_empty())
             && passes(self.bounces.is_empty())
             && passes(self.flush_mark.is_none());
         if is_lone {
-            iface.cq_credits_mut().give_back(self.in_flight());
-            self.completed = self.produced();
+            let from = std::mem::replace(&mut self.completed, end);
+            iface.cq_credits_mut().give_back(end.wrapping_sub(from));
         }
         is_lone
-    }
-
-    /// Copies the replies that arrived in the CQEs to where their WQEs asked for them.
-    #[inline(never)]
-    fn scatter(&self, run: CqeRun<'_>, slots: &ReplySlots) {
-        match run.wqe_opcode() {
-            Opcode::RDMA_READ => self.each_reply(run, |position, reply| {
-                // SAFETY: the WQE is in flight, so its operation still holds its buffers; and gets
-                // this short into device memory are refused.
-                unsafe { (self.ring).scatter_reply(position, self.body_of(position) + 1, reply) }
-            }),
-            Opcode::ATOMIC_FA | Opcode::ATOMIC_CS => self.each_reply(run, |position, reply| {
-                // SAFETY: the WQE is an atomic in flight.
-                unsafe {
-                    self.store_old_value(position, reply, |word, _| slots.as_in_memory(word, 0))
-                }
-            }),
-            Opcode::ATOMIC_MASKED_FA | Opcode::ATOMIC_MASKED_CS => {
-                self.each_reply(run, |position, reply| {
-                    let convert = |word, opmod| slots.as_in_memory(word, opmod);
-                    // SAFETY: the WQE is an atomic in flight.
-                    unsafe { self.store_old_value(position, reply, convert) }
-                })
-            }
-            _ => {}
-        }
-    }
-
-    #[inline(always)]
-    fn each_reply(&self, run: CqeRun<'_>, mut copy: impl FnMut(u16, &[u8])) {
-        for (cqe, reply) in run.replies() {
-            let position = cqe.wqe_counter.get();
-            if self.holds(position) && self.ring.control(position).opcode() == run.wqe_opcode() {
-                copy(position, reply);
-            }
-        }
-    }
-
-    /// # Safety
-    /// The WQE at `position` must be an atomic in flight.
-    #[inline(always)]
-    unsafe fn store_old_value(
-        &self,
-        position: u16,
-        reply: &[u8],
-        convert: impl Fn([u8; 8], u8) -> [u8; 8],
-    ) {
-        let control = self.ring.control(position);
-        let data: DataSeg = self.ring.segment(position, usize::from(control.ds()) - 1);
-        let slot = std::ptr::with_exposed_provenance_mut::<[u8; 8]>(data.addr.get() as usize);
-        if let Some(&word) = reply.first_chunk() {
-            // SAFETY: an atomic's last segment names a reply slot, which has eight bytes whatever
-            // the operand's size.
-            unsafe { slot.write(convert(word, control.opmod())) };
-        }
     }
 
     /// Ends all that is in flight, for which no CQE will come. It does nothing unless `stopped` is

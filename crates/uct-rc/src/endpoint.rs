@@ -63,6 +63,8 @@ pub(crate) struct Endpoint {
     window: FcWindow,
     fence: Fence,
     keys: PeerKeys,
+    /// What `keys` gives, worked out once.
+    atomic_offset: u16,
     id: EpId,
     state: EpState,
     waiters: Waiters,
@@ -99,6 +101,7 @@ impl Endpoint {
             window: FcWindow::new(window),
             fence: Fence::new(iface.fence_epoch()),
             keys: PeerKeys::default(),
+            atomic_offset: 0,
             id,
             state: EpState::Unconnected,
             waiters: Waiters::default(),
@@ -217,6 +220,7 @@ impl Endpoint {
         }
         uct_support::log::debug!(ep = %self.id, %path, remote_qpn = peer.qpn, "endpoint connected");
         (self.state, self.keys) = (EpState::Connected, peer.keys);
+        self.atomic_offset = peer.keys.atomic_offset();
         if iface.config().track_psn {
             self.queue.track_psn(psns.send, path.mtu());
         }
@@ -240,7 +244,7 @@ impl Endpoint {
     #[inline(always)]
     fn destination(&self) -> Destination<'static> {
         Destination {
-            atomic_offset: self.keys.atomic_offset(),
+            atomic_offset: self.atomic_offset,
             ..Destination::default()
         }
     }
@@ -360,9 +364,6 @@ impl Endpoint {
 
     #[inline(always)]
     pub(crate) fn on_send_completion(&mut self, cx: &mut Context, run: CqeRun<'_>) {
-        if run.is_error() {
-            return self.on_send_error(cx, run);
-        }
         self.complete(cx, run, None);
     }
 
@@ -529,7 +530,7 @@ impl Endpoint {
     // Failing.
 
     #[cold]
-    fn on_send_error(&mut self, cx: &mut Context, run: CqeRun<'_>) {
+    pub(crate) fn on_send_error(&mut self, cx: &mut Context, run: CqeRun<'_>) {
         if self.failure().is_none() && self.queue.owns(*run) {
             let (cause, detail) = describe_error(run.as_error());
             if cause.is_some() {

@@ -220,6 +220,13 @@ impl IfaceOps for RcOps {
         }
     }
 
+    #[cold]
+    fn on_send_error(&mut self, run: CqeRun<'_>) {
+        if let Some((ep, cx)) = self.by_qpn(run.qpn()) {
+            ep.on_send_error(cx, run);
+        }
+    }
+
     fn on_fc_packet(&mut self, packet: FcPacket<'_>) -> bool {
         if let Some((ep, cx)) = self.by_qpn(packet.cqe.qpn()) {
             ep.on_fc_bits(cx, packet.bits);

@@ -453,10 +453,18 @@ impl DciSet {
 
     // Completions, and deferred work.
 
+    #[inline(always)]
+    pub(crate) fn find(&self, qpn: u32) -> Option<u16> {
+        let index = self.by_qpn.get(qpn)?;
+        ((index as usize) < self.dcis.len()).then_some(index as u16)
+    }
+
     /// [`IfaceOps::on_lone_send`](uct_rc_common::IfaceOps::on_lone_send).
     #[inline(always)]
     pub(crate) fn on_lone_send(&mut self, iface: &mut CommonIface, cqe: Cqe<'_>) -> bool {
-        let index = self.by_qpn.get(cqe.qpn()).unwrap_or(u32::MAX);
+        let Some(index) = self.by_qpn.get(cqe.qpn()) else {
+            return false;
+        };
         let Some(dci) = self.dcis.get_mut(index as usize) else {
             return false;
         };
@@ -467,16 +475,16 @@ impl DciSet {
         is_idle
     }
 
-    /// Takes the successes of a lent DCI. For any other completion it returns the DCI's index.
+    /// Takes the successes of a lent DCI. For those of any other it returns the DCI's index.
     #[inline(always)]
     pub(crate) fn on_send_completion(
         &mut self,
         iface: &mut CommonIface,
         run: CqeRun<'_>,
     ) -> Option<u16> {
-        let index = self.by_qpn.get(run.qpn())? as u16;
+        let index = self.find(run.qpn())?;
         let dci = &mut self.dcis[usize::from(index)];
-        if run.is_error() || !dci.is_lent() {
+        if !dci.is_lent() {
             return Some(index);
         }
         if dci.complete_lent(iface, run) {

@@ -80,14 +80,14 @@ impl Grants {
     }
 
     /// The first in flight has failed, and the rest are flushed. Its peer's grants are postponed if
-    /// it `may_live`, and otherwise dropped, or each would fail in turn. The others go again: a
-    /// requester takes a repeated grant only once.
+    /// it `may_live` and has only had a short try. Otherwise they are dropped, or each would fail in
+    /// turn. The others go again: a requester takes a repeated grant only once.
     pub(crate) fn note_failed(&mut self, may_live: bool) {
         let (1.., Some(&failed)) = (std::mem::take(&mut self.sent), self.queue.front()) else {
             return;
         };
         let is_its = |grant: &Grant| (grant.requester, grant.dct) == (failed.requester, failed.dct);
-        if may_live && self.postponements < MAX_POSTPONEMENTS {
+        if may_live && self.has_first_tries_waiting() && self.postponements < MAX_POSTPONEMENTS {
             let its = self.queue.iter().copied().filter(is_its);
             (self.postponed).extend(its.map(|grant| (grant, self.postponements + 1)));
         } else {

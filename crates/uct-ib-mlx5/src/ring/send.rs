@@ -1,7 +1,7 @@
 //! The send ring of a QP.
 
 use mlx5_abi::wqe::{BLOCK_SIZE, SEG_SIZE};
-use mlx5_abi::{CtrlSeg, DataSeg};
+use mlx5_abi::{Cqe64, CtrlSeg, DataSeg};
 
 use super::{Doorbell, Record, Wqe, mmio};
 use crate::SqMemory;
@@ -66,6 +66,12 @@ impl SendRing {
     #[inline(always)]
     pub fn qpn(&self) -> u32 {
         self.qpn_word >> 8
+    }
+
+    /// Whether `cqe` is of this QP.
+    #[inline(always)]
+    pub fn is_source_of(&self, cqe: &Cqe64) -> bool {
+        cqe.sop_drop_qpn.get() << 8 == self.qpn_word
     }
 
     /// Whether a next WQE of `blocks` would end before the ring does.
