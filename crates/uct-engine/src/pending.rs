@@ -16,34 +16,27 @@ use uct_api::{Error, Gauge};
 
 use crate::list::{List, Pool};
 
-const NONE: u32 = u32::MAX >> 1;
-const SCHEDULED: u32 = !NONE;
+const SCHEDULED: u32 = 1;
 
-/// An endpoint's part of the pending queue, in four bytes: the index of its list while it has
-/// waiters, and whether it is scheduled for a turn.
-#[derive(Debug)]
+/// An endpoint's part of the pending queue, in four bytes: whether it is scheduled for a turn, and
+/// above that bit one more than the index of its list, or zero while it has no waiters.
+#[derive(Debug, Default)]
 pub struct Waiters(u32);
-
-impl Default for Waiters {
-    fn default() -> Waiters {
-        Waiters(NONE)
-    }
-}
 
 impl Waiters {
     /// Whether the endpoint has no waiter.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.list() == NONE
+        self.0 <= SCHEDULED
     }
 
     #[inline]
     fn list(&self) -> u32 {
-        self.0 & NONE
+        (self.0 >> 1).wrapping_sub(1)
     }
 
-    fn set_list(&mut self, index: u32) {
-        self.0 = self.0 & SCHEDULED | index;
+    fn set_list(&mut self, index: Option<u32>) {
+        self.0 = self.0 & SCHEDULED | index.map_or(0, |index| (index + 1) << 1);
     }
 }
 
@@ -86,7 +79,7 @@ pub(crate) struct PendingQueue {
 
 impl PendingQueue {
     pub(crate) fn new(limit: usize) -> PendingQueue {
-        let limit = limit.min(NONE as usize - 2);
+        let limit = limit.min(1 << 30);
         PendingQueue {
             // The waiter in its turn may come back to a queue that has filled up meanwhile.
             waiters: Pool::growing(limit + 1),
@@ -142,7 +135,7 @@ impl PendingQueue {
         self.waiters.reserve();
         if waiters.is_empty() {
             self.lists.reserve();
-            waiters.set_list(self.lists.take_out());
+            waiters.set_list(Some(self.lists.take_out()));
         }
         waiters.list()
     }
@@ -156,7 +149,7 @@ impl PendingQueue {
         let waiter = *self.waiters.free_first(list)?.1;
         if list.is_empty() {
             self.lists.give_back(waiters.list());
-            waiters.set_list(NONE);
+            waiters.set_list(None);
         }
         Some(waiter)
     }

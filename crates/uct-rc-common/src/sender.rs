@@ -12,7 +12,7 @@ use uct_api::{
     View,
 };
 use uct_engine::{BaseIface, Batching, Blocked, Deadlines, Outstanding, Transport, Waiters};
-use uct_support::{Finally, likely};
+use uct_support::{Finally, likely, passes};
 
 use crate::ep::CommonEp;
 use crate::failure;
@@ -262,13 +262,17 @@ impl<O: IfaceOps> Transport for CommonSender<O> {
             {
                 ManuallyDrop::into_inner(held).into_output()
             }
+            kind if passes(kind == OpKind::Fetch && result.is_ok()) => {
+                // SAFETY: this is the record of a fetch that has succeeded.
+                Output::Value(unsafe { iface.replies().old_value(record, kind) })
+            }
             OpKind::DmaCopy => {
                 if let Some(dma) = iface.dma() {
                     dma.end(record);
                 }
                 ManuallyDrop::into_inner(held).into_output()
             }
-            OpKind::Fetch | OpKind::FetchBig64 | OpKind::FetchBig32 if result.is_ok() => {
+            OpKind::FetchBig64 | OpKind::FetchBig32 if result.is_ok() => {
                 // SAFETY: this is the record of a fetch that has succeeded.
                 Output::Value(unsafe { iface.replies().old_value(record, data.kind) })
             }

@@ -219,7 +219,7 @@ impl TxQueue {
     /// Whether it should await its next completion, and leave the last credits of the CQ to others.
     #[inline(always)]
     pub fn must_leave_credits(&self, iface: &CommonIface) -> bool {
-        iface.cq_credits().is_nearly_out() && self.expects_completion()
+        !passes(!self.expects_completion()) && iface.cq_credits().is_nearly_out()
     }
 
     /// Takes room for a WQE, which must be posted next, and returns whether to signal it. With

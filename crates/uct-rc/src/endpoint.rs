@@ -311,7 +311,8 @@ impl Endpoint {
             self.check_resources_slowly(cx, need)?;
         }
         let (index, destination) = (self.id.index(), self.destination());
-        let opens_fast_path = self.waiters.is_empty() && !cx.iface.base().is_turn_of(index);
+        // Only in its turn can it have got here with waiters.
+        let opens_fast_path = !cx.iface.base().is_turn_of(index);
         let mut post = Post::reserve(
             &mut self.queue,
             &mut cx.iface,
