@@ -275,6 +275,25 @@ static void refusals(struct side *s)
     CHECK(!ibv_modify_qp(qp, &init, mask));
 }
 
+/* The first two WQEs are what `bound_key.rs` posts. */
+static void windows(struct side *s)
+{
+    struct ibv_qp *qp = create_qp(s, s->pd, NULL);
+    struct address self = connect_to_itself(s, qp);
+    struct ibv_mr *mr = ibv_reg_mr(s->pd, s->buffer, BUFFER, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    struct ibv_mw *mw = ibv_alloc_mw(s->pd, IBV_MW_TYPE_1);
+    struct ibv_mw_bind unbind = {.send_flags = IBV_SEND_SIGNALED}, bind = unbind;
+    CHECK(mr && mw);
+    bind.bind_info = (struct ibv_mw_bind_info){mr, self.buffer, 4096, IBV_ACCESS_REMOTE_READ};
+    CHECK(!ibv_bind_mw(qp, mw, &bind) && completion(s) == IBV_WC_SUCCESS);
+    CHECK(!ibv_bind_mw(qp, mw, &unbind) && completion(s) == IBV_WC_SUCCESS);
+    CHECK(!ibv_bind_mw(qp, mw, &bind) && completion(s) == IBV_WC_SUCCESS);
+    self.rkey = mw->rkey;
+    post(s, qp, &self, IBV_WR_RDMA_READ, 4096);
+    CHECK(completion(s) == IBV_WC_SUCCESS);
+    CHECK(!ibv_dealloc_mw(mw) && !ibv_dereg_mr(mr));
+}
+
 static void events(struct side *s)
 {
     struct ibv_srq_init_attr init = {.attr = {.max_wr = DEPTH, .max_sge = 1}};
@@ -404,7 +423,7 @@ int main(int argc, char **argv)
         SCENARIO(killed_peer), SCENARIO(stopped_peer), SCENARIO(children_that_close_everything),
         SCENARIO(idle), SCENARIO(memlock), SCENARIO(refusals), SCENARIO(events),
         SCENARIO(thread_domains), SCENARIO(tables), SCENARIO(devx), SCENARIO(overrun),
-        SCENARIO(manual_step), {"no_rdma_netlink", tables},
+        SCENARIO(manual_step), SCENARIO(windows), {"no_rdma_netlink", tables},
     };
     for (size_t i = 0; argc == 2 && i < sizeof scenarios / sizeof *scenarios; i++) {
         if (!strcmp(argv[1], scenarios[i].name)) {

@@ -19,7 +19,7 @@ pub fn checks() -> Vec<Check> {
     ]
 }
 
-/// UCX's default way to export is by UMR work requests, which the emulator lacks.
+/// By default UCX exports a UMR key, which the emulator refuses.
 fn without_umr(program: Cmd) -> Cmd {
     program.env("UCX_GGA_XGVMI_UMR_ENABLE", "n")
 }

@@ -19,6 +19,7 @@ mod tools;
 mod transports;
 mod ucx;
 mod verbs;
+mod windows;
 
 use anyhow::Result;
 
@@ -41,6 +42,7 @@ fn all_checks() -> Vec<Check> {
         transports::checks,
         queues_and_paths::checks,
         keys::checks,
+        windows::checks,
         dma::checks,
         tags::checks,
         mpi::checks,

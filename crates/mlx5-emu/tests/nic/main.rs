@@ -10,5 +10,6 @@ mod rc;
 mod rig;
 mod teardown;
 mod ud;
+mod umr;
 mod violations;
 mod wqe;
