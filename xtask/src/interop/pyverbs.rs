@@ -12,12 +12,10 @@ const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const DEVICE_TESTS: &str = "DeviceTest DMTest.test_create_dm DMTest.test_destroy_dm \
                             DMTest.test_create_dm_bad_flow DMTest.test_destroy_dm_bad_flow \
                             DMTest.test_dm_write DMTest.test_dm_write_bad_flow DMTest.test_dm_read";
-/// The other tests of `mlx5dv_create_mkey` need signatures, and fail where they should skip.
-const MKEY_TESTS: &str = "list list_new_api list_bad_flow interleaved interleaved_new_api \
-                          remote_invalidate";
 const FILES: &str = "test_pd test_mr test_cq test_cqex test_cq_events test_qp \
                      test_qpex test_addr test_atomic test_mlx5_dc test_mlx5_cq test_mlx5_raw_wqe \
-                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_odp test_relaxed_ordering";
+                     test_mlx5_dma_memcpy test_mlx5_lag_affinity test_mlx5_mkey test_odp \
+                     test_relaxed_ordering";
 /// The suite skips a test whose feature the device refuses, so only names can show a regression.
 const MUST_PASS: &str = include_str!("pyverbs-passing.txt");
 
@@ -40,8 +38,6 @@ fn suite(cx: &Context, link: &str) -> Result<()> {
             .split_whitespace()
             .map(|name| format!("test_device.{name}")),
     );
-    let mkey_test = |name| format!("test_mlx5_mkey.Mlx5MkeyTest.test_mkey_{name}");
-    let runner = runner.args(MKEY_TESTS.split_whitespace().map(mkey_test));
     // Some tests use a wrong key on purpose.
     let emu = cx.emu().options("--expect-errors --link").arg(link);
     let emu = emu.options(if link == "roce" { "--bond 2" } else { "" });
