@@ -10,7 +10,7 @@ pub struct CqMemory {
     /// The first CQE.
     pub ring: NonNull<u8>,
     /// If it compresses, the ring that the adapter writes. Only an
-    /// [`Inflater`](crate::ring::Inflater) then writes `ring`.
+    /// [`Decompressor`](crate::ring::Decompressor) then writes `ring`.
     pub compressed: Option<NonNull<u8>>,
     /// CQEs in the ring: a power of two.
     pub entries: u32,
