@@ -9,7 +9,7 @@ use super::object::Object;
 pub struct CqMemory {
     /// The first CQE.
     pub ring: NonNull<u8>,
-    /// If it compresses, the ring that the adapter writes. Only an
+    /// If it compresses, the ring that the adapter writes. Only a
     /// [`Decompressor`](crate::ring::Decompressor) then writes `ring`.
     pub compressed: Option<NonNull<u8>>,
     /// CQEs in the ring: a power of two.
