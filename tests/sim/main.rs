@@ -24,6 +24,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use scenario::Scenario;
 use subscriber::Subscription;
@@ -76,6 +77,10 @@ fn simulate(scenario: &Scenario, verbose: bool) -> Tally {
 
 fn main() -> ExitCode {
     let args = Args::parse();
+    // Some seeds make the library leak an interface, and that keeps a descriptor or two.
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.maximum;
+    setrlimit(Resource::Nofile, descriptors).unwrap();
     let (first, count) = args.seed.map_or((args.first, args.seeds), |seed| (seed, 1));
     let jobs = args.jobs.or(std::thread::available_parallelism().ok());
     let next = AtomicU64::new(0);
