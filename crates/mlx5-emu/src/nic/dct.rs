@@ -22,8 +22,9 @@ use super::timer::nanos;
 use crate::packet::{Header, Transport};
 use crate::{DctAttr, DropReason, Packet, PathOptions};
 
-/// A DCI: its port's GID or base LID, and its number.
-type Initiator = (u128, u32);
+/// A DCI: its port's MAC or base LID, and its number. Its GID would not do, since a request that is
+/// repeated after the GID table has changed may come from another, and must not run twice.
+type Initiator = (u64, u32);
 
 #[derive(Default)]
 struct Connection {
@@ -127,7 +128,7 @@ impl Dct {
         }
         let route = &header.route;
         let port = match route.is_roce() {
-            true => u128::from_be_bytes(route.sgid),
+            true => (route.smac.iter()).fold(0, |mac, &byte| mac << 8 | u64::from(byte)),
             false => engine.config.port.base_lid(route.slid.get()).into(),
         };
         let connection = self

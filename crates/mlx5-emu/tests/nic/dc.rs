@@ -206,6 +206,21 @@ fn a_qp_and_a_dct_answer_from_the_gid_row_that_they_were_made_with() {
 }
 
 #[test]
+fn a_request_that_is_repeated_from_another_gid_runs_once() {
+    let mut rig = Rig::on(Fabric::builder(2).link(LinkLayer::Roce));
+    let (mut dci, dct) = (plain(&rig), rig.b.dct());
+    rig.once(Op::AtomicAck, Verdict::Drop);
+    dci.post(add(&rig, av(&rig, &dct, KEY)));
+    rig.run();
+    rig.a
+        .nic()
+        .change_port(|port| port.gids[..4].rotate_right(2));
+    rig.fabric.advance(LONG);
+    assert_eq!((rig.a.sends.outcomes(), rig.b.word(0)), (vec![None], 1));
+    assert_eq!(rig.b.nic().stats().duplicates, 1);
+}
+
+#[test]
 fn each_dct_on_an_srq_takes_only_its_own_key() {
     let mut rig = Rig::new();
     let dcts = [1, 2].map(|key| rig.b.dct_with(key));
