@@ -11,6 +11,7 @@ uct_tests::cases! {
     a_cq_error_fails_every_endpoint_and_does_not_blame_the_device: STEPPED,
     an_srq_error_does_the_same: RELIABLE | STEPPED,
     a_tagged_receive_is_not_given_back_while_a_message_could_fill_it: TAGS | STEPPED,
+    a_cancel_posts_nothing_while_only_some_queues_have_stopped: DC | TAGS | STEPPED,
     reposting_from_the_callback_never_overruns_the_receive_cq: TAGS | STEPPED,
     a_canceled_get_keeps_its_buffer_until_its_queue_has_stopped: GET | STEPPED,
     dropping_an_interface_that_cannot_be_stopped_leaks_its_buffers: PUT | STEPPED,
@@ -96,6 +97,27 @@ fn a_tagged_receive_is_not_given_back_while_a_message_could_fill_it(net: &mut Ne
     net.ep(link).tag_eager_short(7, &[0xff; 100]).unwrap();
     net.failure(link);
     assert_eq!(*buf, [0; 100]);
+}
+
+fn a_cancel_posts_nothing_while_only_some_queues_have_stopped(net: &mut Net<impl Iface>) {
+    net.settings.queues.tag_matching = true;
+    net.allow_failures = true;
+    let (_, back) = net.pair();
+    let buf = net[B].iface.domain().alloc(100).unwrap();
+    let receive = net[B].iface.tag_recv(7, !0, buf, 0).unwrap();
+    net.settle();
+
+    net.bed.nic(B).fail_teardown(Teardown::DestroyDct, u32::MAX);
+    net.bed.nic(B).fail_srq(net.bed.nic(B).srqs()[0]).unwrap();
+    net.failure(back);
+    net[B].iface.cancel_tag_recv(receive);
+    net.settle();
+    assert_eq!(net.bed.take_violations(), []);
+
+    refuse_to_stop(net.bed.nic(B), false);
+    let mut returned = Returned::default();
+    net.drive(B, &mut returned, "the receive", |it| it.0.is_some());
+    assert_eq!(returned.0.unwrap().1, Err(QUEUE_ERROR));
 }
 
 /// Posts each receive again, and lets the adapter and the peer run meanwhile, as they do on hardware.

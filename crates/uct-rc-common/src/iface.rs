@@ -272,6 +272,9 @@ impl CommonIface {
         let is_first = self.failure().is_none();
         if is_first {
             self.state = State::Stopping(cause);
+            if let Some((tm, _)) = self.tm() {
+                tm.list().stop_commands();
+            }
         }
         is_first
     }

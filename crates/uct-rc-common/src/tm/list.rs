@@ -44,6 +44,8 @@ pub(crate) struct TagList {
     /// The entry of each command in flight. One without any only reports the count.
     commands: VecDeque<Option<u16>>,
     is_reporting: bool,
+    /// Whether the interface has failed. The QP may then be halted, while other queues still run.
+    is_stopping: bool,
     unexpected: u16,
     reported: u16,
 }
@@ -81,6 +83,7 @@ impl TagList {
             open: Vec::with_capacity(receives),
             commands: VecDeque::with_capacity(max_commands),
             is_reporting: false,
+            is_stopping: false,
             unexpected: 0,
             reported: 0,
         })
@@ -172,6 +175,9 @@ impl TagList {
         buffer: Option<DataSeg>,
         doorbell: &mut Doorbell,
     ) {
+        if self.is_stopping {
+            return;
+        }
         let seg = ListSeg {
             flags: ListSeg::WANTS_CQE | ListSeg::HAS_COUNT,
             unexpected: self.unexpected.into(),
@@ -282,6 +288,11 @@ impl TagList {
         if is_due && !std::mem::replace(&mut self.is_reporting, true) {
             self.post(ListSeg::default(), None, None, doorbell);
         }
+    }
+
+    /// Posts no more commands. The receives end when the queues have stopped.
+    pub(crate) fn stop_commands(&mut self) {
+        self.is_stopping = true;
     }
 
     pub(crate) fn gauge(&self) -> Gauge {
