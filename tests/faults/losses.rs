@@ -241,13 +241,16 @@ fn a_shutdown_ends_on_time_and_names_what_was_lost(net: &mut Net<impl Iface>) {
 
 fn a_shutdown_reports_an_earlier_loss(net: &mut Net<impl Iface>) {
     let link = send_in_vain(net);
+    let (other, _) = net.connect(A, B);
+    net.post(other, Op::am(2));
     net.close(link);
+    net.close(other);
     net.run_for(100 * SECOND);
-    let message = shut_down_a(net, SECOND).0.unwrap_err().to_string();
-    assert!(
-        message.contains("did not answer") && message.contains(&link.id.to_string()),
-        "{message}"
-    );
+    let lost = shut_down_a(net, SECOND).0.unwrap_err();
+    let mut endpoints: Vec<_> = lost.endpoints.iter().map(|(ep, _)| *ep).collect();
+    endpoints.sort();
+    assert_eq!(endpoints, [link.id, other.id]);
+    assert!(lost.to_string().contains("did not answer"), "{lost}");
 }
 
 fn a_flush_that_ends_in_a_shutdown_reports_an_earlier_loss_too(net: &mut Net<impl Iface>) {

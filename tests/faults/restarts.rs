@@ -9,6 +9,7 @@ uct_tests::cases! {
     an_old_endpoint_delivers_nothing_to_the_successor: STEPPED,
     an_old_endpoint_and_key_write_nothing_in_the_successor: PUT | STEPPED,
     an_old_check_finds_that_its_peer_is_gone: CHECK | STEPPED,
+    a_peer_that_comes_back_with_another_mac_connects_at_once: ROCE | STEPPED,
     an_address_with_only_the_bytes_of_ucx_still_connects: DC,
     what_cannot_follow_a_moved_gid_fails_at_once_and_says_why: RELIABLE | ROCE | STEPPED,
     a_gid_that_comes_back_in_its_row_harms_nothing: ROCE | STEPPED,
@@ -37,6 +38,19 @@ fn an_old_endpoint_delivers_nothing_to_the_successor(net: &mut Net<impl Iface>) 
         "{cause:?}"
     );
     net.expect_working(new, B);
+}
+
+fn a_peer_that_comes_back_with_another_mac_connects_at_once(net: &mut Net<impl Iface>) {
+    net.allow_failures = true;
+    let (old, _) = net.pair();
+    net.expect_working(old, B);
+    drop(net.remove(B));
+    let nic = net.bed.nic(B);
+    nic.replace(|config| config.port.mac[0] ^= 0x10).unwrap();
+    net.restart(B, net.bed.reopen(B).unwrap());
+    let (there, back) = net.connect(A, B);
+    net.expect_working(there, B);
+    net.expect_working(back, A);
 }
 
 fn an_old_endpoint_and_key_write_nothing_in_the_successor(net: &mut Net<impl Iface>) {

@@ -53,6 +53,30 @@ fn a_sender_waits_past_its_timeout_for_an_absent_application_with_no_room() {
 }
 
 #[test]
+fn a_failure_that_the_thread_has_read_still_wakes_the_application() {
+    let fabric = Fabric::builder(1).threaded().build().unwrap();
+    let (nic, variant) = (
+        &fabric.nics()[0],
+        ud!(background_progress = Some(MILLISECOND)),
+    );
+    let device = Device::emulated(nic).unwrap();
+    let mut iface = (variant.open)(&device, uct::Config::default()).unwrap();
+    iface.create_ep().unwrap();
+    while iface.arm(uct::Wake::Any).unwrap() == uct::Armed::Busy {
+        iface.progress(&mut ());
+    }
+    nic.fail_cq(nic.cqs()[0]).unwrap();
+    let wait_for = |what: &str, is_reached: &dyn Fn() -> bool| {
+        while !is_reached() {
+            assert!(fabric.now() < 30_000 * MILLISECOND, "{what}");
+            std::thread::sleep(MILLISECOND);
+        }
+    };
+    wait_for("the thread", &|| iface.snapshot().counters.failures == 1);
+    wait_for("a wake-up", &|| uct_tests::is_readable(iface.event_fd()));
+}
+
+#[test]
 fn an_absent_sender_resends() {
     let fabric = Fabric::builder(2).threaded().build().unwrap();
     let variant = ud!(background_progress = Some(MILLISECOND));

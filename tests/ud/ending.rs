@@ -1,5 +1,7 @@
 //! Flushes, and the end of an interface: nothing is lost in silence, and peers get what they are owed.
 
+use std::time::Duration;
+
 use uct::emu::Teardown;
 use uct::{Cause, Error, Iface};
 use uct_tests::{A, B, Form, Log, Op};
@@ -8,7 +10,7 @@ use crate::{SECOND, dial, exchange, net, ud};
 
 #[test]
 fn owed_acknowledgements_go_out_on_each_kind_of_flush_and_exit() {
-    for (way, is_pair) in (0..8).map(|n| (n / 2, n % 2 == 0)) {
+    for (way, is_pair) in (0..10).map(|n| (n / 2, n % 2 == 0)) {
         let mut net = net(ud!());
         let _ = (net.add(), net.add());
         let (there, back) = match is_pair {
@@ -32,7 +34,8 @@ fn owed_acknowledgements_go_out_on_each_kind_of_flush_and_exit() {
             0 => net.flush(back),
             1 => net.flush_all(B),
             2 => drop(net.remove(B)),
-            _ => net.remove(B).iface.shutdown(&mut (), SECOND).unwrap(),
+            3 => net.remove(B).iface.shutdown(&mut (), SECOND).unwrap(),
+            _ => (net.remove(B).iface.shutdown(&mut (), Duration::ZERO)).unwrap(),
         }
         net.bed.step();
         net.bed.isolate(B);

@@ -162,8 +162,8 @@ pub trait Iface: Sender + Send {
     /// `timeout` has passed. Then it stops the queues. What is still unfinished, tagged receives
     /// included, ends in `handler` with [`Cause::ShutDown`](crate::Cause::ShutDown).
     ///
-    /// The error lists the endpoints that failed meanwhile with work unfinished, and earlier losses
-    /// that nothing has reported. On UD the peers must call `progress` during the wait.
+    /// The error lists the endpoints that failed meanwhile with work unfinished, and up to 4,096
+    /// earlier losses that nothing has reported. On UD the peers must call `progress` during the wait.
     fn shutdown(self, handler: &mut impl Handler, timeout: Duration) -> Result<(), ShutdownError>;
 }
 

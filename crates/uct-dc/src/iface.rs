@@ -265,7 +265,7 @@ impl IfaceOps for DcOps {
     }
 
     #[inline]
-    fn run_deferred(&mut self, _recv_cq: &CompletionRing) -> Deferred {
+    fn run_deferred(&mut self, _cqs: [&CompletionRing; 2]) -> Deferred {
         let (cx, mut deferred) = (&mut self.cx, Deferred::default());
         cx.dcis.run_deferred(&mut cx.iface);
         if cx.fc.awaits_sends() {

@@ -371,8 +371,14 @@ impl<D: Copy + Default> BaseIface<D> {
 
     /// Whether the handler has anything to hear of.
     #[inline]
-    pub(crate) fn has_deliveries(&self) -> bool {
+    pub fn has_deliveries(&self) -> bool {
         self.ops.has_done() || !self.events.is_empty() || self.pending.runnable() != 0
+    }
+
+    /// Whether any endpoint has lost work that the handler has not heard of.
+    pub(crate) fn has_unreported_losses(&self) -> bool {
+        let is_loss = |event: &Event| matches!(event, Event::Failed(failed) if failed.had_work);
+        self.events.iter().any(is_loss) || self.flushes.unreported().next().is_some()
     }
 
     pub(crate) fn begin_shutdown(&mut self) {

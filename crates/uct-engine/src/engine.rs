@@ -204,7 +204,8 @@ impl<T: Transport, P: Poller<T>> Engine<T, P> {
     ) -> Result<(), ShutdownError> {
         self.tx.base_mut().begin_shutdown();
         let mut quiet_since = self.tx.now();
-        self.poll_until(timeout, |engine| {
+        // Even with no time for peers to answer, what they are owed must get out.
+        self.poll_until(timeout.max(LONGEST_PAUSE), |engine| {
             let is_busy = engine.progress(handler) != 0;
             let now = engine.tx.now();
             if is_busy {
@@ -261,7 +262,8 @@ impl<T: Transport, P: Poller<T>> Drop for Engine<T, P> {
             engine.run_deferred();
             (engine.poller.cqes_taken() != before, is_drained)
         });
-        if !is_drained || self.tx.base().has_waiters() {
+        let base = self.tx.base();
+        if !is_drained || base.has_waiters() || base.has_unreported_losses() {
             log::warn!(
                 device = self.tx.capabilities().device,
                 "an interface was dropped with waiters, or with operations that peers did not \

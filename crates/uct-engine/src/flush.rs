@@ -19,6 +19,9 @@ use std::collections::VecDeque;
 
 use uct_api::{Cause, EpId, Failure};
 
+/// Past this many losses, only the first for each flush is kept.
+const MAX_LISTED: usize = 4096;
+
 /// A loss that only a flush can report.
 struct Loss {
     /// The first flush that covers it.
@@ -118,8 +121,8 @@ impl Flushes {
 
     /// Keeps a loss for the flushes from number `first` on.
     pub(crate) fn note_loss(&mut self, first: u64, ep: EpId, failure: Failure) {
-        // One is enough to fail them, which bounds the list by the number of flushes.
-        if !(self.losses.iter()).any(|loss| loss.first == first) {
+        // One is enough to fail them. The others are only for a shutdown to list.
+        if self.losses.len() < MAX_LISTED || !self.losses.iter().any(|loss| loss.first == first) {
             self.losses.push(Loss {
                 first,
                 end: None,

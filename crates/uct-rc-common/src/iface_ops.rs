@@ -116,8 +116,8 @@ pub trait IfaceOps: Send + Sized {
     /// Acts on the timers that have run out.
     fn run_timers(&mut self, deadlines: &mut Deadlines);
 
-    /// Does the work that it put off to the slow path.
-    fn run_deferred(&mut self, recv_cq: &CompletionRing) -> Deferred;
+    /// Does the work that it put off to the slow path. `cqs` are for seeing how far they are read.
+    fn run_deferred(&mut self, cqs: [&CompletionRing; 2]) -> Deferred;
 
     /// Adds its endpoints, and what else only it knows.
     fn describe(&self, snapshot: &mut Snapshot);

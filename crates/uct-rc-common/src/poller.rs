@@ -118,7 +118,7 @@ impl<O: IfaceOps> Poller<CommonSender<O>> for CommonPoller {
             has_new_cqes |= decompressor.run();
             tx.base_mut().request_progress();
         }
-        let mut deferred = tx.ops().run_deferred(self.rx.cq());
+        let mut deferred = tx.ops().run_deferred([self.rx.cq(), &self.send_cq]);
         tx.ring_deferred();
         deferred.runnable |= has_new_cqes || tx.iface().tm().is_some_and(|(tm, _)| tm.has_ended());
         deferred

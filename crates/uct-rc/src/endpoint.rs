@@ -44,9 +44,10 @@ enum Teardown {
     Stopping {
         deadline: Duration,
     },
-    /// It can receive no more. Its last CQEs come before this position of the receive CQ.
+    /// It can receive no more. Its last CQEs come before these positions of the two CQs. It has
+    /// some in the send CQ only if its QP had to be halted.
     Stopped {
-        until: u32,
+        until: [u32; 2],
     },
 }
 
@@ -640,15 +641,17 @@ impl Endpoint {
     }
 
     /// Moves the teardown along, once its QP is stopping.
-    pub(crate) fn awaits(&mut self, recv_cq: &CompletionRing) -> Awaits {
+    pub(crate) fn awaits(&mut self, cqs: [&CompletionRing; 2]) -> Awaits {
         if matches!(self.teardown, Teardown::Stopping { .. }) && self.saw_last_wqe {
-            let until = recv_cq.consumed().wrapping_add(recv_cq.entries());
+            let until = cqs.map(|cq| cq.consumed().wrapping_add(cq.entries()));
             self.teardown = Teardown::Stopped { until };
         }
         match self.teardown {
             Teardown::Stopped { until } => {
-                let is_past = recv_cq.consumed().wrapping_sub(until).cast_signed() >= 0;
-                if is_past || !recv_cq.is_ready() {
+                let is_read = |(cq, until): (&CompletionRing, u32)| {
+                    cq.consumed().wrapping_sub(until).cast_signed() >= 0 || !cq.is_ready()
+                };
+                if cqs.into_iter().zip(until).all(is_read) {
                     Awaits::Nothing
                 } else {
                     Awaits::Cqes

@@ -79,13 +79,13 @@ impl RcOps {
     }
 
     /// Frees the endpoints whose teardown is over. Returns whether any waits only for CQEs.
-    fn free_stopped(&mut self, recv_cq: &CompletionRing) -> bool {
+    fn free_stopped(&mut self, cqs: [&CompletionRing; 2]) -> bool {
         let (mut stopping, mut awaits_cqes) = (std::mem::take(&mut self.stopping), false);
         stopping.retain(|&index| {
             let awaits = self
                 .endpoints
                 .at(index)
-                .map_or(Awaits::Nothing, |ep| ep.awaits(recv_cq));
+                .map_or(Awaits::Nothing, |ep| ep.awaits(cqs));
             match awaits {
                 Awaits::LastWqe => self.cx.iface.base_mut().request_device_events(),
                 Awaits::Cqes => awaits_cqes = true,
@@ -277,7 +277,7 @@ impl IfaceOps for RcOps {
         }
     }
 
-    fn run_deferred(&mut self, recv_cq: &CompletionRing) -> Deferred {
+    fn run_deferred(&mut self, cqs: [&CompletionRing; 2]) -> Deferred {
         if self.sweep.is_empty() && self.cx.iface.take_shortage() {
             self.sweep = self.endpoints.indexes();
         }
@@ -293,7 +293,7 @@ impl IfaceOps for RcOps {
         for _ in 0..self.cx.lists.len(Work::Deferred) {
             self.run_next(Work::Deferred);
         }
-        let awaits_cqes = !self.stopping.is_empty() && self.free_stopped(recv_cq);
+        let awaits_cqes = !self.stopping.is_empty() && self.free_stopped(cqs);
         let lists = &self.cx.lists;
         Deferred {
             done: 0,

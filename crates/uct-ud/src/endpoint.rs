@@ -950,7 +950,6 @@ impl Endpoint {
             Expiry::Wait => {}
             Expiry::TryAgain => self.try_again(cx),
             Expiry::GiveUp => {
-                cx.tx.routes().doubt(&self.av);
                 let what = match self.connection.state() {
                     State::Connected => {
                         format!(

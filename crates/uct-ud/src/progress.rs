@@ -77,6 +77,10 @@ pub(crate) fn progress_in_background(engine: &mut UdEngine) -> bool {
     engine.run_timers(now);
     engine.tx_mut().send_due(Caller::Background);
     engine.tx_mut().base_mut().request_progress();
+    // The event that would have woken the application may have been read here.
+    if engine.tx().base().has_deliveries() {
+        engine.tx().queues().signal();
+    }
     count != 0
 }
 

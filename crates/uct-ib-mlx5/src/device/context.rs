@@ -341,6 +341,10 @@ impl QueueContext {
         self.pending.take()
     }
 
+    pub fn signal(&self) {
+        self.pending.signal();
+    }
+
     /// Drops every event that has been raised about a QP so far.
     pub fn discard_events(&self, qpn: u32) -> Result<(), SetupError> {
         self.poll_events(self.adapter().driver()?);

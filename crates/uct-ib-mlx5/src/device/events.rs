@@ -126,6 +126,10 @@ impl PendingEvents {
         });
     }
 
+    pub fn signal(&self) {
+        self.post(|_| {});
+    }
+
     pub fn take(&self) -> Events {
         let mut unread = lock(&self.unread);
         if std::mem::take(&mut unread.is_signaled) {

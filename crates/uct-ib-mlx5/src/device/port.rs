@@ -525,14 +525,6 @@ impl Path {
         self.attr.mtu.bytes()
     }
 
-    /// The same, equal for all paths that have one address vector.
-    pub fn unnumbered(&self) -> Path {
-        Path {
-            index: 0,
-            ..self.clone()
-        }
-    }
-
     /// Whether packets carry a GRH or an IP header.
     pub fn has_grh(&self) -> bool {
         self.attr.route.is_some()

@@ -163,6 +163,11 @@ impl Queues {
     pub fn take_events(&self) -> Events {
         self.0.take_events()
     }
+
+    /// Makes the event descriptor readable, until events are next taken.
+    pub fn signal(&self) {
+        self.0.signal();
+    }
 }
 
 impl Stoppable for Queues {

@@ -284,6 +284,10 @@ impl Tx {
     }
 
     fn release_mixed(&mut self, base: &mut Base, list: &mut SkbList, mut count: u16) {
+        // An acknowledgement is only the peer's word that the adapter has read a caller's buffer.
+        if let Some(&(last, _)) = self.zcopy_wqes.back() {
+            self.watermark = self.watermark.max(last + 1);
+        }
         if self.queue.has_passed(self.watermark) {
             count = self.skbs.pop_untracked(list, count);
         }

@@ -1,4 +1,4 @@
-//! The address vectors of peers, each resolved once for all endpoints that use it.
+//! The address vectors of peers, each shared by all endpoints that use it.
 //!
 //! An endpoint keeps only the eight bytes of an [`Av`] that the fast path needs. The GRH, which
 //! names the row of our source GID, is here alone, so that it can follow a GID that moves.
@@ -78,8 +78,6 @@ struct Route {
     path: Path,
     name: Name,
     users: u32,
-    /// A peer on it has gone silent, so its next hop may have changed.
-    doubted: bool,
 }
 
 #[derive(Default)]
@@ -99,24 +97,18 @@ impl Routes {
         let path = port.path(device, index)?;
         let len = device.first().map_or(0, |&flags| device_address_len(flags));
         let name: Name = (device.iter().copied().take(len).collect(), index);
-        let slot = match self.by_name.get(&name) {
-            Some(&slot) => slot,
-            None => {
-                let slot = self.routes.insert(Route {
-                    vector: port.address_vector(&path)?,
-                    path: path.clone(),
-                    name: name.clone(),
-                    users: 0,
-                    doubted: false,
-                });
-                self.by_name.insert(name, slot);
-                slot
-            }
-        };
+        // On RoCE a peer can come back with its old GID and another MAC, which no path shows.
+        let vector = port.address_vector(&path)?;
+        let slot = *self.by_name.entry(name).or_insert_with_key(|name| {
+            self.routes.insert(Route {
+                vector,
+                path: path.clone(),
+                name: name.clone(),
+                users: 0,
+            })
+        });
         let route = &mut self.routes[slot];
-        if route.doubted || route.path != path {
-            (route.vector, route.path, route.doubted) = (port.address_vector(&path)?, path, false);
-        }
+        (route.vector, route.path) = (vector, path);
         route.users += 1;
         let mut base = route.vector.base;
         base.dqp_dct = Be32::new(base.dqp_dct.get() & BaseAv::EXTENDED | qpn);
@@ -150,13 +142,6 @@ impl Routes {
                 let change = u32::from(grh.sgid_index() ^ row) << GID_INDEX_SHIFT;
                 grh.grh_gid_fl = Be32::new(grh.grh_gid_fl.get() ^ change);
             }
-        }
-    }
-
-    /// Has the route resolved again for the next endpoint.
-    pub(crate) fn doubt(&mut self, av: &Av) {
-        if let Some(route) = self.routes.get_mut(av.route() as usize) {
-            route.doubted = true;
         }
     }
 
