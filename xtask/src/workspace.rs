@@ -56,7 +56,7 @@ impl Build {
         cargo(&args).map(drop)
     }
 
-    /// Builds an example of `uct`, which is then the product `examples/NAME`.
+    /// Builds an example, which is then the product `examples/NAME`.
     pub fn compile_example(&self, package: &str, name: &str) -> Result<()> {
         cargo(&["build", self.profile(), "-p", package, "--example", name]).map(drop)
     }

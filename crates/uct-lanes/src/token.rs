@@ -11,12 +11,17 @@ pub(crate) enum Token {
     Keepalive(u32),
     /// The flush after the wire-up message with this number, or the wait for a turn to send it.
     Wireup(u32),
+    /// The binding, or the revocation, of a window for the request with this key.
+    Bind(usize),
+    Revoke(usize),
     Ignored,
 }
 
 const KEEPALIVE: u32 = 0x100;
 const WIREUP: u32 = 0x101;
-const IGNORED: u32 = 0x102;
+const BIND: u32 = 0x102;
+const REVOKE: u32 = 0x103;
+const IGNORED: u32 = 0x104;
 
 impl Token {
     #[inline(always)]
@@ -25,6 +30,8 @@ impl Token {
             Token::Request { key, lane } => (lane as u32, key as u32),
             Token::Keepalive(wire_id) => (KEEPALIVE, wire_id),
             Token::Wireup(message) => (WIREUP, message),
+            Token::Bind(key) => (BIND, key as u32),
+            Token::Revoke(key) => (REVOKE, key as u32),
             Token::Ignored => (IGNORED, 0),
         };
         u64::from(kind) << 32 | u64::from(number)
@@ -39,6 +46,8 @@ impl Token {
             },
             (KEEPALIVE, wire_id) => Token::Keepalive(wire_id),
             (WIREUP, message) => Token::Wireup(message),
+            (BIND, key) => Token::Bind(key as usize),
+            (REVOKE, key) => Token::Revoke(key as usize),
             _ => Token::Ignored,
         }
     }

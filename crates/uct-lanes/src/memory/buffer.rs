@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use uct::{Access, SetupError, Span};
 
 use super::raw::{DeviceMemory, Domains, Keys, Raw};
-use super::transfer_key::TransferKey;
+use super::transfer_key::{Binders, Revoked, TransferKey};
 use crate::error::Error;
 use crate::wire::packet::RemoteMemory;
 
@@ -36,8 +36,16 @@ struct Inner {
 }
 
 impl Inner {
+    /// A registration cannot end while a window is bound to it.
+    fn leak_if_bound(&mut self) {
+        if self.transfer_key.has_live_window() {
+            std::mem::forget(std::mem::take(&mut self.registrations));
+        }
+    }
+
     /// Whether no adapter can reach the memory any more.
     fn release_for_good(&mut self) -> bool {
+        self.leak_if_bound();
         self.transfer_key.release_for_good() & self.registrations.release_for_good()
     }
 }
@@ -274,6 +282,7 @@ impl Buffer {
     pub(crate) fn register(&mut self, domains: &Domains) -> Result<(), SetupError> {
         let inner = &mut *self.0;
         inner.tried = domains.id();
+        inner.leak_if_bound();
         inner.registrations.release()?;
         // SAFETY: the registrations are released before the memory goes, and let no peer write.
         unsafe {
@@ -351,13 +360,15 @@ impl Buffer {
             .ok()
     }
 
-    /// Lets a peer read its [`len`](Buffer::len) bytes over these `(rail, device)` pairs, if they are one
-    /// range that rail 0 can reach, until [`revoke`](Buffer::revoke).
+    /// Lets a peer read its [`len`](Buffer::len) bytes over these `(rail, device)` pairs, if they are
+    /// one range. Also returns how many completions `token` is to get before the keys work.
     pub(crate) fn expose(
         &mut self,
         domains: &Domains,
+        binders: &mut Binders,
         rails: impl Iterator<Item = (u8, u8)>,
-    ) -> Option<RemoteMemory> {
+        token: u64,
+    ) -> Option<(RemoteMemory, usize)> {
         let raw = Raw {
             len: self.len(),
             ..self.0.raw.clone()
@@ -369,15 +380,41 @@ impl Buffer {
         if raw.len == 0 || !is_reachable || matches!(self.0.storage, Storage::Pieces(_)) {
             return None;
         }
-        // SAFETY: the key is released before the memory goes.
-        unsafe { self.0.transfer_key.bind(&raw, domains, rails) }
+        let Inner {
+            transfer_key,
+            registrations,
+            tried,
+            ..
+        } = &mut *self.0;
+        let span = |device: u8| {
+            let registration = registrations
+                .get(device.into())
+                .filter(|_| *tried == domains.id());
+            registration?.span(0, raw.len).ok()
+        };
+        // SAFETY: the memory and the registrations are leaked unless the key is released.
+        Some(unsafe { transfer_key.bind(&raw, span, (domains, binders), rails, token) })
     }
 
-    /// Ends the peer's right to read it. If the adapter will not end that, a buffer that owns its memory
+    /// Starts to revoke the peer's windows, and returns how many completions `token` is to get.
+    #[inline]
+    pub(crate) fn revoke_windows(&mut self, binders: &mut Binders, token: u64) -> usize {
+        self.0.transfer_key.revoke_windows(binders, token)
+    }
+
+    pub(crate) fn on_window_revoked(&mut self, result: Result<(), SetupError>) {
+        self.0.transfer_key.on_revoked(result);
+    }
+
+    pub(crate) fn on_all_revoked(&mut self, proof: &Revoked) {
+        self.0.transfer_key.on_all_revoked(proof);
+    }
+
+    /// Ends the peer's right to read it, once its windows are revoked. If the adapter will not end that, a buffer that owns its memory
     /// leaks it and moves to new memory. Any other can only say so.
     #[inline]
     pub(crate) fn revoke(&mut self) -> Result<(), SetupError> {
-        self.0.transfer_key.revoke().or_else(|error| {
+        self.0.transfer_key.finish().or_else(|error| {
             let Storage::Vector(_) = self.0.storage else {
                 return Err(error);
             };

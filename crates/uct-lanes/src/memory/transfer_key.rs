@@ -1,56 +1,215 @@
 //! The keys by which one peer reads one message, and which die with its send.
 //!
-//! A buffer's own registration gives peers no right. Each rendezvous binds keys of its own, over the
+//! A buffer's own registration gives peers no right. Each rendezvous has keys of its own, over the
 //! message's bytes alone, so a peer that remembers them cannot read what the buffer holds later.
+//!
+//! On each rail that is a memory window, which the adapter binds and revokes with no system call, and
+//! each of those has a completion. Where there is no window to be had, it is a registration.
 
-use uct::{Access, SetupError};
+use uct::{Access, BoundKey, Device, KeyBinder, PortConfig, SetupError, Span};
 
 use super::raw::{Domains, Keys, Raw};
 use crate::wire::packet::RemoteMemory;
 
-/// A registration on each rail, or none.
+/// Transfers that do without a binder which could not be opened, before that is tried again.
+const RETRY_AFTER: usize = 1024;
+/// Times in a row that a worker stays awake for a binder which completes nothing.
+const MAX_SPINS: usize = 256;
+
+enum Binder {
+    /// With how many transfers are still to do without it.
+    Closed(usize),
+    Open(KeyBinder),
+}
+
+/// A worker's binders, by device. Each is opened when it is first needed.
+pub(crate) struct Binders {
+    all: Vec<(Device, Binder)>,
+    port: PortConfig,
+    /// Binds and revocations that have not completed.
+    pending: usize,
+    spins: usize,
+}
+
+impl Binders {
+    pub(crate) fn new(devices: &[Device], port: &PortConfig) -> Binders {
+        let all = devices
+            .iter()
+            .map(|device| (device.clone(), Binder::Closed(0)))
+            .collect();
+        Binders {
+            all,
+            port: port.clone(),
+            pending: 0,
+            spins: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn pending(&self) -> usize {
+        self.pending
+    }
+
+    /// A binder has no descriptor, and takes microseconds. So the worker stays awake for it, unless it
+    /// has done so in vain for long.
+    pub(crate) fn is_worth_a_spin(&mut self) -> bool {
+        self.spins += usize::from(self.pending != 0);
+        self.pending != 0 && self.spins <= MAX_SPINS
+    }
+
+    /// # Safety
+    /// As for [`KeyBinder::bind`].
+    unsafe fn bind(&mut self, device: u8, span: Span, token: u64) -> Option<BoundKey> {
+        let (device, binder) = &mut self.all[usize::from(device)];
+        if let Binder::Closed(wait) = binder {
+            if let Some(left) = wait.checked_sub(1) {
+                *wait = left;
+                return None;
+            }
+            let opened = KeyBinder::open(device, &self.port);
+            let opened = opened.inspect_err(
+                |error| uct_support::log::debug!(%error, "keys will be registrations"),
+            );
+            *binder = opened.map_or(Binder::Closed(RETRY_AFTER), Binder::Open);
+        }
+        let Binder::Open(binder) = binder else {
+            return None;
+        };
+        // SAFETY: the caller's promise.
+        let key = unsafe { binder.bind(span, Access::REMOTE_READ, token) }.ok()?;
+        self.pending += 1;
+        Some(key)
+    }
+
+    fn revoke(&mut self, device: u8, key: BoundKey, token: u64) {
+        if let (_, Binder::Open(binder)) = &mut self.all[usize::from(device)] {
+            binder.revoke(key, token);
+            self.pending += 1;
+        }
+    }
+
+    /// The token and the result of a bind or a revocation that has completed.
+    pub(crate) fn poll(&mut self) -> Option<(u64, Result<(), SetupError>)> {
+        let done = self.all.iter_mut().find_map(|(_, binder)| match binder {
+            Binder::Open(binder) => binder.poll(),
+            Binder::Closed(_) => None,
+        })?;
+        (self.pending, self.spins) = (self.pending - 1, 0);
+        Some(done)
+    }
+
+    /// Closes them all, for the worker's end.
+    pub(crate) fn close(&mut self) -> Option<Revoked> {
+        let close = |(_, binder)| match binder {
+            Binder::Open(binder) => binder.close(),
+            Binder::Closed(_) => Ok(()),
+        };
+        self.all
+            .drain(..)
+            .map(close)
+            .fold(Ok(()), Result::and)
+            .ok()
+            .map(|()| Revoked(()))
+    }
+}
+
+/// Proof that every window of a worker's is dead.
+pub(crate) struct Revoked(());
+
+/// The keys of one buffer's send, if it has any.
 #[derive(Default)]
-pub(super) struct TransferKey(Keys);
+pub(super) struct TransferKey {
+    /// With their devices.
+    windows: Vec<(u8, BoundKey)>,
+    /// Windows that are not proven dead, those being revoked included.
+    live_windows: usize,
+    /// Why a window of this send could not be revoked.
+    stuck: Option<SetupError>,
+    /// By rail.
+    registrations: Keys,
+}
 
 impl TransferKey {
-    /// Binds keys on the `(rail, device)` pairs, and returns them if rail 0 got one.
+    /// Makes a key on each `(rail, device)`, and returns them with the number of completions that `token`
+    /// is to get before they work. `span` gives the range as a device has it registered.
     ///
     /// # Safety
-    /// The memory must stay until the key is revoked, and for ever if that fails.
+    /// The memory and those registrations must stay for ever, unless
+    /// [`release_for_good`](TransferKey::release_for_good) says otherwise.
     pub(super) unsafe fn bind(
         &mut self,
         range: &Raw,
-        domains: &Domains,
+        span: impl Fn(u8) -> Option<Span>,
+        (domains, binders): (&Domains, &mut Binders),
         rails: impl Iterator<Item = (u8, u8)>,
-    ) -> Option<RemoteMemory> {
+        token: u64,
+    ) -> (RemoteMemory, usize) {
         let mut remote = RemoteMemory::new(range.addr as u64);
         for (rail, device) in rails {
-            if self.0.get(rail.into()).is_some() {
+            if remote.on_rail(rail).is_some() {
+                continue;
+            }
+            // SAFETY: the caller keeps the memory and its registration for longer.
+            if let Some(key) =
+                span(device).and_then(|span| unsafe { binders.bind(device, span, token) })
+            {
+                remote.set_key(rail, key.remote().key());
+                self.windows.push((device, key));
+                self.live_windows += 1;
                 continue;
             }
             // SAFETY: the caller keeps the memory for longer, and no peer may write it.
             match unsafe { range.register(domains.of_device(device), Access::REMOTE_READ) } {
                 Ok(made) => {
                     remote.set_key(rail, made.remote().key());
-                    self.0.insert(rail.into(), made);
+                    self.registrations.insert(rail.into(), made);
                 }
                 Err(error) => uct_support::log::debug!(%error, rail, "a message gets no key"),
             }
         }
-        remote.on_rail(0).map(|_| remote)
+        (remote, self.windows.len())
     }
 
-    /// No read lands after this has succeeded.
+    /// Starts to revoke its windows, and returns how many completions `token` is to get.
     #[inline]
-    pub(super) fn revoke(&mut self) -> Result<(), SetupError> {
-        if self.0.is_empty() {
-            Ok(())
-        } else {
-            self.0.release()
+    pub(super) fn revoke_windows(&mut self, binders: &mut Binders, token: u64) -> usize {
+        let count = self.windows.len();
+        while let Some((device, key)) = self.windows.pop() {
+            binders.revoke(device, key, token);
+        }
+        count
+    }
+
+    pub(super) fn on_revoked(&mut self, result: Result<(), SetupError>) {
+        match result {
+            Ok(()) => self.live_windows -= 1,
+            Err(error) => self.stuck = Some(error),
         }
     }
 
+    pub(super) fn on_all_revoked(&mut self, _: &Revoked) {
+        self.windows.clear();
+        self.live_windows = 0;
+    }
+
+    /// Ends its registrations, once its windows have been revoked. No read lands if this succeeds.
+    #[inline]
+    pub(super) fn finish(&mut self) -> Result<(), SetupError> {
+        let released = if self.registrations.is_empty() {
+            Ok(())
+        } else {
+            self.registrations.release()
+        };
+        self.stuck.take().map_or(released, Err)
+    }
+
+    /// Whether a window may still be bound to the buffer's own registration.
+    pub(super) fn has_live_window(&self) -> bool {
+        self.live_windows != 0
+    }
+
+    /// Whether no peer can reach the memory any more.
     pub(super) fn release_for_good(&mut self) -> bool {
-        self.0.release_for_good()
+        self.registrations.release_for_good() && !self.has_live_window()
     }
 }

@@ -14,6 +14,7 @@ use super::step::{Common, Step};
 use super::transfer::{Arrived, Kind, Transfer};
 use crate::ep::lanes::Stop;
 use crate::error::Error;
+use crate::token::Token;
 use crate::wire::packet::{Class, Packet, RemoteMemory, Rts, UNASKED, Violation};
 
 #[allow(clippy::large_enum_variant)]
@@ -23,6 +24,7 @@ pub(crate) enum RndvSend {
         tag: u64,
         sync: bool,
     },
+    /// Once its windows are bound.
     SendRts {
         class: Class,
         tag: u64,
@@ -59,6 +61,9 @@ impl RndvSend {
                         source: expose(step).unwrap_or(RemoteMemory::new(0)),
                     }
                 }
+                RndvSend::SendRts { .. } if step.request.in_flight != 0 => {
+                    return Err(Stop::Waiting);
+                }
                 RndvSend::SendRts { class, tag, source } => {
                     let rts = Rts {
                         len: step.request.len(),
@@ -74,6 +79,13 @@ impl RndvSend {
                 RndvSend::SendData(ref mut transfer) => return transfer.post(step),
                 RndvSend::AwaitAts | RndvSend::Done => return Ok(()),
             };
+        }
+    }
+
+    /// A window could not be bound, so the receiver gets no key, and asks for the bytes.
+    pub(crate) fn on_bind_failure(&mut self) {
+        if let RndvSend::SendRts { source, .. } = self {
+            *source = RemoteMemory::new(0);
         }
     }
 
@@ -129,7 +141,7 @@ impl RndvSend {
     }
 }
 
-/// The keys by which the peer gets the buffer, if it is to. They are revoked when the request ends.
+/// The keys by which the peer gets the buffer, if it is to. They are revoked before the request ends.
 fn expose(step: &mut Step<'_>) -> Option<RemoteMemory> {
     let (len, config) = (step.request.len(), step.lanes.config());
     // The worker's own copy is sent only once, so a registration for later sends would be wasted.
@@ -142,7 +154,14 @@ fn expose(step: &mut Step<'_>) -> Option<RemoteMemory> {
         .lanes
         .live()
         .filter_map(|(_, lane)| Some((lane.rail?, lane.device)));
-    step.request.buffer.as_mut()?.expose(step.domains, rails)
+    let token = Token::Bind(step.request.key()).bits();
+    let (source, binds) =
+        step.request
+            .buffer
+            .as_mut()?
+            .expose(step.domains, step.binders, rails, token)?;
+    step.request.in_flight += binds;
+    Some(source)
 }
 
 /// Fetches as much of a message as the request's buffer is long.

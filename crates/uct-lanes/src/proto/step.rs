@@ -10,6 +10,7 @@ use crate::ep::lanes::{Lanes, Stop};
 use crate::error::Error;
 use crate::memory::buffer::Buffer;
 use crate::memory::raw::Domains;
+use crate::memory::transfer_key::Binders;
 use crate::token::Token;
 use crate::wire::packet::{Class, Demand, MAX_DATA_HEAD, Packet, charge};
 
@@ -24,7 +25,7 @@ pub(crate) struct Common {
     /// Without one, nobody is told of its end, and any buffer is the worker's copy.
     pub(crate) token: Option<u64>,
     pub(crate) buffer: Option<Buffer>,
-    /// Lane operations that have not completed. The buffer must stay until they have.
+    /// Operations of lanes and binders that have not completed. The buffer must stay until they have.
     pub(crate) in_flight: usize,
     /// Whether an operation on lane 0 has failed, so that it waits for the end of its endpoint.
     pub(crate) broken: bool,
@@ -74,6 +75,7 @@ pub(crate) struct Step<'a> {
     pub(crate) peer_uid: u64,
     pub(crate) ifaces: &'a mut [AnyIface],
     pub(crate) domains: &'a Domains,
+    pub(crate) binders: &'a mut Binders,
 }
 
 impl Step<'_> {

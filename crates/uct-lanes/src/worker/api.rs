@@ -38,6 +38,9 @@ use crate::wireup::tcp::{ConnectionRequest, Sockets};
 /// Endpoints or timers of each kind that one `progress` call serves.
 const TURNS: usize = 64;
 
+/// The longest sleep while a window is being bound or revoked, which signals nothing.
+const BINDER_NAP: Duration = Duration::from_millis(1);
+
 /// Is told of an endpoint's failure, in place of [`Event::Failed`].
 pub type ErrorHandler = Box<dyn FnOnce(&mut Worker, EndpointId, &Failure) + Send>;
 
@@ -130,7 +133,13 @@ impl Worker {
     #[inline(always)]
     fn has_deferred_work(&self) -> bool {
         let [blocked, ready] = self.context.endpoints.scheduled();
-        blocked | ready | self.context.deferred.len() | self.context.credits.to_retry() != 0
+        let context = &self.context;
+        blocked
+            | ready
+            | context.deferred.len()
+            | context.credits.to_retry()
+            | context.binders.pending()
+            != 0
     }
 
     fn connector(&mut self) -> Connector<'_> {
@@ -144,7 +153,7 @@ impl Worker {
     /// Does what the callbacks of the interfaces have left to do.
     #[inline(never)]
     fn do_deferred_work(&mut self, most: usize) -> usize {
-        let mut count = self.run_deferred();
+        let mut count = self.context.poll_binders() + self.run_deferred();
         count += send::serve_scheduled(&mut self.context, &mut self.ifaces, most, &mut self.served);
         count + self.run_deferred()
     }
@@ -291,6 +300,12 @@ impl Worker {
         ];
         let first = deadlines.into_iter().flatten().min();
         let mut timeout = first.map(|at| at.saturating_sub(self.context.clock.now()));
+        if self.context.binders.is_worth_a_spin() {
+            return Ok(Armed::Busy);
+        }
+        if self.context.binders.pending() != 0 {
+            timeout = Some(timeout.map_or(BINDER_NAP, |it| it.min(BINDER_NAP)));
+        }
         for iface in self.ifaces.iter_mut() {
             match iface.arm(Wake::Any)? {
                 Armed::Busy => return Ok(Armed::Busy),

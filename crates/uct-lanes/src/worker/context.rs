@@ -21,6 +21,7 @@ use crate::memory::buffer::Buffer;
 use crate::memory::raw::Domains;
 use crate::memory::region::Regions;
 use crate::memory::spares::Spares;
+use crate::memory::transfer_key::Binders;
 use crate::message::{Arrival, Body, Message, Payload};
 use crate::proto::request::{Origin, Proto, Request};
 use crate::proto::rndv::RndvRecv;
@@ -29,6 +30,7 @@ use crate::signal::Signal;
 use crate::tag::expected::Expected;
 use crate::tag::offload::Offload;
 use crate::tag::unexpected::Unexpected;
+use crate::token::Token;
 use crate::wire::address::WorkerAddress;
 use crate::wire::packet::{Class, Packet, Rts, Violation};
 use crate::wire::wireup::WireupMessage;
@@ -72,6 +74,7 @@ pub(crate) struct Context {
     pub(crate) liveness: LivenessWords,
     pub(crate) regions: Regions,
     pub(crate) domains: Domains,
+    pub(crate) binders: Binders,
     pub(crate) signal: Signal,
     pub(crate) config: Config,
     /// Whether this worker's CPU carries out atomics.
@@ -108,6 +111,7 @@ impl Context {
             liveness: LivenessWords::default(),
             regions: Regions::new(address.uid, random),
             domains: Domains::new(devices),
+            binders: Binders::new(devices, &config.interfaces.ud.port),
             signal,
             config: config.clone(),
             cpu_atomics: address.cpu_atomics,
@@ -275,11 +279,38 @@ impl Context {
         }
     }
 
+    /// Takes the completions of binds and revocations, and returns how many there were.
+    pub(crate) fn poll_binders(&mut self) -> usize {
+        let mut count = 0;
+        while self.binders.pending() != 0
+            && let Some((token, result)) = self.binders.poll()
+            && let token @ (Token::Bind(key) | Token::Revoke(key)) = Token::from_bits(token)
+        {
+            let request = &mut self.requests[key];
+            request.common.in_flight -= 1;
+            match (token, &mut request.proto, &mut request.common.buffer) {
+                (Token::Revoke(_), _, Some(buffer)) => buffer.on_window_revoked(result),
+                (_, Proto::RndvSend(send), _) if result.is_err() => send.on_bind_failure(),
+                _ => {}
+            }
+            self.on_request_event(key);
+            count += 1;
+        }
+        count
+    }
+
     /// Ends a request, if it has nothing left to post or to wait for.
     pub(crate) fn settle(&mut self, key: usize) {
-        let request = &self.requests[key];
+        let request = &mut self.requests[key];
         if !request.is_done() {
             return;
+        }
+        if let Some(buffer) = &mut request.common.buffer {
+            request.common.in_flight =
+                buffer.revoke_windows(&mut self.binders, Token::Revoke(key).bits());
+            if request.common.in_flight != 0 {
+                return;
+            }
         }
         let (id, origin) = (request.endpoint, request.origin);
         if let Proto::RndvRecv(_, Some(request)) = request.proto {
@@ -490,5 +521,16 @@ impl Context {
             Err(_) => Error::Lost,
         };
         self.events.complete(receive.fail(error, Some((from, tag))));
+    }
+}
+
+impl Drop for Context {
+    /// Without the proof, the buffers of sends that are under way are leaked.
+    fn drop(&mut self) {
+        if let Some(proof) = self.binders.close() {
+            self.requests
+                .buffers_mut()
+                .for_each(|buffer| buffer.on_all_revoked(&proof));
+        }
     }
 }

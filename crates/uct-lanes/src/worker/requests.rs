@@ -56,6 +56,12 @@ impl Requests {
             .any(|(_, request)| request.common.token.is_some())
     }
 
+    pub(crate) fn buffers_mut(&mut self) -> impl Iterator<Item = &mut Buffer> {
+        self.all
+            .iter_mut()
+            .filter_map(|(_, request)| request.common.buffer.as_mut())
+    }
+
     /// Checks that `ep` may have another of the user's requests, beside `completions` that are untaken.
     #[inline]
     pub(crate) fn check_room(

@@ -248,6 +248,7 @@ fn work_off(
             peer_uid: ep.info.peer_uid,
             ifaces,
             domains: &context.domains,
+            binders: &mut context.binders,
         })?;
         queue.pop_front();
         request.queued = false;

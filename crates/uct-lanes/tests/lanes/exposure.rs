@@ -4,72 +4,103 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use uct::Transport;
-use uct::emu::{Faults, Teardown};
+use uct::emu::{Fabric, Faults, PacketBuf, Teardown, Verdict};
 use uct_lanes::{Buffer, Close, Error};
 
 use crate::net::{ALL, EXACT, Net, bytes, config};
 
 const LONG: usize = 100_000;
 
+/// Two workers with two devices each, which have memory windows or do not.
+fn rails(transport: Transport, has_windows: bool) -> Net {
+    let fabric = Fabric::builder(4).configure(move |_, nic| nic.memory_windows = has_windows);
+    Net::on(fabric, 2, |_, config| config.transports = vec![transport])
+}
+
 #[test]
-fn the_keys_of_a_send_are_gone_when_it_completes_however_it_ends() {
-    for (transport, ending) in [Transport::Rc, Transport::Dc]
+fn a_peer_that_kept_a_key_cannot_read_what_the_buffer_holds_later() {
+    for (has_windows, ending) in [true, false]
         .into_iter()
-        .flat_map(|it| (0..3).map(move |n| (it, n)))
+        .flat_map(|it| (0..2).map(move |n| (it, n)))
     {
-        let mut net = Net::new(2, 2, |_, config| config.transports = vec![transport]);
+        let mut net = rails(Transport::Dc, has_windows);
         let (there, _) = net.join();
-        let buffer = net.workers[0].alloc(LONG).unwrap();
-        let keys = |net: &Net| [0, 1].map(|nic| net.fabric.nics()[nic].usage().keys);
-        let idle = keys(&net);
+        let mut buffer = net.workers[0].alloc(LONG).unwrap();
+        buffer.fill(1);
         net.workers[0].send_am_buffer(there, 0, buffer, 1).unwrap();
         let message = net.message(1);
-        assert_eq!(keys(&net), idle.map(|count| count + 1));
+        // The peer's requests for the bytes are recorded, to be played again. For the second
+        // ending they are held back, and the send is cut short.
+        let (record, recorded) = mpsc::channel();
+        let mut to_drop = if ending == 0 { 0 } else { 2 };
+        net.fabric.set_filter(move |_, packet| {
+            _ = record.send(packet.to_buf());
+            let is_dropped = to_drop != 0 && packet.payload().is_empty();
+            to_drop -= usize::from(is_dropped);
+            if is_dropped {
+                Verdict::Drop
+            } else {
+                Verdict::Pass
+            }
+        });
+        let target = net.workers[1].alloc(LONG).unwrap();
+        net.workers[1].receive(message, target, 1);
+        net.fabric.run_until_idle();
         match ending {
-            0 => net.workers[1].receive(message, Buffer::zeroed(LONG), 1),
-            1 => drop(message),
+            0 => _ = net.ok(1, 1),
             _ => net.workers[0].close(there, Close::Force, 2).unwrap(),
         }
-        let done = net.done(0, 1);
-        assert_eq!((keys(&net), done.result.is_ok()), (idle, ending == 0));
+        let mut buffer = net.done(0, 1).buffer.unwrap();
+        buffer.fill(2);
+        let has = |packet: &PacketBuf, byte| packet.payload.starts_with(&[byte; 64]);
+        let old = Vec::from_iter(recorded.try_iter());
+        assert!(ending != 0 || old.iter().any(|packet| has(packet, 1)));
+        old.iter()
+            .filter(|packet| packet.payload.is_empty())
+            .for_each(|packet| net.fabric.inject(packet));
+        net.run_for(Duration::from_secs(3));
+        assert!(
+            !recorded.try_iter().any(|packet| has(&packet, 2)),
+            "{has_windows} {ending}"
+        );
         net.abandon();
     }
 }
 
 #[test]
-fn a_peer_that_kept_a_key_cannot_read_what_the_buffer_holds_later() {
-    let mut net = Net::pair(Transport::Dc);
-    let (there, _) = net.join();
-    // The request for the message's bytes is recorded, to be played again.
-    let (record, recorded) = mpsc::channel();
-    let mut buffer = net.workers[0].alloc(LONG).unwrap();
-    buffer.fill(1);
-    net.workers[0].send_am_buffer(there, 0, buffer, 1).unwrap();
-    let message = net.message(1);
-    net.fabric.set_filter(move |_, packet| {
-        _ = record.send(packet.to_buf());
-        uct::emu::Verdict::Pass
-    });
-    let target = net.workers[1].alloc(LONG).unwrap();
-    net.workers[1].receive(message, target, 1);
-    net.ok(1, 1);
-    let mut buffer = net.ok(0, 1);
-    net.settle();
-    buffer.fill(2);
-    let is_from = |packet: &uct::emu::PacketBuf, byte| packet.payload.starts_with(&[byte; 64]);
-    let old = Vec::from_iter(recorded.try_iter());
-    assert!(old.iter().any(|packet| is_from(packet, 1)));
-    old.iter()
-        .filter(|packet| packet.payload.is_empty())
-        .for_each(|packet| net.fabric.inject(packet));
-    net.settle();
-    assert!(!recorded.try_iter().any(|packet| is_from(&packet, 2)));
-    net.abandon();
+fn with_windows_a_send_calls_no_driver_and_without_them_leaves_no_key() {
+    for (transport, has_windows) in [Transport::Rc, Transport::Dc]
+        .into_iter()
+        .flat_map(|it| [(it, true), (it, false)])
+    {
+        let mut net = rails(transport, has_windows);
+        let (there, _) = net.join();
+        let (mut from, mut to) = (
+            net.workers[0].alloc(LONG).unwrap(),
+            net.workers[1].alloc(LONG).unwrap(),
+        );
+        let keys = |net: &Net| [0, 1].map(|nic| net.fabric.nics()[nic].usage().keys);
+        let mut idle = None;
+        for round in 0..40 {
+            from.fill(round);
+            net.workers[0].send_tag_buffer(there, 0, from, 1).unwrap();
+            net.settle();
+            // The sender is paused, so only the peer's gets can move the bytes.
+            net.paused = vec![0];
+            net.workers[1].recv_tag(0, 0, to, 1).unwrap();
+            to = net.ok(1, 1);
+            net.paused.clear();
+            from = net.ok(0, 1);
+            assert!(*to == *from && *idle.get_or_insert(keys(&net)) == keys(&net));
+            (0..2).for_each(|nic| net.fabric.nics()[nic].fail_calls(has_windows));
+        }
+        (0..2).for_each(|nic| net.fabric.nics()[nic].fail_calls(false));
+    }
 }
 
 #[test]
 fn memory_whose_key_cannot_be_destroyed_is_never_freed_or_used_again() {
-    let mut net = Net::new(2, 2, |_, _| {});
+    let mut net = rails(Transport::Rc, false);
     let (there, _) = net.join();
     let [mut sent, kept, unused] = [(); 3].map(|()| net.workers[0].alloc(LONG).unwrap());
     let region = net.workers[0].region(LONG).unwrap();
