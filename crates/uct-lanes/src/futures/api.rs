@@ -210,7 +210,8 @@ impl AsyncWorker {
         .await
     }
 
-    /// See [`Worker::send_tag_sync`].
+    /// See [`Worker::send_tag_sync`]. It may end once an async receive has claimed the message. If that
+    /// receive is then dropped, the message waits for the next.
     pub async fn send_tag_sync(&self, to: EndpointId, tag: u64, buffer: Buffer) -> Completion {
         self.complete(to, Operation::SendSync { tag }, Some(buffer))
             .await

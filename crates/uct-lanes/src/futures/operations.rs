@@ -43,6 +43,7 @@ struct Entry {
     waker: Option<Waker>,
     /// Whether its future is gone.
     is_abandoned: bool,
+    is_flush: bool,
 }
 
 /// An operation's key is its token.
@@ -55,6 +56,8 @@ pub(super) struct Operations {
     watching: Lists<EndpointId>,
     /// Whether a close has begun since [`take_closed`](Operations::take_closed).
     has_closed: bool,
+    /// The errors of flushes whose futures were dropped, which a later flush has to report.
+    unseen: Vec<(EndpointId, Error)>,
 }
 
 impl Operations {
@@ -64,6 +67,7 @@ impl Operations {
 
     fn insert(&mut self, endpoint: EndpointId, stage: Stage) -> usize {
         self.all.insert(Entry {
+            is_flush: matches!(stage, Stage::Waiting(Action::Complete(Operation::Flush), _)),
             endpoint,
             stage,
             waker: None,
@@ -145,8 +149,30 @@ impl Operations {
     fn announce(&mut self, key: usize, to_wake: &mut Vec<Waker>) {
         to_wake.extend(self.all[key].waker.take());
         if self.all[key].is_abandoned {
-            self.all.remove(key);
+            self.discard(key);
         }
+    }
+
+    /// Ends a key whose future is gone. Returns its buffer if it never began.
+    fn discard(&mut self, key: usize) -> Option<Buffer> {
+        let entry = self.all.remove(key);
+        match entry.stage {
+            Stage::Waiting(_, buffer) => return buffer,
+            Stage::Done(Completion {
+                result: Err(error), ..
+            }) if entry.is_flush => self.unseen.push((entry.endpoint, error)),
+            _ => {}
+        }
+        None
+    }
+
+    pub(super) fn take_unseen(&mut self) -> Option<(EndpointId, Error)> {
+        self.unseen.pop()
+    }
+
+    /// The endpoint of a key that is a flush's.
+    pub(super) fn flushes(&self, key: usize) -> Option<EndpointId> {
+        self.all[key].is_flush.then(|| self.all[key].endpoint)
     }
 
     pub(super) fn on_done(&mut self, done: Completion, to_wake: &mut Vec<Waker>) {
@@ -214,10 +240,7 @@ impl Operations {
                 return None;
             }
         }
-        match self.all.remove(key).stage {
-            Stage::Waiting(_, buffer) => buffer,
-            _ => None,
-        }
+        self.discard(key)
     }
 
     pub(super) fn wakers(&self) -> impl Iterator<Item = Waker> {

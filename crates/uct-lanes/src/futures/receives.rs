@@ -9,7 +9,7 @@
 //! message, and goes on whoever claims that; a later claimant copies from it. A fetch into too short
 //! a buffer sends no ATS until it is returned, so that a later claimant can still get all the bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::task::Waker;
 
@@ -69,9 +69,11 @@ pub(super) struct Receives {
     serial: u64,
     /// The tagged receives that have a claim, by their serials.
     claims: BTreeMap<u64, usize>,
+    /// The same receives, as their masks, masked tags and serials.
+    claims_by_pattern: BTreeSet<(u64, u64, u64)>,
     fetches: Slab<Fetch>,
     /// The claims of dropped receives, until [`reassign`](Receives::reassign), and the least serial
-    /// of those receives.
+    /// of those receives whose message another claim could take.
     dropped: Unexpected,
     first_dropped: Option<u64>,
     /// Active messages that are to be events again.
@@ -92,6 +94,17 @@ impl Receives {
     }
 
     pub(super) fn post(&mut self, worker: &mut Worker, pattern: Pattern, buffer: Buffer) -> usize {
+        // A sender that has stopped in the middle of a fetch must not hold up other senders.
+        let is_fetching = |message: &Arrival| match message.body {
+            Body::Fetch { fetch, .. } => self.fetches[fetch].outcome.is_none(),
+            _ => false,
+        };
+        let context = worker.context();
+        if let Some(message) = context.tags.unexpected.take_past(pattern, is_fetching) {
+            let key = self.insert(Some(pattern), Place::Here(buffer));
+            self.claim(context, key, message);
+            return key;
+        }
         let key = self.insert(Some(pattern), Place::Posted);
         // Under an async worker no receive is refused.
         let _ = worker.recv_tag(pattern.tag, pattern.mask, buffer, key as u64);
@@ -133,8 +146,10 @@ impl Receives {
         }
         let entry = &mut self.all[key];
         entry.claim = Some(message);
-        if entry.pattern.is_some() {
+        if let Some(Pattern { tag, mask }) = entry.pattern {
             self.claims.insert(entry.serial, key);
+            self.claims_by_pattern
+                .insert((mask, tag & mask, entry.serial));
         }
         self.advance_and_wake(context, key);
         old
@@ -142,11 +157,31 @@ impl Receives {
 
     fn unclaim(&mut self, key: usize) -> Option<Arrival> {
         let message = self.all[key].claim.take()?;
-        self.claims.remove(&self.all[key].serial);
+        if let Entry {
+            pattern: Some(Pattern { tag, mask }),
+            serial,
+            ..
+        } = self.all[key]
+        {
+            self.claims.remove(&serial);
+            self.claims_by_pattern.remove(&(mask, tag & mask, serial));
+        }
         if let Body::Fetch { fetch, .. } = message.body {
             self.fetches[fetch].claimant = None;
         }
         Some(message)
+    }
+
+    /// Whether a receive that is later than `serial`, and has a claim, matches `tag`.
+    fn is_contested(&self, tag: u64, serial: u64) -> bool {
+        let claims = &self.claims_by_pattern;
+        let next_mask = |&(mask, ..): &(u64, u64, u64)| {
+            claims.range((mask.checked_add(1)?, 0, 0)..).next().copied()
+        };
+        std::iter::successors(claims.first().copied(), next_mask).any(|(mask, ..)| {
+            let later = (mask, tag & mask, serial)..=(mask, tag & mask, u64::MAX);
+            claims.range(later).next().is_some()
+        })
     }
 
     fn advance_and_wake(&mut self, context: &mut Context, key: usize) {
@@ -402,9 +437,11 @@ impl Receives {
         match (message, pattern) {
             (None, _) => {}
             (Some(message), Some(_)) => {
+                if self.is_contested(message.tag, serial) {
+                    self.first_dropped =
+                        Some(self.first_dropped.map_or(serial, |first| first.min(serial)));
+                }
                 self.dropped.insert(message);
-                self.first_dropped =
-                    Some(self.first_dropped.map_or(serial, |first| first.min(serial)));
             }
             (
                 Some(
@@ -426,9 +463,10 @@ impl Receives {
     /// Finds the messages of dropped receives their places. It must come before any further match.
     /// Doing it once for a run of drops keeps their cost linear.
     pub(super) fn reassign(&mut self, context: &mut Context) {
-        let Some(first) = self.first_dropped.take() else {
+        if self.dropped.len() == 0 {
             return;
-        };
+        }
+        let first = self.first_dropped.take().unwrap_or(u64::MAX);
         for (serial, key) in Vec::from_iter(
             self.claims
                 .range(first..)

@@ -121,11 +121,37 @@ impl State {
             self.events.push_front(Event::Message(message));
             self.waiters.wake(Subject::Event, 1, &mut self.to_wake);
         }
+        while let Some((endpoint, error)) = self.operations.take_unseen() {
+            if let Some(unreported) = self.unreported(endpoint) {
+                unreported.get_or_insert(error);
+            }
+        }
         if self.is_asleep && self.worker.has_work() {
             self.rouse();
         }
         self.to_wake.extend(self.receives.take_wakers());
         mem::take(&mut self.to_wake)
+    }
+
+    /// Where an endpoint that takes operations keeps the error for its next flush.
+    fn unreported(&mut self, endpoint: EndpointId) -> Option<&mut Option<Error>> {
+        let endpoints = &mut self.worker.context().endpoints;
+        endpoints
+            .find(endpoint)
+            .filter(|ep| !ep.is_over() && !ep.closing.has_begun())?;
+        Some(&mut endpoints[endpoint].outstanding.unreported)
+    }
+
+    /// A flush that was posted behind a dropped one reports the error that the dropped one took.
+    fn poll_operation(&mut self, key: usize, waker: &Waker) -> Option<Completion> {
+        let flushed = self.operations.flushes(key);
+        let mut done = self.operations.poll(key, waker, &mut self.to_wake)?;
+        if let Some(endpoint) = flushed.filter(|_| done.result.is_ok())
+            && let Some(error) = self.unreported(endpoint).and_then(Option::take)
+        {
+            done.result = Err(error);
+        }
+        Some(done)
     }
 
     /// Something has changed that a sleeping driver has not planned for.
@@ -196,7 +222,7 @@ impl State {
     /// The key ends with the completion.
     pub(super) fn poll(&mut self, key: Key, waker: &Waker) -> Poll<Completion> {
         let done = match key {
-            Key::Operation(key) => self.operations.poll(key, waker, &mut self.to_wake),
+            Key::Operation(key) => self.poll_operation(key, waker),
             Key::Receive(key) => self.receives.poll(self.worker.context(), key, waker),
         };
         match done {

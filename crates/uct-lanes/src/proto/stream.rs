@@ -97,6 +97,8 @@ struct Incoming {
     end: Option<Result<(), Error>>,
     /// Its endpoint, while that is in the table, and each async reader.
     users: usize,
+    /// Whether a user has given up its bytes, and no reader has come since.
+    is_unwanted: bool,
 }
 
 impl Incoming {
@@ -246,7 +248,7 @@ impl Streams {
     }
 
     fn serve(&mut self, id: EndpointId, events: &mut Events) -> usize {
-        let mut released = 0;
+        let (mut released, mut has_told_end) = (0, false);
         while let Some((key, stream)) = self.by_endpoint.first(id).zip(self.incoming.get_mut(&id)) {
             let StreamReceive {
                 receive,
@@ -261,12 +263,17 @@ impl Streams {
             });
             let result = match &stream.end {
                 _ if *filled == capacity || *filled != 0 && !*exact => Ok(()),
-                Some(end) => end.clone(),
+                Some(end) => {
+                    has_told_end = true;
+                    end.clone()
+                }
                 None => break,
             };
             self.finish(key, result, events);
         }
-        self.remove_if_spent(id);
+        if has_told_end {
+            self.remove_if_spent(id);
+        }
         released
     }
 
@@ -290,7 +297,9 @@ impl Streams {
             Some(end) => end.clone().map(|()| Some(0)),
             None => Ok(None),
         };
-        self.remove_if_spent(id);
+        if count == 0 && room != 0 {
+            self.remove_if_spent(id);
+        }
         (result, released)
     }
 
@@ -305,17 +314,19 @@ impl Streams {
     }
 
     pub(crate) fn add_user(&mut self, id: EndpointId) {
-        self.incoming
-            .entry(id)
-            .and_modify(|stream| stream.users += 1);
+        if let Some(stream) = self.incoming.get_mut(&id) {
+            stream.users += 1;
+            stream.is_unwanted = false;
+        }
     }
 
-    /// If it was the last user, the unread bytes stay for a later receive, unless it `discards` them.
+    /// If it was the last user, the unread bytes stay for a later receive, unless a user `discards` them.
     pub(crate) fn remove_user(&mut self, id: EndpointId, discards: bool) -> usize {
         let mut released = 0;
         if let Some(stream) = self.incoming.get_mut(&id) {
             stream.users = stream.users.saturating_sub(1);
-            if stream.users == 0 && discards {
+            stream.is_unwanted |= discards;
+            if stream.users == 0 && stream.is_unwanted {
                 stream.read(usize::MAX, &mut released, |_| {});
             }
         }

@@ -110,6 +110,27 @@ impl Unexpected {
         self.find(pattern).map(|key| self.remove(key))
     }
 
+    /// If the oldest match `is_held_up`, takes the oldest from an endpoint with no such match before it.
+    pub(crate) fn take_past(
+        &mut self,
+        pattern: Pattern,
+        is_held_up: impl Fn(&Arrival) -> bool,
+    ) -> Option<Arrival> {
+        self.peek(pattern).filter(|it| is_held_up(it))?;
+        let mut held_up = foldhash::HashSet::default();
+        let key = self.in_order.iter(()).find(|&key| {
+            let message = &self.messages[key];
+            if !pattern.takes(message.tag) {
+                return false;
+            }
+            if is_held_up(message) {
+                held_up.insert(message.endpoint);
+            }
+            !held_up.contains(&message.endpoint)
+        })?;
+        Some(self.remove(key))
+    }
+
     /// Marks the endpoint's long messages as declined, and returns their senders' requests.
     pub(crate) fn decline_all(&mut self, id: EndpointId) -> Vec<u64> {
         let mut requests = Vec::new();

@@ -41,6 +41,9 @@ const TURNS: usize = 64;
 /// The longest sleep while a window is being bound or revoked, which signals nothing.
 const BINDER_NAP: Duration = Duration::from_millis(1);
 
+/// The longest sleep while an interface cannot wake the worker.
+const UNARMED_NAP: Duration = Duration::from_millis(10);
+
 /// Is told of an endpoint's failure, in place of [`Event::Failed`].
 pub type ErrorHandler = Box<dyn FnOnce(&mut Worker, EndpointId, &Failure) + Send>;
 
@@ -55,6 +58,8 @@ pub struct Worker {
     context: Context,
     wireup: Wireup,
     poller: Arc<Poller>,
+    /// Interfaces that could not be armed, as when their adapter has been removed.
+    unarmed: Vec<usize>,
     ticker: Ticker,
     handlers: HashMap<EndpointId, ErrorHandler>,
     /// Room for the endpoints that have had their turn.
@@ -106,6 +111,7 @@ impl Worker {
             context: Context::new(devices, config, &address, signal, random),
             wireup: Wireup::new(address, Sockets::new(Arc::clone(&poller), config)),
             poller,
+            unarmed: Vec::new(),
             ticker: Ticker::new(),
             handlers: HashMap::default(),
             served: Vec::new(),
@@ -306,11 +312,24 @@ impl Worker {
         if self.context.binders.pending() != 0 {
             timeout = Some(timeout.map_or(BINDER_NAP, |it| it.min(BINDER_NAP)));
         }
-        for iface in self.ifaces.iter_mut() {
-            match iface.arm(Wake::Any)? {
-                Armed::Busy => return Ok(Armed::Busy),
-                Armed::Sleep { timeout: its } => timeout = timeout.into_iter().chain(its).min(),
+        let count = self.ifaces.len();
+        for (n, iface) in self.ifaces.iter_mut().enumerate() {
+            if self.unarmed.contains(&n) {
+                continue;
             }
+            match iface.arm(Wake::Any) {
+                Ok(Armed::Busy) => return Ok(Armed::Busy),
+                Ok(Armed::Sleep { timeout: its }) => timeout = timeout.into_iter().chain(its).min(),
+                Err(error) if self.unarmed.len() + 1 == count => return Err(error.into()),
+                Err(error) => {
+                    uct_support::log::debug!(%error, "an interface is polled by the clock from now on");
+                    self.poller.forget(iface.event_fd());
+                    self.unarmed.push(n);
+                }
+            }
+        }
+        if !self.unarmed.is_empty() {
+            timeout = Some(timeout.map_or(UNARMED_NAP, |it| it.min(UNARMED_NAP)));
         }
         // Arming can free resources, for which no event will come.
         Ok(if self.finish_deferred_work() {
@@ -692,7 +711,8 @@ impl Worker {
 
     /// Receives the next bytes of the endpoint's stream: at least one, and at most the buffer's
     /// capacity. It completes with none when the peer has finished the stream, or closed by flush.
-    /// Bytes that have arrived can be received even after the endpoint's id has ended.
+    /// Bytes that have arrived, and the end after them, can be received even after the endpoint's id
+    /// has ended. If none was unread by then, the endpoint's last event is the only end.
     pub fn recv_stream(
         &mut self,
         from: EndpointId,

@@ -232,3 +232,26 @@ fn operations_take_effect_in_the_order_of_their_first_poll_while_they_wait_for_r
         }
     }
 }
+
+#[test]
+fn a_sender_that_stops_in_the_middle_of_a_fetch_lets_other_senders_pass() {
+    let mut net = Net::new(2, 1, |_, config| config.transports = vec![Transport::Rc]);
+    let ((stopped, _), (live, _)) = (net.join(), net.dial(0, 1));
+    net.workers[0]
+        .send_tag(stopped, 1, &bytes(1, 100_000))
+        .unwrap();
+    net.workers[0].send_tag(stopped, 2, b"behind").unwrap();
+    net.settle();
+    net.workers[0].send_tag(live, 3, b"live").unwrap();
+    net.settle();
+    let (receiver, driver) = AsyncWorker::new(net.workers.remove(1)).unwrap();
+    let mut drivers = vec![driver];
+    let receive = || receiver.recv_tag(0, 0, Buffer::zeroed(100_000));
+    drop(begun(receive()));
+    assert_eq!(drive(&net.fabric, &mut drivers, receive()).value, 3);
+    let (_sender, driver) = AsyncWorker::new(net.workers.remove(0)).unwrap();
+    drivers.push(driver);
+    for tag in [1, 2] {
+        assert_eq!(drive(&net.fabric, &mut drivers, receive()).value, tag);
+    }
+}

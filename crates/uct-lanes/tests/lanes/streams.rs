@@ -279,3 +279,35 @@ fn ucps_variables_give_the_settings() {
     let unset = Config::from(&uct::Environment::from_vars([("UCX_NUM_EPS", "auto")]).unwrap());
     assert_eq!(format!("{unset:?}"), format!("{default:?}"));
 }
+
+#[test]
+fn a_stream_that_is_read_after_its_endpoint_has_closed_still_tells_its_end() {
+    let mut net = Net::pair(Transport::Rc);
+    let (there, back) = net.join();
+    net.workers[0].send_stream(there, b"abc").unwrap();
+    net.workers[0].close(there, Close::Flush, 2).unwrap();
+    net.ok(0, 2);
+    net.take(1, |event| matches!(event, Event::Closed { .. }));
+    for count in [3, 0] {
+        assert_eq!(
+            net.workers[1].read_stream(back, &mut [0; 8]).unwrap(),
+            Some(count)
+        );
+    }
+    assert!(net.workers[1].read_stream(back, &mut [0; 8]).is_err());
+}
+
+#[test]
+fn the_unread_bytes_of_a_dropped_stream_go_with_its_endpoint() {
+    let mut pair = Pair::new(Transport::Rc, |_| {});
+    let ([a, b], [there, back]) = (pair.workers.clone(), pair.eps);
+    let reader = b.stream(back).unwrap();
+    pair.run(a.send_stream(there, bytes(1, 1000).into()))
+        .result
+        .unwrap();
+    pair.run(a.flush(there)).unwrap();
+    drop(reader);
+    pair.run(a.close(there, Close::Force)).unwrap();
+    while !matches!(pair.run(b.next_event()).unwrap(), Event::Failed { .. }) {}
+    assert_eq!(b.with(|worker| worker.usage().unexpected_bytes), 0);
+}
