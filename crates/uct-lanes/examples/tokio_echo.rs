@@ -89,13 +89,11 @@ async fn ask(worker: AsyncWorker, at: SocketAddr) -> Result<()> {
             let receive = worker.recv_tag(tag, u64::MAX, Buffer::zeroed(len));
             match timeout(Duration::from_millis(1), receive).await {
                 Ok(done) => break done.into_buffer()?,
-                Err(_) => {
-                    _ = worker
-                        .query(server)?
-                        .connected
-                        .then_some(())
-                        .ok_or("the server has gone")?
-                }
+                Err(_) => worker
+                    .query(server)?
+                    .connected
+                    .then_some(())
+                    .ok_or("the server has gone")?,
             }
         };
         assert_eq!(*answer, *message);

@@ -19,7 +19,7 @@ const MAX_SPINS: usize = 256;
 enum Binder {
     /// With how many transfers are still to do without it.
     Closed(usize),
-    Open(KeyBinder),
+    Open(Box<KeyBinder>),
 }
 
 /// A worker's binders, by device. Each is opened when it is first needed.
@@ -70,7 +70,9 @@ impl Binders {
             let opened = opened.inspect_err(
                 |error| uct_support::log::debug!(%error, "keys will be registrations"),
             );
-            *binder = opened.map_or(Binder::Closed(RETRY_AFTER), Binder::Open);
+            *binder = opened
+                .map(Box::new)
+                .map_or(Binder::Closed(RETRY_AFTER), Binder::Open);
         }
         let Binder::Open(binder) = binder else {
             return None;
@@ -150,9 +152,8 @@ impl TransferKey {
                 continue;
             }
             // SAFETY: the caller keeps the memory and its registration for longer.
-            if let Some(key) =
-                span(device).and_then(|span| unsafe { binders.bind(device, span, token) })
-            {
+            let bound = span(device).and_then(|span| unsafe { binders.bind(device, span, token) });
+            if let Some(key) = bound {
                 remote.set_key(rail, key.remote().key());
                 self.windows.push((device, key));
                 self.live_windows += 1;
