@@ -12,6 +12,7 @@ uct_tests::cases! {
     a_flush_does_not_repeat_what_was_reported_or_canceled: ISOLATED | STEPPED,
     a_flush_reports_a_loss_ahead_of_an_endpoint_flush: STEPPED,
     a_flush_does_not_report_what_was_canceled_after_it_failed: STEPPED,
+    a_cancel_withdraws_a_failure_that_the_handler_has_not_had: STEPPED,
     a_flush_waits_for_the_waiters_before_it: STEPPED,
     a_flush_ends_when_its_waiters_are_purged: STEPPED,
     a_closed_endpoint_gives_up_on_a_stalled_peer: STEPPED,
@@ -106,6 +107,14 @@ fn a_flush_reports_a_loss_ahead_of_an_endpoint_flush(net: &mut Net<impl Iface>) 
     net.close(link);
     assert_eq!(flush_result(net), UNREACHABLE);
     assert_eq!(net.wait(A, token).result, UNREACHABLE);
+}
+
+fn a_cancel_withdraws_a_failure_that_the_handler_has_not_had(net: &mut Net<impl Iface>) {
+    let link = send_in_vain(net);
+    net.ep(link).invalidate();
+    net.call(link, Form::Cancel);
+    assert_eq!(flush_result(net), Ok(()));
+    assert_eq!(net[A].log.failures, []);
 }
 
 fn a_flush_does_not_report_what_was_canceled_after_it_failed(net: &mut Net<impl Iface>) {

@@ -13,6 +13,7 @@ uct_tests::cases! {
     an_address_with_only_the_bytes_of_ucx_still_connects: DC,
     what_cannot_follow_a_moved_gid_fails_at_once_and_says_why: RELIABLE | ROCE | STEPPED,
     a_gid_that_comes_back_in_its_row_harms_nothing: ROCE | STEPPED,
+    a_send_while_the_gid_is_absent_does_not_blame_the_adapter: DC | ROCE | STEPPED,
     a_new_lid_fails_every_endpoint: IB | STEPPED,
 }
 
@@ -131,6 +132,19 @@ fn a_gid_that_comes_back_in_its_row_harms_nothing(net: &mut Net<impl Iface>) {
         .change_port(|port| (port.active, port.gids) = (true, gids));
     net.expect_working(there, B);
     net.expect_working(back, A);
+}
+
+fn a_send_while_the_gid_is_absent_does_not_blame_the_adapter(net: &mut Net<impl Iface>) {
+    let (link, _) = net.pair();
+    let nic = net.bed.nic(A).clone();
+    let gids = nic.config().port.gids;
+    nic.change_port(|port| (port.active, port.gids) = (false, vec![None; gids.len()]));
+    net.post(link, Op::am(0));
+    assert_eq!(net.failure(link).cause, Cause::AddressChanged);
+    assert_eq!(net.bed.take_violations().len(), 1);
+    nic.change_port(|port| (port.active, port.gids) = (true, gids));
+    let (link, _) = net.connect(A, B);
+    net.expect_working(link, B);
 }
 
 fn a_new_lid_fails_every_endpoint(net: &mut Net<impl Iface>) {

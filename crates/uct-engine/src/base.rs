@@ -51,9 +51,9 @@ pub struct BaseIface<D: Copy + Default> {
     ops: SendOps<D>,
     pending: PendingQueue,
     events: VecDeque<Event>,
-    /// The endpoints whose [`Event::Failed`] is queued and that lost an operation without a token,
-    /// each with the first flush that covers it.
-    unreported_losses: BTreeMap<EpId, u64>,
+    /// The endpoints whose [`Event::Failed`] is queued, and was not withdrawn by a cancel. One that
+    /// lost an operation without a token has the first flush that covers it.
+    unreported: BTreeMap<EpId, Option<u64>>,
     flushes: Flushes,
     /// The records of the interface flushes whose round has not ended.
     flush_ops: List,
@@ -73,7 +73,7 @@ impl<D: Copy + Default> BaseIface<D> {
             ops,
             pending: PendingQueue::new(max_waiters),
             events: VecDeque::new(),
-            unreported_losses: BTreeMap::new(),
+            unreported: BTreeMap::new(),
             flushes: Flushes::default(),
             flush_ops: List::default(),
             shutdown_report: None,
@@ -242,14 +242,14 @@ impl<D: Copy + Default> BaseIface<D> {
         Ok(())
     }
 
-    /// Checks that a cancel of `ep` can be recorded. Its caller gives up what is in flight, so no
-    /// flush need tell it of a failure that it has not heard of yet.
+    /// Checks that a cancel of `ep` can be recorded. Its caller gives up what is in flight, so it is
+    /// not told of a failure that it has not heard of yet.
     pub fn reserve_cancel(&mut self, ep: EpId) -> Result<(), Error> {
         self.check_running()?;
         if !self.ops.reserve_for_cancel() {
             return Err(self.refuse(None, Blocked::Iface));
         }
-        self.unreported_losses.remove(&ep);
+        self.unreported.remove(&ep);
         Ok(())
     }
 
@@ -331,10 +331,11 @@ impl<D: Copy + Default> BaseIface<D> {
         let failure = Failure::new(cause, path, detail);
         log::debug!(%ep, %failure, ?outstanding, "endpoint failed");
         self.counters.failures += 1;
-        if let Outstanding::Data { is_marked } = outstanding {
-            let first_flush = self.flushes.first_to_cover(is_marked);
-            self.unreported_losses.insert(ep, first_flush);
-        }
+        let first_flush = match outstanding {
+            Outstanding::Data { is_marked } => Some(self.flushes.first_to_cover(is_marked)),
+            _ => None,
+        };
+        self.unreported.insert(ep, first_flush);
         self.push_event(Event::Failed(Box::new(Failed {
             ep,
             failure,
@@ -348,7 +349,7 @@ impl<D: Copy + Default> BaseIface<D> {
         if let Some(report) = self.shutdown_report.as_mut().filter(|_| failed.had_work) {
             report.push((failed.ep, failed.failure.clone()));
         }
-        let first_flush = self.unreported_losses.remove(&failed.ep);
+        let first_flush = self.unreported.remove(&failed.ep)?;
         if is_open {
             return Some(failed.failure);
         }

@@ -115,6 +115,8 @@ fn on_first_error(cx: &mut Context, endpoints: &mut EpTable<Endpoint>, index: u1
         !is_for_checks && !matches!(cqe.as_error().wqe_opcode(), Opcode::SEND | Opcode::SEND_IMM);
     let cause = match cause {
         Some(Cause::RemoteAccess) if !has_rkey => Some(Cause::PeerRestarted),
+        // Each WQE names the row of its source GID, which the adapter refuses while it is empty.
+        Some(Cause::Adapter) if cx.iface.port().is_away() => Some(Cause::AddressChanged),
         cause => cause,
     };
     let guilty = dci.owner(cqe.wqe_counter.get()).map(|(ep, _)| ep);

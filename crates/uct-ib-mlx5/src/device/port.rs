@@ -261,6 +261,15 @@ impl Port {
         }
     }
 
+    /// Whether the port is down, or its GID is missing from the table for now.
+    pub fn is_away(&self) -> bool {
+        let problem = self.view().ok().and_then(|view| view.problem);
+        matches!(
+            problem,
+            Some(PortProblem::Inactive(_) | PortProblem::GidAbsent)
+        )
+    }
+
     /// `path`, from the row that the source GID has now.
     pub(super) fn refresh(&self, path: &Path) -> Result<Path, SetupError> {
         let mut path = path.clone();
