@@ -10,6 +10,7 @@ uct_tests::cases! {
     an_old_endpoint_and_key_write_nothing_in_the_successor: PUT | STEPPED,
     an_old_check_finds_that_its_peer_is_gone: CHECK | STEPPED,
     a_peer_that_comes_back_with_another_mac_connects_at_once: ROCE | STEPPED,
+    a_check_does_not_take_an_earlier_acknowledgement_for_its_own: CHECK | STEPPED,
     an_address_with_only_the_bytes_of_ucx_still_connects: DC,
     what_cannot_follow_a_moved_gid_fails_at_once_and_says_why: RELIABLE | ROCE | STEPPED,
     a_gid_that_comes_back_in_its_row_harms_nothing: ROCE | STEPPED,
@@ -52,6 +53,19 @@ fn a_peer_that_comes_back_with_another_mac_connects_at_once(net: &mut Net<impl I
     let (there, back) = net.connect(A, B);
     net.expect_working(there, B);
     net.expect_working(back, A);
+}
+
+fn a_check_does_not_take_an_earlier_acknowledgement_for_its_own(net: &mut Net<impl Iface>) {
+    let (link, _) = net.pair();
+    net.expect_working(link, B);
+    net.post(link, Op::am(0));
+    net[A].paused = true;
+    net.expect(B, [0]);
+    drop(net.remove(B));
+    net[A].paused = false;
+    let check = net.post(link, Form::Check);
+    assert!(net.wait(A, check).result.is_err());
+    net.failure(link);
 }
 
 fn an_old_endpoint_and_key_write_nothing_in_the_successor(net: &mut Net<impl Iface>) {

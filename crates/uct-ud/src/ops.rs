@@ -9,6 +9,7 @@ use uct_support::likely;
 
 use crate::context::Context;
 use crate::endpoint::Endpoint;
+use crate::protocol::connection::State;
 use crate::protocol::wire::{self, HEADER, PUT_HEADER};
 use crate::tx::queue::ONE_BLOCK;
 use crate::tx::segments::MAX_INLINE;
@@ -200,8 +201,9 @@ impl Ep for UdEp<'_> {
     fn check(&mut self, token: u64) -> Result<(), Error> {
         self.ep.check_usable(self.cx)?;
         let op = self.op(token, Held::Nothing);
-        // What is in flight already will show whether the peer answers.
-        if self.ep.is_sending() {
+        // Nothing else can be sent until a connection request is answered. Later a check needs a
+        // packet of its own, since an acknowledgement may be waiting from a peer that has left.
+        if self.ep.is_sending() && self.ep.connection().state() != State::Connected {
             self.ep.check_flush(self.cx)?;
             if !self.cx.base.ops_mut().reserve() {
                 return Err(self.cx.base.refuse(None, uct_engine::Blocked::Iface));
