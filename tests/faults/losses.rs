@@ -13,6 +13,7 @@ uct_tests::cases! {
     a_flush_reports_a_loss_ahead_of_an_endpoint_flush: STEPPED,
     a_flush_does_not_report_what_was_canceled_after_it_failed: STEPPED,
     a_cancel_withdraws_a_failure_that_the_handler_has_not_had: STEPPED,
+    a_closed_endpoint_that_fails_after_its_work_has_lost_nothing: RC | STEPPED,
     a_flush_waits_for_the_waiters_before_it: STEPPED,
     a_flush_ends_when_its_waiters_are_purged: STEPPED,
     a_closed_endpoint_gives_up_on_a_stalled_peer: STEPPED,
@@ -107,6 +108,21 @@ fn a_flush_reports_a_loss_ahead_of_an_endpoint_flush(net: &mut Net<impl Iface>) 
     net.close(link);
     assert_eq!(flush_result(net), UNREACHABLE);
     assert_eq!(net.wait(A, token).result, UNREACHABLE);
+}
+
+fn a_closed_endpoint_that_fails_after_its_work_has_lost_nothing(net: &mut Net<impl Iface>) {
+    let (link, back) = net.pair();
+    let revoked = net.window(A, 8).remote();
+    net.post(link, Op::am(0));
+    net.close(link);
+    net[A].paused = true;
+    net.expect(B, [0]);
+    net.post(back, Form::PutZcopy.of(8).at(revoked));
+    net.failure(back);
+    // This reads the QP's error event ahead of the CQE.
+    assert_eq!(net[A].iface.arm(uct::Wake::Any).unwrap(), uct::Armed::Busy);
+    net[A].paused = false;
+    assert_eq!(flush_result(net), Ok(()));
 }
 
 fn a_cancel_withdraws_a_failure_that_the_handler_has_not_had(net: &mut Net<impl Iface>) {

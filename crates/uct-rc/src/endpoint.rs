@@ -78,6 +78,8 @@ pub(crate) struct Endpoint {
     /// The adapter has refused to stop a QP, so a timer asks again.
     is_stop_pending: bool,
     teardown: Teardown,
+    /// The detail of its failure after the close. Unread CQEs may yet show that nothing was lost.
+    unreported: Option<Box<str>>,
     /// When to probe the peer, if the window stays empty.
     probe_at: Option<Duration>,
     /// The first PSN that it expects of a peer that can be told.
@@ -113,6 +115,7 @@ impl Endpoint {
             saw_last_wqe: false,
             is_stop_pending: false,
             teardown: Teardown::Open,
+            unreported: None,
             probe_at: None,
             // Adapters reuse QP numbers. If every connection started alike, a late packet of an old
             // one could be taken for a new one's, whose own would then be dropped as a duplicate.
@@ -540,31 +543,49 @@ impl Endpoint {
             }
             self.fail(cx, cause.unwrap_or(Cause::Adapter), &detail);
         }
+        if self.queue.owns(*run) {
+            self.report_loss(cx);
+        }
         self.complete(cx, run, self.failure());
     }
 
     /// Stops the endpoint and reports it, unless it had stopped already.
     #[cold]
     pub(crate) fn fail(&mut self, cx: &mut Context, cause: Cause, detail: &str) {
-        if self.failure().is_some() {
-            return;
+        if self.failure().is_none() {
+            let had_waits = cx.iface.end_waits(self.id, &mut self.waiters, cause);
+            match self.teardown {
+                Teardown::Draining(_) => self.unreported = Some(detail.into()),
+                _ => self.report(cx, cause, detail, had_waits),
+            }
+            self.stop(cx, cause);
+            self.wants_signal = true;
+            self.defer(cx);
         }
-        let had_waits = cx.iface.end_waits(self.id, &mut self.waiters, cause);
+        if cx.iface.failure().is_some() {
+            self.report_loss(cx);
+        }
+    }
+
+    fn report(&self, cx: &mut Context, cause: Cause, detail: &str, had_waits: bool) {
         let outstanding = match self.queue.outstanding(&cx.iface, None, |_| true) {
             Outstanding::Nothing if had_waits => Outstanding::Tokens,
             outstanding => outstanding,
         };
         let port = cx.iface.port().clone();
-        cx.iface
-            .base_mut()
-            .report_failure(self.id, cause, outstanding, || {
-                let device = || port.device().name().to_owned();
-                let path = self.path.as_deref().map_or_else(device, Path::to_string);
-                (path, detail.to_owned())
-            });
-        self.stop(cx, cause);
-        self.wants_signal = true;
-        self.defer(cx);
+        let describe = || {
+            let device = || port.device().name().to_owned();
+            let path = self.path.as_deref().map_or_else(device, Path::to_string);
+            (path, detail.to_owned())
+        };
+        (cx.iface.base_mut()).report_failure(self.id, cause, outstanding, describe);
+    }
+
+    /// Reports a closed endpoint that has failed, now that no more of its WQEs can succeed.
+    fn report_loss(&mut self, cx: &mut Context) {
+        if let (Some(detail), Some(cause)) = (self.unreported.take(), self.failure()) {
+            self.report(cx, cause, &detail, false);
+        }
     }
 
     pub(crate) fn cancel(&mut self, cx: &mut Context, token: u64) -> Result<(), Error> {
@@ -603,6 +624,7 @@ impl Endpoint {
         // A halted QP gives no CQE and no event.
         self.saw_last_wqe |= matches!(tm.as_ref().unwrap_or(&sender), Ok(Some(_)));
         if let Ok(Some(stopped)) = sender {
+            self.report_loss(cx);
             let failure = self.failure();
             self.queue.abandon(&mut cx.iface, stopped, |_| failure);
         }
