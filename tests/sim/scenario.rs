@@ -134,12 +134,16 @@ impl Scenario {
             .filter(|it| family(it) == transport)
             .collect();
         let mut chance = |most: f64| pick(random, &[0.0, 0.0, most / 10.0, most]);
-        let packet_faults = Faults {
+        let mut packet_faults = Faults {
             loss: chance(0.03),
             duplicate: chance(0.1),
             reorder: chance(0.1),
             delay: chance(0.02),
         };
+        // Each of the two costs the adapter a retry, and chance alone must not use up all seven.
+        if packet_faults.loss > 0.01 {
+            packet_faults.reorder = packet_faults.reorder.min(0.04);
+        }
         let share_of_blows = pick(random, &[0.0, 0.2, 0.5, 1.0]);
         let nodes = 2 + (random.f64().powi(6) * 31.0) as usize;
         let link = pick(random, &[LinkLayer::InfiniBand, LinkLayer::Roce]);

@@ -17,8 +17,9 @@ const LONGEST_BACKOFF: Nanos = 1000 * MILLISECOND;
 /// acknowledgement may come for free, on a reply or for a later packet.
 const SHORTEST_TAIL: Nanos = MILLISECOND;
 const LONGEST_TAIL: Nanos = 20 * MILLISECOND;
-/// A peer gets this many tries however long our own application was away.
-const FEWEST_TRIES: u8 = 3;
+/// A peer gets this many tries however long our own application was away: as many as an adapter
+/// makes, so that a lossy fabric does not pass for a dead peer.
+const FEWEST_TRIES: u8 = 8;
 
 /// The timeouts of an interface, from its measured round trips (RFC 6298).
 #[derive(Clone, Debug)]
