@@ -14,6 +14,8 @@ uct_tests::cases! {
     a_cancel_posts_nothing_while_only_some_queues_have_stopped: DC | TAGS | STEPPED,
     reposting_from_the_callback_never_overruns_the_receive_cq: TAGS | STEPPED,
     a_canceled_get_keeps_its_buffer_until_its_queue_has_stopped: GET | STEPPED,
+    a_halted_queue_gets_no_doorbell_from_a_batch: RC | STEPPED,
+    a_failed_interface_posts_nothing_while_it_is_half_stopped: RC | STEPPED,
     dropping_an_interface_that_cannot_be_stopped_leaks_its_buffers: PUT | STEPPED,
 }
 
@@ -183,6 +185,34 @@ fn a_canceled_get_keeps_its_buffer_until_its_queue_has_stopped(net: &mut Net<imp
     assert_eq!(net.wait(A, get).result, Err(Error::Failed(Cause::Canceled)));
     assert_eq!(net.wait(A, cancel).result, Ok(()));
     assert!(net.bed.now() - start < Duration::from_millis(1100));
+}
+
+fn a_halted_queue_gets_no_doorbell_from_a_batch(net: &mut Net<impl Iface>) {
+    let (link, _) = net.pair();
+    net.bed.nic(A).fail_teardown(Teardown::QpToError, 1);
+    let node = &mut net[A];
+    node.iface.batch(|tx| {
+        for op in [Op::am(0), Form::Cancel.into()] {
+            node.log.ledger.post(tx, link.id, op).unwrap();
+        }
+    });
+    net.settle();
+    assert_eq!(net.bed.take_violations(), []);
+}
+
+fn a_failed_interface_posts_nothing_while_it_is_half_stopped(net: &mut Net<impl Iface>) {
+    let links = [net.pair().0, net.connect(A, B).0];
+    net.bed.isolate(B);
+    links.iter().for_each(|&link| _ = net.post(link, Op::am(0)));
+    let nic = net.bed.nic(A);
+    nic.fail_teardown(Teardown::QpToReset, 1);
+    nic.fail_teardown(Teardown::DestroyQp, 1);
+    nic.fail_srq(nic.srqs()[0]).unwrap();
+    for link in links {
+        assert_eq!(net.failure(link).cause, Cause::QueueError);
+    }
+    net.run_for(Duration::from_secs(2));
+    assert_eq!(net.bed.take_violations(), []);
 }
 
 fn dropping_an_interface_that_cannot_be_stopped_leaks_its_buffers(net: &mut Net<impl Iface>) {

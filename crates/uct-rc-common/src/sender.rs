@@ -61,6 +61,10 @@ impl<O: IfaceOps> CommonSender<O> {
     #[inline]
     pub(crate) fn ring_deferred(&mut self) {
         while let Some(index) = self.iface().doorbell().next_deferred() {
+            // The QPs of a failed interface may have been halted, and take no doorbell.
+            if self.iface().failure().is_some() {
+                continue;
+            }
             if let Some((queue, iface)) = self.ops.queue(index) {
                 iface.doorbell().ring_deferred(queue.ring());
             } else if let Some((tm, doorbell)) = self.iface().tm() {

@@ -474,6 +474,7 @@ impl TxQueue {
         if stopped.covers(&self.qp) {
             self.advance(iface, self.in_flight(), failure);
             self.leave_fast_path();
+            self.ring.forget_deferred();
             self.psn = None;
             iface.base_mut().release();
             iface.base_mut().request_progress();

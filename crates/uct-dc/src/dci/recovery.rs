@@ -20,6 +20,9 @@ use super::set::GRANT_DCI;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 
+/// Linux's answer to any call on a device that has failed.
+const EIO: i32 = 5;
+
 /// Refuses the endpoint's operations from now on, and ends those in flight. Returns what it had
 /// unfinished.
 pub(crate) fn stop(cx: &mut Context, id: EpId, ep: &mut Endpoint, cause: Cause) -> Outstanding {
@@ -60,8 +63,15 @@ pub(super) fn fail_for_want_of_dci(
     error: &SetupError,
 ) -> Cause {
     let detail = format!("no DCI is left, and creating one failed: {error}");
-    fail(cx, id, ep, Cause::Adapter, &detail);
-    Cause::Adapter
+    // The call can fail before the device's fatal event is read.
+    let cause = match error {
+        SetupError::Driver { source, .. } if source.raw_os_error() == Some(EIO) => {
+            Cause::DeviceLost
+        }
+        _ => Cause::Adapter,
+    };
+    fail(cx, id, ep, cause, &detail);
+    cause
 }
 
 /// Makes the work of an endpoint on the DCI at `index` end with `cause`. If the endpoint is closed,

@@ -94,6 +94,11 @@ impl SendRing {
         self.record.publish(0);
     }
 
+    /// Drops the doorbell that a batch has left, for a QP that has been halted.
+    pub fn forget_deferred(&mut self) {
+        self.is_deferred = false;
+    }
+
     /// The control segment of the WQE at `index`.
     #[inline(always)]
     pub fn control(&self, index: u16) -> CtrlSeg {

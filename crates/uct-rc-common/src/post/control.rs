@@ -79,7 +79,8 @@ pub(super) unsafe fn write_probe(post: &mut Post<'_>) {
 /// Follows an unsignalled tail with a signalled NOP, and returns false if there is no room for it
 /// yet. On a DCI, `last` is the position of a WQE for the peer of that tail.
 pub fn signal_tail(queue: &mut TxQueue, iface: &mut CommonIface, last: u16) -> bool {
-    if !queue.has_unsignaled_tail() {
+    // The work of a failed interface ends without CQEs, and its QPs may be halted already.
+    if !queue.has_unsignaled_tail() || iface.failure().is_some() {
         return true;
     }
     // A DCI reads an address vector from every WQE: keep to the peer and stream of the last.

@@ -245,11 +245,12 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_gets_three_tries_however_late_the_timer_runs() {
+    fn a_peer_gets_eight_tries_however_late_the_timer_runs() {
         let (timing, mut retry) = (timing(), Retry::default());
-        let expiries = [1, 2, 3, 4].map(|n| retry.on_expiry(n * 100 * SECOND, &timing));
-        assert_eq!(expiries[2..], [Expiry::TryAgain, Expiry::GiveUp]);
-        assert_eq!(retry.tries(), 3);
+        let expiries =
+            [1, 2, 3, 4, 5, 6, 7, 8, 9].map(|n| retry.on_expiry(n * 100 * SECOND, &timing));
+        assert_eq!(expiries[7..], [Expiry::TryAgain, Expiry::GiveUp]);
+        assert_eq!(retry.tries(), 8);
     }
 
     #[test]
