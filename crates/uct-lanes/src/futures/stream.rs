@@ -9,6 +9,7 @@ use super::operations::Action;
 use super::state::{Handle, Key, State};
 use crate::error::Error;
 use crate::id::EndpointId;
+use crate::memory::buffer::Buffer;
 use crate::proto::request::Operation;
 use crate::wire::packet::{Class, END_OF_STREAM};
 
@@ -63,6 +64,27 @@ impl ByteStream {
             })
         })
         .await
+    }
+
+    /// [`recv`](Self::recv) into the room between a buffer's length and its capacity, which may be
+    /// in device memory. The length grows by what it returns.
+    pub async fn recv_buffer(&mut self, buffer: &mut Buffer) -> Result<usize, Error> {
+        let mut len = buffer.len();
+        let count = poll_fn(|context| {
+            self.poll_recv(context, buffer.capacity() - len, |bytes| {
+                buffer.write(len, bytes);
+                len += bytes.len();
+            })
+        })
+        .await?;
+        buffer.set_len(len).map(|()| count)
+    }
+
+    /// Repeats [`recv_buffer`](Self::recv_buffer) until the buffer is full or the stream has ended.
+    /// If it is dropped, the buffer's length tells how far it got, and another call goes on from there.
+    pub async fn recv_exact(&mut self, buffer: &mut Buffer) -> Result<(), Error> {
+        while buffer.len() < buffer.capacity() && self.recv_buffer(buffer).await? != 0 {}
+        Ok(())
     }
 
     /// Waits for room, and returns how many of the first bytes of `data` it has taken.

@@ -311,3 +311,24 @@ fn the_unread_bytes_of_a_dropped_stream_go_with_its_endpoint() {
     while !matches!(pair.run(b.next_event()).unwrap(), Event::Failed { .. }) {}
     assert_eq!(b.with(|worker| worker.usage().unexpected_bytes), 0);
 }
+
+#[test]
+fn an_exact_async_receive_that_is_dropped_goes_on_where_it_was() {
+    let mut pair = Pair::new(Transport::Rc, |_| {});
+    let ([a, b], [there, back]) = (pair.workers.clone(), pair.eps);
+    let (mut reader, data) = (b.stream(back).unwrap(), bytes(1, 3000));
+    let mut buffer = Buffer::zeroed(2500);
+    buffer.set_len(0).unwrap();
+    for (part, is_full) in [(&data[..1000], false), (&data[1000..], true)] {
+        let sent = pair.run(a.send_stream(there, part.to_vec().into()));
+        sent.result.unwrap();
+        pair.run(a.flush(there)).unwrap();
+        pair.turns(10);
+        let read = std::pin::pin!(reader.recv_exact(&mut buffer));
+        assert_eq!(crate::futures::poll(read).is_ready(), is_full);
+    }
+    assert_eq!(buffer.into_vec(), data[..2500]);
+    let mut rest = [0; 1000];
+    assert_eq!(pair.run(reader.recv(&mut rest)).unwrap(), 500);
+    assert_eq!(rest[..500], data[2500..]);
+}
