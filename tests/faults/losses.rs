@@ -13,6 +13,7 @@ uct_tests::cases! {
     a_flush_reports_a_loss_ahead_of_an_endpoint_flush: STEPPED,
     a_flush_does_not_report_what_was_canceled_after_it_failed: STEPPED,
     a_cancel_withdraws_a_failure_that_the_handler_has_not_had: STEPPED,
+    a_failed_check_does_not_hide_the_loss_of_a_closed_endpoint: CHECK | STEPPED,
     a_closed_endpoint_that_fails_after_its_work_has_lost_nothing: RC | STEPPED,
     a_flush_waits_for_the_waiters_before_it: STEPPED,
     a_flush_ends_when_its_waiters_are_purged: STEPPED,
@@ -123,6 +124,18 @@ fn a_closed_endpoint_that_fails_after_its_work_has_lost_nothing(net: &mut Net<im
     assert_eq!(net[A].iface.arm(uct::Wake::Any).unwrap(), uct::Armed::Busy);
     net[A].paused = false;
     assert_eq!(flush_result(net), Ok(()));
+}
+
+fn a_failed_check_does_not_hide_the_loss_of_a_closed_endpoint(net: &mut Net<impl Iface>) {
+    let link = send_in_vain(net);
+    net.bed.fabric().run_until_idle();
+    net.bed.fabric().advance(Duration::from_millis(1));
+    net.post(link, Form::Check);
+    net.close(link);
+    net[A].paused = true;
+    net.run_for(20 * SECOND);
+    net[A].paused = false;
+    assert_eq!(flush_result(net), UNREACHABLE);
 }
 
 fn a_cancel_withdraws_a_failure_that_the_handler_has_not_had(net: &mut Net<impl Iface>) {

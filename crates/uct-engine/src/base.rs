@@ -335,7 +335,9 @@ impl<D: Copy + Default> BaseIface<D> {
             Outstanding::Data { is_marked } => Some(self.flushes.first_to_cover(is_marked)),
             _ => None,
         };
-        self.unreported.insert(ep, first_flush);
+        // A closed DC endpoint is reported for each DCI that it has work on.
+        let known = self.unreported.entry(ep).or_default();
+        *known = known.or(first_flush);
         self.push_event(Event::Failed(Box::new(Failed {
             ep,
             failure,

@@ -327,7 +327,7 @@ mod tests {
     #[test]
     fn a_waiter_does_not_sleep_on_the_resources_of_another_endpoint() {
         let mut queue = PendingQueue::new(1);
-        queue.turn = Some(1);
+        queue.turn = 1;
         assert!(queue.is_turn_of(1) && !queue.is_turn_of(2));
         for (ep, refusal, noted) in [
             (1, Blocked::Endpoint, Blocked::Endpoint),
