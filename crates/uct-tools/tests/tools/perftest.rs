@@ -174,13 +174,13 @@ fn ucx_variables_choose_the_device_and_the_transport() {
     let mut run = tool(PERFTEST, "-l -t am_lat -n 5 -w 0");
     run.env("UCX_NET_DEVICES", "emu_1:1")
         .env("UCX_TLS", format!("sm,{last}"));
-    let output = run.env("UCX_ZCOPY_THRESH", "1k").output().unwrap();
+    let output = run.env("UCX_RNDV_FRAG_SIZE", "1k").output().unwrap();
     assert!(
         text(&output.stdout).contains(&format!("{last}/emu_1:1")),
         "{output:?}"
     );
     assert!(
-        text(&output.stderr).contains("ignored UCX_ZCOPY_THRESH"),
+        text(&output.stderr).contains("ignored UCX_RNDV_FRAG_SIZE"),
         "{output:?}"
     );
     assert_refused(
