@@ -201,9 +201,9 @@ impl Ep for UdEp<'_> {
     fn check(&mut self, token: u64) -> Result<(), Error> {
         self.ep.check_usable(self.cx)?;
         let op = self.op(token, Held::Nothing);
-        // Nothing else can be sent until a connection request is answered. Later a check needs a
-        // packet of its own, since an acknowledgement may be waiting from a peer that has left.
-        if self.ep.is_sending() && self.ep.connection().state() != State::Connected {
+        // Only a packet that is yet to be sent can stand for a check. The answer to an earlier one
+        // may be waiting here, from a peer that has left since.
+        if self.ep.connection().state() == State::Queued && self.ep.is_sending() {
             self.ep.check_flush(self.cx)?;
             if !self.cx.base.ops_mut().reserve() {
                 return Err(self.cx.base.refuse(None, uct_engine::Blocked::Iface));
